@@ -1,0 +1,1 @@
+"""The rules of the games, as Gymnasium environments whose observations and actions are text."""

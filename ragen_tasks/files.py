@@ -1,0 +1,45 @@
+"""Reading users' text files."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ragen_tasks.errors import InputError
+
+MAX_LINE_BYTES = 16 * 2**20
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each object of a JSON Lines file, with its place ("FILE, line N") for error messages.
+
+    Keys are lower-cased and trimmed. Blank lines, a byte-order mark and CRLF are accepted.
+    """
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
+                place = f"{path}, line {number}"
+                if text := _decode(line, place):
+                    yield place, _parse_object(text, place)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _decode(line: bytes, place: str) -> str:
+    if len(line) > MAX_LINE_BYTES:
+        raise InputError(f"{place} is longer than {MAX_LINE_BYTES // 2**20} MiB. Put one JSON object on each line.")
+    try:
+        return line.decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise InputError(f"{place} is not UTF-8 text. Save the file as JSON Lines in UTF-8.") from None
+
+
+def _parse_object(text: str, place: str) -> dict[str, Any]:
+    try:
+        row = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"{place} is not valid JSON ({reason}). Put one JSON object on each line.") from None
+    if not isinstance(row, dict):
+        raise InputError(f"{place} holds a {type(row).__name__}, not an object. Put one JSON object on each line.")
+    return {key.strip().lower(): value for key, value in row.items()}

@@ -1,0 +1,36 @@
+"""Adding task_configs/ to lm-eval's index."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ragen_tasks.spec import TASK_CONFIGS
+
+#: Every task name that lm-eval has indexed in this process.
+indexed_names: set[str] = set()
+
+
+def register() -> None:
+    """Make every new `TaskManager` find our tasks.
+
+    An ordinary install does this by itself. Call it after `pip install --target`, or in a notebook that was started
+    before the install.
+    """
+    from lm_eval.tasks import manager
+
+    stock_build = manager.TaskIndex.build
+    if stock_build.__module__ == __name__:
+        return
+    stock_folder = Path(manager.__file__).parent
+
+    # No public seam adds a folder to a TaskManager that lm-eval's command line makes.
+    def build(paths: Iterable[Path], **options: Any) -> dict[str, Any]:
+        folders = list(paths)
+        # The folder is there already once lm-eval reads our entry point, or under a user's --include_path.
+        if not any(TASK_CONFIGS.is_relative_to(Path(folder).resolve()) for folder in folders):
+            folders.insert(int(stock_folder in folders), TASK_CONFIGS)  # later folders win, so users' tasks do
+        index = stock_build(folders, **options)
+        indexed_names.update(index)
+        return index
+
+    manager.TaskIndex.build = staticmethod(build)

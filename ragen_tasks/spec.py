@@ -1,0 +1,140 @@
+"""From a task YAML to one validated spec, the same for every host."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import yaml
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from ragen_tasks.episode import Task
+from ragen_tasks.errors import InputError, Settings, suggest
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the YAMLs inside the package; a checkout holds them beside it.
+TASK_CONFIGS = _PACKAGE / "task_configs" if (_PACKAGE / "task_configs").is_dir() else _PACKAGE.parent / "task_configs"
+
+#: Keys of a task YAML that are lm-eval's and no part of the spec.
+HOST_KEYS = ("class", "metadata", "tag", "task_alias")
+
+Layer = tuple[Mapping[str, Any], Path]  # some keys, and the folder that their paths are relative to
+
+
+class TaskSpec(Settings):
+    """The keys that every task has. Each kind of task adds its own, and is an entry point in `ragen_tasks.kinds`."""
+
+    #: The keys under `env` that hold paths.
+    path_keys: ClassVar[tuple[str, ...]] = ()
+
+    format_version: Literal[1] = 1
+    task: str
+    kind: str
+    version: PositiveInt
+    rollouts: PositiveInt
+    temperature: NonNegativeFloat
+    max_turns: PositiveInt
+    max_tokens: PositiveInt
+    max_context_tokens: PositiveInt
+
+    @model_validator(mode="after")
+    def _leave_room_for_a_prompt(self) -> "TaskSpec":
+        if self.max_tokens >= self.max_context_tokens:
+            raise ValueError(
+                f"max_tokens ({self.max_tokens}) leaves no room for a prompt. "
+                f"Raise max_context_tokens ({self.max_context_tokens})."
+            )
+        return self
+
+    @abstractmethod
+    def open(self) -> Task:
+        """The playable task."""
+
+    def digest(self) -> str:
+        """A short hash of all settings."""
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+
+def shipped_tasks() -> dict[str, Path]:
+    """The YAML of each built-in task, by name."""
+    return {path.stem: path for path in sorted(TASK_CONFIGS.glob("*.yaml"))}
+
+
+def load_spec(task: str | Path, *overrides: Mapping[str, Any]) -> TaskSpec:
+    """The spec of a built-in task's name or a YAML's path, with `overrides` laid over it in order."""
+    path = _locate(task, Path.cwd())
+    return build_spec(_read_yaml(path), path, *overrides)
+
+
+def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping[str, Any]) -> TaskSpec:
+    """The spec of a YAML that is already read. `path` is None for a config made in code."""
+    source = str(path or config.get("task", "task config"))
+    layers = [*_layers(config, path, ()), *((override, Path.cwd()) for override in overrides)]
+    kind = next((keys["kind"] for keys, _ in reversed(layers) if "kind" in keys), None)
+    kinds = {point.name: point for point in entry_points(group="ragen_tasks.kinds")}
+    if kind is None:
+        raise InputError(f"{source}: add `extends:` with the task to start from. {suggest('', shipped_tasks())}")
+    if str(kind) not in kinds:
+        raise InputError(f"{source}: unknown kind {kind!r}. {suggest(str(kind), kinds)}")
+    spec_class: type[TaskSpec] = kinds[kind].load()
+
+    if any(overrides):
+        source += " with the given settings"
+    merged: dict[str, Any] = {"env": {}}
+    for keys, folder in layers:
+        env = keys.get("env") or {}
+        if not isinstance(env, Mapping):
+            raise InputError(f"{source}: `env` must hold keys and values, not {env!r}.")
+        paths = {
+            key: (folder / Path(env[key]).expanduser()).resolve()
+            for key in spec_class.path_keys
+            if isinstance(env.get(key), str | Path)
+        }
+        merged = {**merged, **keys, "env": {**merged["env"], **env, **paths}}
+    return spec_class.parse(merged, source)
+
+
+def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path | None, ...]) -> list[Layer]:
+    """The keys of a config and of all that it extends, the base first."""
+    if path in children:
+        raise InputError(f"{path} extends itself. Point `extends:` at another task.")
+    folder = path.parent if path else Path.cwd()
+    own = {key: value for key, value in config.items() if key not in (*HOST_KEYS, "extends")}
+    metadata = config.get("metadata")
+    if isinstance(metadata, Mapping) and "version" in metadata:  # where stock lm-eval tasks keep it
+        own["version"] = metadata["version"]
+    if "extends" not in config:
+        return [(own, folder)]
+    try:
+        base = _locate(str(config["extends"]), folder)
+    except InputError as error:
+        raise InputError(f"{path or config.get('task')}: extends: {error}") from None
+    return [*_layers(_read_yaml(base), base, (*children, path)), (own, folder)]
+
+
+def _locate(task: str | Path, folder: Path) -> Path:
+    shipped = shipped_tasks()
+    path = shipped.get(str(task)) or (folder / Path(task).expanduser()).resolve()
+    if not path.is_file():
+        raise InputError(f"{str(task)!r} is neither a built-in task nor a file. {suggest(str(task), shipped)}")
+    return path
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads lm-eval's `!function` as text, and imports nothing."""
+
+
+_Loader.add_constructor("!function", _Loader.construct_yaml_str)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            config = yaml.load(file, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must hold keys and values, such as `task: my_task`.")
+    return config

@@ -1,0 +1,74 @@
+"""The stock `lm_eval` command, from a folder outside the checkout."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from email import message_from_bytes
+
+import pytest
+
+from ragen_tasks.episode import Transcript
+from support import BIN, ROOT, read_rows
+from support.chat_server import serve
+from support.policies import sokoban_solver
+
+
+def test_a_solver_that_reads_only_the_prompt_wins_every_board(tmp_path):
+    with serve(sokoban_solver) as server:
+        model = ["--model", "local-chat-completions", "--model_args", f"base_url={server.url},num_concurrent=8"]
+        settings = ["--metadata", '{"ragen": {"rollouts": 1}}', "--log_samples", "--output_path", "out"]
+        subprocess.run([BIN / "lm_eval", *model, "--tasks", "ragen_sokoban", *settings], cwd=tmp_path, check=True)
+
+    [results_file], [samples_file] = tmp_path.rglob("results_*.json"), tmp_path.rglob("samples_*.jsonl")
+    scores = json.loads(results_file.read_text())["results"]["ragen_sokoban"]
+    assert (scores["success_rate,none"], scores["success_rate_stderr,none"], scores["sample_len"]) == (1, 0, 256)
+    transcripts = [Transcript.model_validate_json(t) for row in read_rows(samples_file) for t in row["filtered_resps"]]
+    assert [t.instance for t in transcripts] == [str(seed) for seed in range(123, 379)]
+    assert sorted(json.dumps(t.context(0)) for t in transcripts) == sorted(
+        json.dumps(b["messages"]) for b in server.bodies
+    )
+    assert sum(len(t.turns[0].actions) for t in transcripts) / 256 == pytest.approx(3.95, abs=0.005)  # optimal length
+
+
+def run_python(code, cwd, python=sys.executable):
+    return subprocess.run([python, "-c", code], cwd=cwd, check=True, text=True, stdout=subprocess.PIPE).stdout.split()
+
+
+def test_starting_python_imports_nothing_of_ours_and_evaluating_needs_no_torch(tmp_path):
+    code = (
+        "import sys; print('ragen_tasks' in sys.modules, 'lm_eval' in sys.modules)\n"
+        "sys.modules.update(torch=None, verl=None, transformers=None); del sys.modules['torch']\n"
+        "import ragen_tasks.spec as spec; [spec.load_spec(name).open() for name in spec.shipped_tasks()]\n"
+        "print('torch' in sys.modules)"
+    )
+    assert run_python(code, tmp_path) == ["False"] * 3
+
+
+@pytest.mark.slow
+def test_a_wheel_built_from_the_sdist_is_found_by_both_hosts(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        [metadata] = (message_from_bytes(archive.read(n)) for n in archive.namelist() if n.endswith("/METADATA"))
+    base = [need for need in metadata.get_all("Requires-Dist") if "extra ==" not in need]
+    assert any(need.startswith("lm-eval[api]") for need in base)
+    assert not any(need.startswith(("torch", "verl", "transformers")) for need in base)
+
+    # A new environment that borrows this one's packages, but runs none of its .pth files.
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    python = venv / "bin" / "python"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
+    [site] = venv.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    code = (
+        "from lm_eval.tasks import TaskManager; manager = TaskManager(include_defaults=False)\n"
+        "print(manager.task_index['ragen_sokoban'].yaml_path)\n"
+        "print(len(manager.load('ragen_sokoban')['tasks']['ragen_sokoban'].eval_docs))\n"
+        "import hydra; hydra.initialize(version_base=None)\n"
+        "print(hydra.compose(overrides=['+ext=agentic_rag']).ext.tasks[0])"
+    )
+    expected = [str(site / "ragen_tasks/task_configs/ragen_sokoban.yaml"), "256", "agentic_rag_mini"]
+    assert run_python(code, tmp_path, python) == expected

@@ -1,0 +1,34 @@
+"""Random episodes with nested pops, and the oracle that runs each of their contexts by itself."""
+
+import random
+
+import torch
+
+
+def random_calls(seed, steps=12):
+    rng = random.Random(seed)
+
+    def tokens(most):
+        return [rng.randrange(3, 64) for _ in range(rng.randint(1, most))]
+
+    stack, calls = [tokens(12)], []
+    for step in range(steps):
+        sampled = tokens(5)
+        calls.append(([token for entry in stack for token in entry], sampled))
+        if step % 4 == 3 or rng.random() < 0.2:
+            del stack[rng.randint(1, max(1, len(stack) - 1)) :]
+        if rng.random() < 0.9:  # otherwise the next branch starts with a sampled token
+            stack.append(sampled + tokens(8))
+    return calls
+
+
+def separate_outputs(model, calls):
+    """The model's output at the token before each sampled token."""
+    return torch.cat(
+        [model(torch.tensor([prompt + sampled])).logits[0, len(prompt) - 1 : -1] for prompt, sampled in calls]
+    )
+
+
+def separate_log_probs(model, calls):
+    sampled = torch.tensor([token for _, tokens in calls for token in tokens])
+    return separate_outputs(model, calls).log_softmax(-1).gather(1, sampled[:, None])[:, 0]

@@ -1,0 +1,94 @@
+"""Tiny models, made on the spot."""
+
+import random
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ragen_tasks.spec import load_spec
+from verl_ext.popmask import pack
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+REPLIES = [
+    "<plan>look it up</plan>",
+    "<think>hmm</think>",
+    "<search>mentor rival founder leader</search>",
+    "<search>employer mayor seat</search>",
+    "<backtrack>dead end</backtrack>",
+    "<think>so far</think><summary>some facts</summary>",
+    "<conclusion>yes</conclusion>",
+    "<conclusion>no</conclusion>",
+]
+
+
+def tiny_model(model_type="llama", attention="sdpa", **config):
+    """Random weights, large enough that the context matters, and the same for every attention."""
+    shape = {
+        "vocab_size": 64,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "initializer_range": 0.2,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **{**shape, **config}), attn_implementation=attention
+    )
+
+
+def tiny_tokenizer(texts):
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(texts, 700, show_progress=False, special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=CHATML
+    )
+
+
+def train_tiny_agent(folder):
+    """Clone a policy that picks among REPLIES at random."""
+    rng = random.Random(0)
+    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 300, "top_k": 1}}).open()
+    transcripts = []
+    for instance in task.instances("train"):
+        episode = task.start(instance, 0)
+        while not episode.done:
+            task.step([episode], [rng.choice(REPLIES)])
+        transcripts.append(episode.transcript)
+
+    tokenizer = tiny_tokenizer(f"{m['role']}\n{m['content']}" for t in transcripts for m in t.context())
+    model = tiny_model(
+        attention="pop_mask",
+        vocab_size=len(tokenizer),
+        hidden_size=48,
+        initializer_range=0.05,
+        max_position_embeddings=4096,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, len(transcripts))
+    for transcript in transcripts:
+        row = pack(
+            (
+                tokenizer.apply_chat_template(transcript.context(i), add_generation_prompt=True)["input_ids"],
+                tokenizer.encode(turn.reply + tokenizer.eos_token),
+            )
+            for i, turn in enumerate(transcript.turns)
+        )
+        labels = row.input_ids.masked_fill(~row.loss_mask, -100)
+        model(row.input_ids[None], position_ids=row.position_ids[None], labels=labels[None]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,46 @@
+import re
+
+import pytest
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.spec import load_spec, shipped_tasks
+
+
+@pytest.mark.parametrize("name", shipped_tasks())
+def test_every_shipped_task_is_named_as_its_file_and_has_distinct_instances(name):
+    spec = load_spec(name)
+    assert spec.task == name
+    assert len({instance["id"] for instance in spec.open().instances("validation")}) == 256
+
+
+def test_layers_merge_and_paths_follow_the_file_that_wrote_them(tmp_path, monkeypatch):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/a.yaml").write_text("task: a\nextends: agentic_rag_mini\nenv: {corpus: c.jsonl, top_k: 5}")
+    (tmp_path / "b.yaml").write_bytes(b"\xef\xbb\xbftask: b\r\nextends: base/a.yaml\r\nmetadata: {version: 3}\r\n")
+    monkeypatch.chdir(tmp_path.parent)
+    spec = load_spec(tmp_path / "b.yaml", {"rollouts": 2, "env": {"questions": "q.jsonl"}})
+    assert (spec.task, spec.version, spec.rollouts, spec.max_turns, spec.env.top_k) == ("b", 3, 2, 10, 5)
+    assert (spec.env.corpus, spec.env.questions) == (tmp_path / "base/c.jsonl", tmp_path.parent / "q.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: ragen_sokoban\nrolouts: 2", "unknown key 'rolouts'. Did you mean 'rollouts'?"),
+        ("extends: agentic_rag_mini\nenv: {Corpus: x}", "env: unknown key 'Corpus'. Did you mean 'corpus'?"),
+        ("extends: ragen_sokoban\nrollouts: 0", "rollouts: Input should be greater than 0, not 0"),
+        ("extends: ragen_sokoban\nmax_tokens: 5000", "Raise max_context_tokens"),
+        ("extends: ragen_sokoban\nformat_version: 2", "format_version"),
+        ("extends: ragen_sokoban\nenv: levels.xsb", "`env` must hold keys"),
+        ("extends: ragen_sokobn", "Did you mean 'ragen_sokoban'?"),
+        ("extends: mine.yaml", "extends itself"),
+        ("kind: gaem", "Did you mean 'game'?"),
+        ("task: mine", "add `extends:`"),
+        ("task: [", "not valid YAML"),
+        ("", "must hold keys"),
+    ],
+)
+def test_a_fault_names_the_file_and_the_fix(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"(?s)mine.yaml.*{re.escape(message)}"):
+        load_spec(tmp_path / "mine.yaml")
