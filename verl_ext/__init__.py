@@ -1,0 +1,1 @@
+"""AgenticRAG-R1, and the plugin that trains tasks in verl."""
