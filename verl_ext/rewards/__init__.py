@@ -1,0 +1,1 @@
+"""What an episode of the retrieval agent earns."""
