@@ -126,7 +126,7 @@ class _Loader(yaml.SafeLoader):
     """Reads lm-eval's `!function` as text, and imports nothing."""
 
 
-_Loader.add_constructor("!function", _Loader.construct_yaml_str)
+_Loader.add_constructor("!function", lambda _, node: node.value)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Backend:
         lm = self._lm
         if self._families & {"LocalChatCompletion", "AnthropicChat"}:
             return "messages"
-        tokenizer = getattr(lm, "tokenizer", None)
+        tokenizer: Any = getattr(lm, "tokenizer", None)
         if hasattr(tokenizer, "chat_template"):
             return "chat_template" if tokenizer.chat_template else "plain"
         if "LocalCompletionsAPI" in self._families or type(lm).apply_chat_template is LM.apply_chat_template:

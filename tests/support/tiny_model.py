@@ -55,12 +55,12 @@ def tiny_tokenizer(texts):
 def train_tiny_agent(folder):
     """Clone a policy that picks among REPLIES at random."""
     rng = random.Random(0)
-    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 300, "top_k": 1}}).open()
+    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1200, "top_k": 1}}).open()
     transcripts = []
     for instance in task.instances("train"):
         episode = task.start(instance, 0)
         while not episode.done:
-            task.step([episode], [rng.choice(REPLIES)])
+            task.step([episode], rng.choices(REPLIES, weights=[2] * 6 + [1] * 2))
         transcripts.append(episode.transcript)
 
     tokenizer = tiny_tokenizer(f"{m['role']}\n{m['content']}" for t in transcripts for m in t.context())
@@ -68,12 +68,12 @@ def train_tiny_agent(folder):
         attention="pop_mask",
         vocab_size=len(tokenizer),
         hidden_size=48,
-        initializer_range=0.05,
+        initializer_range=0.02,
         max_position_embeddings=4096,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, len(transcripts))
     for transcript in transcripts:
         row = pack(

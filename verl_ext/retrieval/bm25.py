@@ -1,5 +1,6 @@
 """Keyword search."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import Stemmer
 from bm25s.stopwords import STOPWORDS_EN
 
 from verl_ext.retrieval.base import Passage
+
+logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG itself, and would log every world's index
 
 _STOP_WORDS = frozenset(STOPWORDS_EN)
 

@@ -1,0 +1,140 @@
+"""The choice of hardware and the checks at start. GPUs are pretended: nothing here runs on one."""
+
+import os
+import re
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+from omegaconf import OmegaConf
+from verl.utils.config import validate_config
+
+from ragen_tasks.errors import InputError
+from support import write_rows
+from support.verl_runs import compose_config
+from verl_ext.config import hardware
+from verl_ext.trainer import launch
+from verl_ext.trainer.checks import check_run
+from verl_ext.trainer.dataset import TaskDataset
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "local_gpus", lambda: 0)
+    monkeypatch.setattr(hardware, "nvidia_device_files", lambda: False)
+    with patch.dict(os.environ, RAY_TMPDIR=str(tmp_path), RAY_ADDRESS=""):
+        yield
+
+
+def settled(*overrides):
+    config = compose_config("+ext=agentic_rag", "ext.env.train_size=128", *overrides)
+    return config, launch.settle_hardware(config)
+
+
+def pretend_gpus(monkeypatch, count):
+    monkeypatch.setattr(hardware, "local_gpus", lambda: count)
+    monkeypatch.setattr(launch, "find_spec", lambda name: object())
+
+
+def test_without_a_gpu_the_cpu_backend_is_chosen():
+    config, said = settled()
+    assert "the CPU (no NVIDIA device and no Ray cluster): HuggingFaceTB/SmolLM2-135M-Instruct, transformers" in said
+    assert config.ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM == "cpu"
+    assert config.trainer.logger == ["console"]
+
+
+@pytest.mark.parametrize("gpus", [1, 3, 8])
+def test_with_gpus_the_config_is_vllm_fsdp2_and_qwen_and_passes_verls_validation(monkeypatch, tiny_agent, gpus):
+    pretend_gpus(monkeypatch, gpus)
+    config, said = settled()
+    assert f"{gpus} GPU(s) (an NVIDIA device): Qwen/Qwen2.5-1.5B-Instruct, vllm rollouts, fsdp2" in said
+    assert "VERL_PLATFORM" not in config.ray_kwargs.ray_init.runtime_env.env_vars
+    assert config.actor_rollout_ref.actor.ppo_mini_batch_size % gpus == 0
+    assert "${" not in OmegaConf.to_yaml(config)
+
+    config, _ = settled(f"actor_rollout_ref.model.path={tiny_agent}", "algorithm.adv_estimator=gae")
+    validate_config(config, use_reference_policy=True, use_critic=True)
+    assert list(check_run(config))[-1].startswith("agentic_rag_mini: up to 10 turns of 256 tokens")
+
+
+def test_ext_device_and_other_overrides_win(monkeypatch):
+    pretend_gpus(monkeypatch, 2)
+    assert "the CPU (ext.device=cpu): mine," in settled("ext.device=cpu", "actor_rollout_ref.model.path=mine")[1]
+
+
+def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, tmp_path):
+    assert "a Ray cluster at head:6379" in settled("+ray_kwargs.ray_init.address=head:6379")[1]
+    with patch.dict(os.environ, RAY_ADDRESS="auto"):
+        assert "vllm" in settled()[1]
+    with pytest.raises(InputError, match="needs a running Ray cluster"):
+        settled("trainer.nnodes=2")
+    monkeypatch.setattr(hardware, "nvidia_device_files", lambda: True)
+    with pytest.raises(InputError, match=r"torch can use none.*ext.device=cpu"):
+        settled()
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text("started:6379")
+    assert "a Ray cluster at started:6379" in settled()[1]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("ext.device=gpu", "device: Input should be 'auto', 'cpu' or 'cuda'"),
+        ("+ext.pop_masks=off", "Did you mean 'pop_mask'?"),
+        ("ext.tasks=[agentic_rag_min]", "Did you mean 'agentic_rag_mini'?"),
+        ("ext.tasks=[agentic_rag_mini,agentic_rag_mini]", "twice"),
+        ("ext.tasks=[ragen_sokoban] ext.env.train_size=null", "cannot be trained on"),
+        ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
+        ("data.train_batch_size=129", "only 128 training instances"),
+        ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),
+        ("trainer.v1.trainer_mode=colocate_async", "synchronous"),
+        ("data.max_prompt_length=20", "data.max_prompt_length needs"),
+        ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
+        ("data.max_response_length=512", f"Set data.max_response_length={48 + 3 * (2 * 48 + 1500 + 64)},"),
+        ("ext.max_turns=30 algorithm.adv_estimator=gae", "++critic.ppo_infer_max_token_len_per_gpu=49212"),
+        (
+            "actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096",
+            "Set actor_rollout_ref.actor.ppo_max_token_len_per_gpu=6052",
+        ),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        list(check_run(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+
+
+def test_which_questions_train_and_which_validate(tmp_path):
+    a, b = (
+        write_rows(tmp_path / name, [{"id": f"{name}{i}", "question": "Q?", "answer": "a"} for i in range(30)])
+        for name in "ab"
+    )
+    corpus = write_rows(tmp_path / "corpus", [{"text": "t"}])
+
+    def splits(*overrides):
+        data = settled(f"ext.env.corpus={corpus}", *overrides)[0].data
+        return [
+            {row["id"] for _, row in TaskDataset(files, data).items} for files in (data.train_files, data.val_files)
+        ]
+
+    all_a, all_b = ({f"{name}{i}" for i in range(30)} for name in "ab")
+    train, validation = splits(f"data.train_files=[{a},{b}]")
+    assert (len(train), len(validation), train | validation) == (54, 6, all_a | all_b)
+    assert splits(f"data.train_files={a}", f"data.val_files={b}") == [all_a, all_b]
+    assert splits(f"data.train_files={a}", f"ext.env.questions={b}") == [all_a, all_b]
+    with pytest.raises(InputError, match=r"Set data\.train_files"):
+        splits(f"ext.env.questions={b}")
+
+
+def test_without_ext_verl_is_as_if_we_were_not_installed(tmp_path):
+    code = (
+        "import sys, verl.trainer.main_ppo\n"
+        "from hydra import compose, initialize_config_module\n"
+        "initialize_config_module('verl.trainer.config', version_base=None)\n"
+        "print(compose('ppo_trainer'), file=open(sys.argv[1], 'w'))\n"
+        "assert not {'verl_ext.trainer', 'verl_ext.popmask', 'ragen_tasks'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, "with"], cwd=tmp_path, check=True)
+    hidden = f"import sys; sys.modules['hydra_plugins'] = None\n{code}\nassert 'verl_ext' not in sys.modules"
+    subprocess.run([sys.executable, "-c", hidden, "without"], cwd=tmp_path, check=True)
+    assert (tmp_path / "with").read_text() == (tmp_path / "without").read_text()

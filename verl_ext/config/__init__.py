@@ -1,0 +1,1 @@
+"""The `+ext=` configs, their schema, and the choice of hardware."""

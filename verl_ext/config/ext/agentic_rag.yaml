@@ -1,0 +1,50 @@
+# @package _global_
+# AgenticRAG-R1 under GRPO. The CPU sizes are a trial run for two cores.
+
+defaults:
+  - base
+  - _self_
+
+ext:
+  tasks: [agentic_rag_mini]
+  max_turns: ${ext.by_device:null,4}
+  max_tokens: ${ext.by_device:null,48}
+  env:
+    questions: null
+    corpus: null
+    retriever: null
+    top_k: null
+    max_result_chars: null
+    pop_rule: null
+    seed: null
+    hops: null
+    distractors: null
+    dead_end_rate: null
+    train_size: null
+    validation_size: null
+
+data:
+  train_batch_size: ${ext.per_rank:${ext.by_device:16,2}}
+  val_max_samples: ${ext.by_device:256,4}
+  # A row holds all that was popped, so it is longer than any one context.
+  max_prompt_length: 1024
+  max_response_length: 19456
+
+algorithm:
+  adv_estimator: grpo
+
+actor_rollout_ref:
+  model:
+    path: ${ext.by_device:Qwen/Qwen2.5-1.5B-Instruct,HuggingFaceTB/SmolLM2-135M-Instruct}
+  actor:
+    ppo_mini_batch_size: ${data.train_batch_size}
+    ppo_max_token_len_per_gpu: 20480
+    use_kl_loss: true
+  rollout:
+    n: ${ext.by_device:8,4}
+
+trainer:
+  experiment_name: agentic_rag
+  total_training_steps: ${ext.by_device:300,3}
+  test_freq: 20
+  save_freq: ${ext.by_device:50,-1}

@@ -1,0 +1,83 @@
+# @package _global_
+# What every recipe shares: our parts in verl's seams, and what differs between GPUs and the CPU backend.
+# ${ext.by_device:A,B} is A on GPUs and B on the CPU. The command line overrides anything here.
+
+hydra:
+  callbacks:
+    verl_ext:
+      _target_: verl_ext.trainer.launch.Launch
+
+ext:
+  device: auto
+  pop_mask: auto
+  max_failed_share: 0.1
+  # null keeps the task's own value.
+  max_turns: null
+  max_tokens: null
+  max_context_tokens: null
+  env: {}
+
+data:
+  custom_cls:
+    path: pkg://verl_ext.trainer.dataset
+    name: TaskDataset
+  ext: ${ext}  # verl gives a dataset only this section
+  train_files: task:train
+  val_files: task:validation
+  seed: 0
+  dataloader_num_workers: 0
+
+actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: ${ext.by_device:true,false}
+  actor:
+    strategy: fsdp2
+    use_dynamic_bsz: ${ext.by_device:true,false}
+    ppo_micro_batch_size_per_gpu: 1
+    use_torch_compile: ${ext.by_device:true,false}
+    entropy_from_logits_with_chunking: true
+    fsdp_config: &fsdp
+      use_torch_compile: ${actor_rollout_ref.actor.use_torch_compile}
+      mixed_precision:
+        param_dtype: ${ext.by_device:bf16,fp32}
+  ref:
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    fsdp_config: *fsdp
+  rollout:
+    name: ${ext.by_device:vllm,transformers}
+    dtype: ${ext.by_device:bfloat16,float32}
+    tensor_model_parallel_size: 1
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    agent:
+      default_agent_loop: verl_ext
+      num_workers: ${ext.by_device:8,1}
+
+critic:
+  strategy: fsdp2
+  ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+  fsdp: *fsdp
+  model:
+    path: ${actor_rollout_ref.model.path}
+    enable_gradient_checkpointing: ${actor_rollout_ref.model.enable_gradient_checkpointing}
+
+reward:
+  num_workers: 0  # episodes bring their own rewards
+
+transfer_queue:
+  backend:
+    SimpleStorage:
+      num_data_storage_units: ${ext.by_device:8,1}
+
+trainer:
+  logger: [console]
+  project_name: verl_ext
+  n_gpus_per_node: ${ext.by_device:${ext.gpus:},1}
+  v1:
+    trainer_mode: verl_ext
+
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        VERL_USE_EXTERNAL_MODULES: verl_ext.trainer.plugin
+        VERL_ENGINE_VENDOR: verl_ext

@@ -1,0 +1,43 @@
+"""The settings under `ext.`. Hydra composes a misspelt key without complaint, so they are validated here."""
+
+from typing import Any, Literal
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import Field, field_validator
+
+from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.spec import TaskSpec, load_spec
+
+
+class ExtSettings(Settings):
+    tasks: list[str] = Field(min_length=1)
+    device: Literal["auto", "cpu", "cuda"]
+    pop_mask: Literal["auto", "tree", "off"]
+    max_failed_share: float = Field(ge=0, lt=1)
+
+    # These replace the tasks' own values. None keeps them.
+    max_turns: int | None
+    max_tokens: int | None
+    max_context_tokens: int | None
+    env: dict[str, Any]
+
+    @field_validator("pop_mask", mode="before")
+    @classmethod
+    def _read_yaml_off(cls, value: Any) -> Any:
+        return "off" if value is False else value
+
+    @classmethod
+    def of(cls, ext: DictConfig) -> "ExtSettings":
+        values: Any = OmegaConf.to_container(ext, resolve=True)
+        return cls.parse(values, "ext")
+
+    def specs(self) -> list[TaskSpec]:
+        """The tasks, with these settings laid over them."""
+        limits = self.model_dump(include={"max_turns", "max_tokens", "max_context_tokens"}, exclude_none=True)
+        env = {key: value for key, value in self.env.items() if value is not None}
+        specs = [load_spec(task, {**limits, "env": env}) for task in self.tasks]
+        if len({spec.task for spec in specs}) < len(specs):
+            raise InputError(
+                f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."
+            )
+        return specs

@@ -1,0 +1,90 @@
+"""Tasks' instances as a verl dataset."""
+
+import json
+import random
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from omegaconf import DictConfig
+from torch.utils.data import Dataset
+
+from ragen_tasks.episode import Instance, Task
+from ragen_tasks.errors import InputError
+from ragen_tasks.spec import TaskSpec
+from verl_ext.config.schema import ExtSettings
+
+# The defaults of data.train_files and data.val_files, which stand for the task's own instances.
+OWN_TRAIN, OWN_VALIDATION = "task:train", "task:validation"
+
+MAX_HELD_OUT = 256
+
+
+class OpenTask(NamedTuple):
+    spec: TaskSpec
+    task: Task
+
+
+def open_tasks(ext: ExtSettings) -> dict[str, OpenTask]:
+    """The run's tasks by name, opened once a process."""
+    return _open_tasks(ext.model_dump_json())
+
+
+@lru_cache(maxsize=1)
+def _open_tasks(ext_json: str) -> dict[str, OpenTask]:
+    return {spec.task: OpenTask(spec, spec.open()) for spec in ExtSettings.model_validate_json(ext_json).specs()}
+
+
+class TaskDataset(Dataset):
+    """One row an instance. The agent loop builds the prompts.
+
+    Training on files with nothing named to validate on holds a tenth of them out, up to `MAX_HELD_OUT`.
+    """
+
+    def __init__(self, data_files: str | Sequence[str], config: DictConfig, max_samples: int = -1, **_: Any) -> None:
+        tasks = open_tasks(ExtSettings.of(config.ext))
+        self.held_out = False
+        self.items: list[tuple[str, Instance]] = []
+        if len(tasks) > 1 and (config.train_files, config.val_files) != (OWN_TRAIN, OWN_VALIDATION):
+            raise InputError("data.train_files and data.val_files replace one task's instances. Name one in ext.tasks.")
+        for name, (spec, task) in tasks.items():
+            has_questions = getattr(getattr(spec, "env", None), "questions", None) is not None
+            if config.train_files != OWN_TRAIN and config.val_files == OWN_VALIDATION and not has_questions:
+                self.held_out = True
+                train, validation = _hold_out(_read(task, config.train_files))
+                instances = validation if data_files == OWN_VALIDATION else train
+            elif data_files in (OWN_TRAIN, OWN_VALIDATION):
+                instances = task.instances("train" if data_files == OWN_TRAIN else "validation")
+            else:
+                instances = _read(task, data_files)
+            self.items += [(name, instance) for instance in instances]
+        if 0 < max_samples < len(self.items):
+            self.items = random.Random(config.seed or 0).sample(self.items, max_samples)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        task, instance = self.items[index]
+        return {
+            "index": index,
+            "data_source": task,
+            "instance": json.dumps(instance),
+            "raw_prompt": "",  # verl counts a batch by this column
+            "reward_model": {"ground_truth": instance.get("answers")},
+        }
+
+
+def _read(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
+    if not files:
+        raise InputError(f"data.train_files and data.val_files take paths, or {OWN_TRAIN} and {OWN_VALIDATION}.")
+    paths = [files] if isinstance(files, str) else files
+    return [instance for path in paths for instance in task.read_instances(Path(path).expanduser())]
+
+
+def _hold_out(instances: list[Instance]) -> tuple[list[Instance], list[Instance]]:
+    """The same split in every run, whatever its seeds."""
+    count = max(1, min(len(instances) // 10, MAX_HELD_OUT))
+    chosen = set(random.Random(0).sample(range(len(instances)), count))
+    return [x for i, x in enumerate(instances) if i not in chosen], [instances[i] for i in sorted(chosen)]

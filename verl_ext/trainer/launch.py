@@ -1,0 +1,87 @@
+"""What happens between composing the config and starting Ray: settle the hardware, check the input, and say so."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from ragen_tasks.errors import InputError
+from verl_ext.config import hardware
+from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer.checks import check_run
+
+
+class Launch(Callback):
+    """Runs in the process that the user started, and only under `+ext=`."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        # Hydra turns a callback's Exception into a warning and goes on; SystemExit gets through.
+        try:
+            print(f"verl_ext: {settle_hardware(config)}", flush=True)
+            for line in check_run(config):
+                print(f"verl_ext: {line}", flush=True)
+        except InputError as error:
+            raise SystemExit(f"verl_ext: {error}") from None
+        except Exception as error:
+            raise SystemExit(f"verl_ext: could not start: {type(error).__name__}: {error}") from error
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        raise SystemExit("verl_ext: --multirun is not supported. Start one run for each setting.")
+
+
+def settle_hardware(config: DictConfig) -> str:
+    """Replace every interpolation by its value, and describe the result.
+
+    The choice must be made here: Ray hides the GPUs from the process that runs the trainer.
+    """
+    ExtSettings.of(config.ext)
+    device, reason = hardware.choose_device(config)
+    config.ext.device = device
+    for section in config:
+        if section != "hydra" and OmegaConf.is_config(config[section]):
+            OmegaConf.resolve(config[section])
+    ranks = config.trainer.n_gpus_per_node * config.trainer.nnodes
+    if device == "cpu":
+        _use_cpu(config, ranks)
+    elif not hardware.cluster_address(config):
+        _check_local_gpus(config, reason)
+    parts = config.actor_rollout_ref
+    return (
+        f"training on {'the CPU' if device == 'cpu' else f'{ranks} GPU(s)'} ({reason}): {parts.model.path}, "
+        f"{parts.rollout.name} rollouts, {parts.actor.strategy}, "
+        f"{config.data.train_batch_size} instances x {parts.rollout.n} rollouts a step."
+    )
+
+
+def _use_cpu(config: DictConfig, ranks: int) -> None:
+    if config.trainer.nnodes > 1:
+        raise InputError("The CPU backend runs on one machine. Set trainer.nnodes=1, or ext.device=cuda.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ray_init = config.ray_kwargs.ray_init
+    with open_dict(ray_init):
+        # verl schedules by GPUs, so each rank gets a logical one. It and TransferQueue also reserve CPUs they idle on.
+        ray_init.num_gpus = ranks
+        ray_init.num_cpus = ray_init.num_cpus or 3 * ranks + 3
+        ray_init.address = "local"
+        ray_init.runtime_env.env_vars = {
+            "VERL_PLATFORM": "cpu",
+            "VERL_DISABLE_FLASH_ATTN_CE": "1",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // ranks))),  # Ray's default is 1
+            "TQ_NUM_THREADS": "2",
+            **ray_init.runtime_env.env_vars,
+        }
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs, even logical ones, than this lists
+
+
+def _check_local_gpus(config: DictConfig, reason: str) -> None:
+    if config.trainer.nnodes > 1:
+        raise InputError(f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster. Set RAY_ADDRESS.")
+    if not hardware.local_gpus():
+        raise InputError(
+            f"GPUs were chosen ({reason}), but torch can use none. Check the driver, CUDA_VISIBLE_DEVICES and that "
+            "torch is a CUDA build; or set ext.device=cpu."
+        )
+    if config.actor_rollout_ref.rollout.name == "vllm" and find_spec("vllm") is None:
+        raise InputError("Training on GPUs needs vLLM. In the project's folder, run: pip install '.[vllm]'")
