@@ -71,8 +71,8 @@ E = TypeVar("E", bound=Episode)
 class Task(ABC, Generic[E]):
     """A set of instances, and whatever their episodes share, such as a retriever."""
 
-    #: No observation is longer than this.
-    max_observation_chars: int
+    #: No observation is longer than this, where the task sets a limit.
+    max_observation_chars: int | None = None
 
     @abstractmethod
     def instances(self, split: Split) -> list[Instance]:

@@ -51,6 +51,18 @@ class Backend:
             return "plain"
         return "chat_template"
 
+    def speed_advice(self) -> list[str]:
+        """Defaults of the backend that make many rollouts needlessly slow."""
+        lm, advice = self._lm, []
+        if "TemplateAPI" in self._families and lm._concurrent <= 1:
+            advice.append("Requests go one at a time; add num_concurrent=32 to --model_args.")
+        if "HFLM" in self._families:
+            if lm.batch_size == 1:
+                advice.append("Replies are sampled one at a time; add --batch_size 16.")
+            if lm.device.type == "cpu" and lm.model.dtype.itemsize == 2:
+                advice.append("Many CPUs are slow in half precision; add dtype=float32 to --model_args.")
+        return advice
+
     def render(self, messages: Sequence[Message]) -> Prompt:
         if self.prompt_format == "plain":
             return plain_prompt(messages)

@@ -61,6 +61,8 @@ setattr(LM, REQUEST_TYPE, play_episodes)
 def _play(run: Run, backend: Backend, episodes: list[Episode]) -> None:
     spec = run.spec
     context_limit = min(spec.max_context_tokens, backend.max_length or spec.max_context_tokens)
+    if advice := backend.speed_advice():
+        logger.warning("%s may take %d calls. %s", spec.task, len(episodes) * spec.max_turns, " ".join(advice))
     for turn in range(spec.max_turns):
         live, prompts = [], []
         for episode in (episode for episode in episodes if not episode.done):

@@ -124,6 +124,13 @@ def test_gen_kwargs_change_the_recorded_settings_and_temperature_zero_is_greedy(
     assert "cut off after 6 tokens" in a.prompt
 
 
+@pytest.mark.parametrize(("dtype", "batch_size"), [("bfloat16", 1), ("float32", 2)])
+def test_slow_defaults_are_pointed_out(tiny_agent, caplog, dtype, batch_size):
+    model = HFLM(str(tiny_agent), device="cpu", dtype=dtype, batch_size=batch_size)
+    evaluate(model, ragen={"rollouts": 1, "max_tokens": 1})
+    assert [hint in caplog.text for hint in ("add --batch_size", "add dtype=float32")] == [batch_size == 1] * 2
+
+
 @pytest.mark.parametrize("gen_kwargs", [{"until": ["</answer>"]}, {"seed": 1}, {"temperature": -1}])
 def test_gen_kwargs_that_would_spoil_the_score_are_refused(gen_kwargs):
     with pytest.raises(InputError, match="--gen_kwargs"):

@@ -89,17 +89,18 @@ def check_settings(config: DictConfig) -> None:
             raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
 
 
-def longest_response(spec: TaskSpec, observation_chars: int) -> int:
+def longest_response(spec: TaskSpec, observation_chars: int | None) -> int:
     """The most tokens that an episode adds to its first prompt in a packed row.
 
     Every turn but the last can add its reply as sampled, that reply again where it survives, and an observation,
     counted at one token a character. No turn adds more than a whole context.
     """
-    turn = min(2 * spec.max_tokens + observation_chars + _MARKER_TOKENS, spec.max_context_tokens)
+    observation = observation_chars or spec.max_context_tokens
+    turn = min(2 * spec.max_tokens + observation + _MARKER_TOKENS, spec.max_context_tokens)
     return spec.max_tokens + (spec.max_turns - 1) * turn
 
 
-def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int, hf_config: Any) -> None:
+def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int | None, hf_config: Any) -> None:
     """Hold the longest context and the longest row against verl's limits, which otherwise assert mid-run."""
     parts = config.actor_rollout_ref
     model_length = parts.rollout.max_model_len or getattr(hf_config, "max_position_embeddings", None)
