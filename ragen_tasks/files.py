@@ -7,30 +7,32 @@ from typing import Any
 
 from ragen_tasks.errors import InputError
 
-MAX_LINE_BYTES = 16 * 2**20
+MAX_LINE_CHARS = 16_000_000
 
 
 def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each object of a JSON Lines file, with its place ("FILE, line N") for error messages.
 
-    Keys are lower-cased and trimmed. Blank lines, a byte-order mark and CRLF are accepted.
+    Keys are lower-cased and trimmed. Blank lines, a byte-order mark and any line ending are accepted.
     """
     try:
-        with path.open("rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
+        # Bytes that are not UTF-8 become surrogates, so that the error can name their line.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), start=1):
                 place = f"{path}, line {number}"
-                if text := _decode(line, place):
-                    yield place, _parse_object(text, place)
+                _check_line(line, place)
+                if line.strip():
+                    yield place, _parse_object(line, place)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _decode(line: bytes, place: str) -> str:
-    if len(line) > MAX_LINE_BYTES:
-        raise InputError(f"{place} is longer than {MAX_LINE_BYTES // 2**20} MiB. Put one JSON object on each line.")
+def _check_line(line: str, place: str) -> None:
+    if len(line) > MAX_LINE_CHARS:
+        raise InputError(f"{place} has over {MAX_LINE_CHARS:,} characters. Put one JSON object on each line.")
     try:
-        return line.decode("utf-8-sig").strip()
-    except UnicodeDecodeError:
+        line.encode()
+    except UnicodeEncodeError:
         raise InputError(f"{place} is not UTF-8 text. Save the file as JSON Lines in UTF-8.") from None
 
 

@@ -78,6 +78,8 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
         raise InputError(f"{source}: add `extends:` with the task to start from. {suggest('', shipped_tasks())}")
     if str(kind) not in kinds:
         raise InputError(f"{source}: unknown kind {kind!r}. {suggest(str(kind), kinds)}")
+    if "task" not in config:  # it would run under the name of the task that it extends
+        raise InputError(f"{source}: add `task:` with a name of its own.")
     spec_class: type[TaskSpec] = kinds[kind].load()
 
     if any(overrides):

@@ -42,9 +42,10 @@ def test_corpus_layouts(tmp_path, row):
     assert read_corpus(write_rows(tmp_path / "c", [row])) == [Passage("T", "body")]
 
 
-def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_byte_order_mark_line_endings_and_blank_lines_change_nothing(tmp_path, end):
     lines = [json.dumps({"text": text}, ensure_ascii=False) for text in ("é\u2028é", "b")]
-    (tmp_path / "c").write_bytes(("\r\n\r\n".join(lines) + "\r\n \r\n").encode("utf-8-sig"))
+    (tmp_path / "c").write_bytes(end.join([lines[0], "", lines[1], " ", ""]).encode("utf-8-sig"))
     assert read_corpus(tmp_path / "c") == [Passage("", "é\u2028é"), Passage("", "b")]
 
 
@@ -60,7 +61,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
         (read_questions, "{}".encode("utf-16"), "line 1 is not UTF-8"),
         (read_questions, b"\n", "holds no questions"),
         (read_corpus, b'{"text": "a"}\n{"body": "b"}', "line 2 has no passage"),
-        (read_corpus, b"x" * (2**24 + 1), "line 1 is longer than 16 MiB"),
+        (read_corpus, b"x" * 16_000_001, "line 1 has over 16,000,000 characters"),
         (read_corpus, b"", "holds no passages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -69,6 +70,11 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, read, content, message):
     (tmp_path / "mine.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=f"mine.jsonl.*{re.escape(message)}"):
         read(tmp_path / "mine.jsonl")
+
+
+def test_a_title_key_is_kept_beside_contents_of_several_lines(tmp_path):
+    rows = [{"title": "T", "contents": "one\ntwo"}, {"title": "T", "contents": '"T"\ntwo'}]
+    assert read_corpus(write_rows(tmp_path / "c", rows)) == [Passage("T", "one\ntwo"), Passage("T", "two")]
 
 
 def test_a_corpus_past_the_limit_is_refused_unread(tmp_path):

@@ -24,8 +24,10 @@ def _passage(row: dict[str, Any], place: str) -> Passage:
     body = row.get("contents", row.get("text"))
     if not isinstance(body, str) or not body.strip():
         raise InputError(f'{place} has no passage. Put its text under "contents" or "text". Its keys: {list(row)}.')
-    title, newline, text = body.strip().partition("\n")
-    if "contents" in row and newline:  # Search-R1 and FlashRAG: a title, perhaps in quotes, and then the text
-        title = title.strip()
-        return Passage(title[1:-1] if title[0] == title[-1] == '"' else title, text.strip())
-    return Passage(str(row.get("title") or "").strip(), body.strip())
+    title = str(row.get("title") or "").strip()
+    # Search-R1 and FlashRAG begin `contents` with a line for the title, perhaps in quotes.
+    first, newline, rest = (part.strip(" \r") for part in body.strip().partition("\n"))
+    first = first[1:-1] if first.startswith('"') and first.endswith('"') else first
+    if "contents" in row and newline and title in ("", first):
+        return Passage(first, rest.strip())
+    return Passage(title, body.strip())
