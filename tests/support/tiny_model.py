@@ -13,16 +13,18 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-REPLIES = [
-    "<plan>look it up</plan>",
-    "<think>hmm</think>",
-    "<search>mentor rival founder leader</search>",
-    "<search>employer mayor seat</search>",
-    "<backtrack>dead end</backtrack>",
-    "<think>so far</think><summary>some facts</summary>",
-    "<conclusion>yes</conclusion>",
-    "<conclusion>no</conclusion>",
-]
+# Each reply, with its weights while there is no search on the stack and while there is one. A policy that depends on
+# this is one that a missing pop mask misleads.
+REPLIES = {
+    "<plan>look it up</plan>": (1, 1),
+    "<think>hmm</think>": (1, 6),
+    "<search>mentor rival founder leader</search>": (3, 0),
+    "<search>employer mayor seat</search>": (3, 0),
+    "<backtrack>dead end</backtrack>": (0, 4),
+    "<think>so far</think><summary>some facts</summary>": (0, 4),
+    "<conclusion>yes</conclusion>": (0, 2),
+    "<conclusion>no</conclusion>": (0, 2),
+}
 
 
 def tiny_model(model_type="llama", attention="sdpa", **config):
@@ -55,12 +57,13 @@ def tiny_tokenizer(texts):
 def train_tiny_agent(folder):
     """Clone a policy that picks among REPLIES at random."""
     rng = random.Random(0)
-    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1200, "top_k": 1}}).open()
+    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1000, "top_k": 1}}).open()
     transcripts = []
     for instance in task.instances("train"):
         episode = task.start(instance, 0)
         while not episode.done:
-            task.step([episode], rng.choices(REPLIES, weights=[2] * 6 + [1] * 2))
+            searched = any(turn.actions == ["search"] for turn in episode.transcript.stack())
+            task.step([episode], rng.choices(list(REPLIES), [weights[searched] for weights in REPLIES.values()]))
         transcripts.append(episode.transcript)
 
     tokenizer = tiny_tokenizer(f"{m['role']}\n{m['content']}" for t in transcripts for m in t.context())
