@@ -20,7 +20,7 @@ TASK_CONFIGS = _PACKAGE / "task_configs" if (_PACKAGE / "task_configs").is_dir()
 #: Keys of a task YAML that are lm-eval's and no part of the spec.
 HOST_KEYS = ("class", "metadata", "tag", "task_alias")
 
-Layer = tuple[Mapping[str, Any], Path]  # some keys, and the folder that their paths are relative to
+Layer = tuple[Mapping[str, Any], Path | None]  # some keys, and the folder that their paths are relative to, if known
 
 
 class TaskSpec(Settings):
@@ -69,7 +69,7 @@ def load_spec(task: str | Path, *overrides: Mapping[str, Any]) -> TaskSpec:
 
 
 def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping[str, Any]) -> TaskSpec:
-    """The spec of a YAML that is already read. `path` is None for a config made in code."""
+    """The spec of a YAML that is already read. `path` is None where the file is not known."""
     source = str(path or config.get("task", "task config"))
     layers = [*_layers(config, path, ()), *((override, Path.cwd()) for override in overrides)]
     kind = next((keys["kind"] for keys, _ in reversed(layers) if "kind" in keys), None)
@@ -90,9 +90,7 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
         if not isinstance(env, Mapping):
             raise InputError(f"{source}: `env` must hold keys and values, not {env!r}.")
         paths = {
-            key: (folder / Path(env[key]).expanduser()).resolve()
-            for key in spec_class.path_keys
-            if isinstance(env.get(key), str | Path)
+            key: _resolve(env[key], folder) for key in spec_class.path_keys if isinstance(env.get(key), str | Path)
         }
         merged = {**merged, **keys, "env": {**merged["env"], **env, **paths}}
     return spec_class.parse(merged, source)
@@ -102,7 +100,7 @@ def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path |
     """The keys of a config and of all that it extends, the base first."""
     if path in children:
         raise InputError(f"{path} extends itself. Point `extends:` at another task.")
-    folder = path.parent if path else Path.cwd()
+    folder = path.parent if path else None
     own = {key: value for key, value in config.items() if key not in (*HOST_KEYS, "extends")}
     metadata = config.get("metadata")
     if isinstance(metadata, Mapping) and "version" in metadata:  # where stock lm-eval tasks keep it
@@ -116,11 +114,21 @@ def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path |
     return [*_layers(_read_yaml(base), base, (*children, path)), (own, folder)]
 
 
-def _locate(task: str | Path, folder: Path) -> Path:
+def _resolve(name: str | Path, folder: Path | None) -> Path:
+    path = Path(name).expanduser()
+    if folder is None and not path.is_absolute():
+        raise InputError(
+            f"{str(name)!r} is relative to a task's YAML, but lm-eval does not say where that is. Make the path "
+            "absolute, or give --tasks the task's name and --include_path its folder."
+        )
+    return ((folder or Path()) / path).resolve()
+
+
+def _locate(task: str | Path, folder: Path | None) -> Path:
     shipped = shipped_tasks()
-    path = shipped.get(str(task)) or (folder / Path(task).expanduser()).resolve()
-    if not path.is_file():
-        raise InputError(f"{str(task)!r} is neither a built-in task nor a file. {suggest(str(task), shipped)}")
+    path = _resolve(task, folder) if Path(task).suffix else shipped.get(str(task))
+    if path is None or not path.is_file():
+        raise InputError(f"{str(task)!r} is neither a built-in task nor a YAML file. {suggest(str(task), shipped)}")
     return path
 
 

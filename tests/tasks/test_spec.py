@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.spec import load_spec, shipped_tasks
+from ragen_tasks.spec import build_spec, load_spec, shipped_tasks
 
 
 @pytest.mark.parametrize("name", shipped_tasks())
@@ -21,6 +21,13 @@ def test_layers_merge_and_paths_follow_the_file_that_wrote_them(tmp_path, monkey
     spec = load_spec(tmp_path / "b.yaml", {"rollouts": 2, "env": {"questions": "q.jsonl"}})
     assert (spec.task, spec.version, spec.rollouts, spec.max_turns, spec.env.top_k) == ("b", 3, 2, 10, 5)
     assert (spec.env.corpus, spec.env.questions) == (tmp_path / "base/c.jsonl", tmp_path.parent / "q.jsonl")
+
+
+def test_a_relative_path_is_refused_when_the_yamls_folder_is_unknown(tmp_path):
+    config = {"task": "mine", "extends": "agentic_rag_mini"}  # as `lm_eval --tasks folder/mine.yaml` passes it on
+    assert build_spec({**config, "env": {"corpus": str(tmp_path / "c")}}, None).env.corpus == tmp_path / "c"
+    with pytest.raises(InputError, match="--include_path"):
+        build_spec({**config, "env": {"corpus": "c"}}, None)
 
 
 @pytest.mark.parametrize(
