@@ -45,8 +45,9 @@ class MultiTurnTask(ConfigurableTask):
     def download(self, *args: Any, **kwargs: Any) -> None:
         self.playable = self.spec.open()
         # lm-eval's task hash covers the documents, so the digest makes it cover the settings.
+        digest = self.spec.digest()
         rows = [
-            {"id": instance["id"], "instance": json.dumps(instance), "settings": self.spec.digest()}
+            {"id": instance["id"], "instance": json.dumps(instance), "settings": digest}
             for instance in self.playable.instances("validation")
         ]
         self.dataset = {"validation": datasets.Dataset.from_list(rows)}

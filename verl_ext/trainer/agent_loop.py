@@ -15,6 +15,7 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
 from verl_ext.trainer import NAME
 from verl_ext.trainer.batcher import Batcher
+from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.sampling import Prompter, Reply
 
@@ -88,7 +89,7 @@ class EpisodeLoop(AgentLoopBase):
                 episode.stop(StopReason.CONTEXT_OVERFLOW)
                 break
             # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
-            if self.rollout_config.name == "transformers" or self.rollout_config.full_determinism:
+            if self.rollout_config.name == ROLLOUT or self.rollout_config.full_determinism:
                 place = (int(row[key]) for key in ("global_steps", "index", "session_id"))
                 params = {**params, "seed": derive_seed(self.rollout_config.seed, *place, len(calls))}
             reply = await prompter.sample(generate, episode, prompt, params, spec.max_tokens)

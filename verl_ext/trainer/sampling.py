@@ -75,8 +75,8 @@ class Prompter:
             versions += [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
             text = prompt.prefill + self.decode(ids)
             # The server reports a stop string, an end token and a cut alike, so tell them apart by the tokens.
-            stopped_at_tag = ids[-1] not in self._tokenizer.all_special_ids and any(
-                tag in self.decode(output.token_ids) for tag in closing_tags
-            )
+            new_text = self.decode(output.token_ids)
+            ended = ids[-1] in self._tokenizer.all_special_ids
+            stopped_at_tag = not ended and any(tag in new_text for tag in closing_tags)
             if not stopped_at_tag or len(ids) >= max_tokens or episode.is_complete(text):
                 return Reply(text.partition(PLAIN_STOP)[0] if plain else text, ids, log_probs, versions)
