@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ragen_tasks.episode.replies import parse_reply
 from ragen_tasks.episode.text import valid_unicode
@@ -12,6 +12,21 @@ from ragen_tasks.errors import InputError
 
 Instance = dict[str, Any]  # plain JSON, with a string under "id"
 Split = Literal["train", "validation"]
+
+
+class Bounds(NamedTuple):
+    """The chance of success on one instance for a player without skill and for the best one. None where unknown."""
+
+    floor: float | None = None
+    ceiling: float | None = None
+
+
+class Baseline(NamedTuple):
+    """How a scripted player does on a set of instances."""
+
+    name: str
+    scores: dict[str, float]  # by metric name: `success_rate`, and whatever else applies
+    method: str  # "exact", or how it was estimated
 
 
 class Episode(ABC):
@@ -46,6 +61,11 @@ class Episode(ABC):
         """End the episode. Drivers call this when the context no longer fits."""
         self.transcript.stop_reason = reason
 
+    def fail(self, cause: str) -> None:
+        """End the episode through no fault of the model's. Drivers leave it out of the scores, and count it."""
+        self.transcript.failure = cause
+        self.stop(StopReason.FAILED)
+
     def is_complete(self, reply: str) -> bool:
         """Whether `reply` holds a whole action, so that sampling can stop."""
         return parse_reply(reply, self.tags).block is not None
@@ -73,6 +93,8 @@ class Task(ABC, Generic[E]):
 
     #: No observation is longer than this, where the task sets a limit.
     max_observation_chars: int | None = None
+    #: Drivers keep at most this many episodes going, where the task sets a limit.
+    max_open_episodes: int | None = None
 
     @abstractmethod
     def instances(self, split: Split) -> list[Instance]:
@@ -90,3 +112,15 @@ class Task(ABC, Generic[E]):
         """Advance episodes by one turn, together, so that a task can batch the work that they cause."""
         for episode, reply in zip(episodes, replies, strict=True):
             episode.step(reply)
+
+    def bounds(self, instance: Instance) -> Bounds:
+        """The floor and ceiling that results carry. Every evaluation asks for them, so they must be cheap."""
+        return Bounds()
+
+    def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
+        """What `ragen-tasks baselines` shows."""
+        return []
+
+    def resources(self) -> dict[str, Any]:
+        """Plain JSON on what the scores depend on beside the settings, such as a corpus. Results record it."""
+        return {}

@@ -15,6 +15,7 @@ class StopReason(str, Enum):
     TURN_LIMIT = "turn_limit"
     ACTION_LIMIT = "action_limit"
     CONTEXT_OVERFLOW = "context_overflow"
+    FAILED = "failed"  # a server or retriever failed, which is not the model's fault: the episode has no score
 
 
 class Turn(BaseModel):
@@ -28,6 +29,13 @@ class Turn(BaseModel):
     popped: int = 0  # how many earlier turns left the context before this one entered it
     reward: float = 0.0
     penalty: float = 0.0  # hidden from the model
+    invalid_actions: int = 0  # how many were refused, beside those carried out
+
+    # What the driver knows of the call. None where its backend does not say.
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cut: bool | None = None  # the reply reached the token limit
+    entropy: float | None = None  # of the next-token distributions, in nats, summed over the reply's tokens
 
 
 class Transcript(BaseModel):
@@ -42,6 +50,8 @@ class Transcript(BaseModel):
     turns: list[Turn] = []
     stop_reason: StopReason | None = None
     success: bool = False
+    metrics: dict[str, float] = {}  # the task's own figures for this episode; results hold the mean of each
+    failure: str | None = None  # the cause, when the stop reason is FAILED
 
     @property
     def score(self) -> float:
