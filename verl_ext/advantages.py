@@ -1,0 +1,108 @@
+"""Token-level advantages, as pure functions on arrays.
+
+    A[e, token] = A_outcome[e, token] + credit[e][action of that token]
+    credit[e][a] = sum over kinds k of w[k] * (r[e][k][a] - baseline[k]), bounded for each episode
+
+`e` counts episodes, `a` an episode's actions, and `groups[e]` names the instance that episode e played.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+#: An episode's process rewards: for each kind, one entry an action. None where the kind does not apply to it.
+ProcessRewards = Mapping[str, Sequence[float | None]]
+
+#: Rewards that differ by less than this differ by rounding.
+TOLERANCE = 1e-9
+
+
+def members(groups: Sequence[str]) -> dict[str, list[int]]:
+    """The episodes of each group, with the groups in the order of their names."""
+    rows = defaultdict(list)
+    for row, group in enumerate(groups):
+        rows[group].append(row)
+    return dict(sorted(rows.items()))
+
+
+def group_moments(rewards: ArrayLike, groups: Sequence[str], ddof: int = 0) -> tuple[Floats, Floats]:
+    """For each episode, its group's mean and standard deviation. That is exactly 0 where all rewards are equal."""
+    values = np.asarray(rewards, dtype=float)
+    assert values.shape == (len(groups),)
+    mean, std = np.zeros_like(values), np.zeros_like(values)
+    for rows in members(groups).values():
+        own = np.sort(values[rows])  # so that the order of rows cannot change the rounding
+        mean[rows] = own.mean()
+        if own[-1] - own[0] > TOLERANCE:
+            std[rows] = own.std(ddof=ddof)
+    return mean, std
+
+
+def outcome_advantages(outcomes: ArrayLike, groups: Sequence[str], by_std: bool = True) -> Floats:
+    """GRPO's (r - mean) / (std + 1e-6), with the sample deviation (Shao et al., 2024), or r - mean alone.
+
+    A group of one or of equal rewards gets 0, where verl's gives the raw reward or magnified rounding errors.
+    """
+    mean, std = group_moments(outcomes, groups, ddof=1)
+    return np.where(std > 0, np.asarray(outcomes) - mean, 0.0) / (std + 1e-6 if by_std else 1.0)
+
+
+def process_credit(
+    rewards: Sequence[ProcessRewards],
+    actions: Sequence[int],
+    groups: Sequence[str],
+    weights: Mapping[str, float],
+    limit: float,
+) -> list[Floats]:
+    """The process part of each action's advantage. Episode e has `actions[e]` actions.
+
+    A kind's baseline is its mean over the group's actions. Where only one of a group's episodes has that kind, there
+    is no other to compare with, and it is the mean over the batch. An episode's positive credits add up to at most
+    `limit`, and so do its negative ones.
+
+    >>> searches = [{"retrieval": [1.0, None]}, {"retrieval": [0.5, 0.0, None]}]
+    >>> [credit.tolist() for credit in process_credit(searches, [2, 3], "qq", {"retrieval": 0.2}, limit=0.5)]
+    [[0.1, 0.0], [0.0, -0.1, 0.0]]
+    """
+    assert len(rewards) == len(actions) == len(groups)
+    credits = [np.zeros(count) for count in actions]
+    for kind, weight in weights.items():
+        values = {row: np.array(own[kind], dtype=float) for row, own in enumerate(rewards) if kind in own}
+        values = {row: own for row, own in values.items() if not np.isnan(own).all()}
+        if not values:
+            continue
+        batch_mean = _mean(list(values.values()))
+        for rows in members(groups).values():
+            earners = [row for row in rows if row in values]
+            baseline = _mean([values[row] for row in earners]) if len(earners) > 1 else batch_mean
+            for row in earners:
+                assert values[row].shape == credits[row].shape
+                difference = values[row] - baseline
+                credits[row] += weight * np.where(np.abs(difference) > TOLERANCE, difference, 0.0)
+    return [_bounded(credit.clip(min=0), limit) - _bounded((-credit).clip(min=0), limit) for credit in credits]
+
+
+def on_tokens(credit: ArrayLike, lengths: Sequence[int], sampled: ArrayLike) -> Floats:
+    """Give each token its action's credit. Action a is the next `lengths[a]` tokens at which `sampled` is true.
+
+    >>> on_tokens([0.5, -1.0], [2, 1], [1, 1, 0, 0, 1]).tolist()
+    [0.5, 0.5, 0.0, 0.0, -1.0]
+    """
+    mask = np.asarray(sampled, dtype=bool)
+    if sum(lengths) != mask.sum():
+        raise ValueError(f"A row's actions have {sum(lengths)} tokens, but {mask.sum()} of its tokens carry loss.")
+    tokens = np.zeros(mask.shape)
+    tokens[mask] = np.repeat(np.asarray(credit, dtype=float), np.asarray(lengths, dtype=int))
+    return tokens
+
+
+def _mean(values: list[Floats]) -> float:
+    return float(np.nanmean(np.sort(np.concatenate(values))))
+
+
+def _bounded(sizes: Floats, limit: float) -> Floats:
+    return sizes * (limit / sizes.sum()) if sizes.sum() > limit else sizes
