@@ -1,5 +1,6 @@
 """Choosing between GPUs and the CPU backend, for the resolvers that the configs use."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -54,8 +55,21 @@ def _per_rank(count: int, *, _root_: DictConfig) -> int:
     return count * _root_.trainer.n_gpus_per_node * _root_.trainer.nnodes
 
 
+def _kept_instances(*, _root_: DictConfig) -> int:
+    """How many of a step's instances rejection keeps, rounded up until their rows fill every rank's micro-batches."""
+    from verl_ext.rejection import whole_batches
+
+    batch, rejection, parts = _root_.data.train_batch_size, _root_.ext.rejection, _root_.actor_rollout_ref
+    if rejection.rule == "none" or not isinstance(rejection.keep, float):  # the schema reports what is no share
+        return batch
+    micro_batch = 1 if parts.actor.use_dynamic_bsz else parts.actor.ppo_micro_batch_size_per_gpu or 1
+    rows = _per_rank(micro_batch, _root_=_root_)
+    return min(batch, whole_batches(rejection.keep * batch, rows // math.gcd(rows, parts.rollout.n)))
+
+
 def register_resolvers() -> None:
-    """`${ext.by_device:ON_CUDA,ON_CPU}`, `${ext.gpus:}` and `${ext.per_rank:N}`."""
+    """`${ext.by_device:ON_CUDA,ON_CPU}`, `${ext.gpus:}`, `${ext.per_rank:N}` and `${ext.kept_instances:}`."""
+    OmegaConf.register_new_resolver("ext.kept_instances", _kept_instances, replace=True)
     OmegaConf.register_new_resolver("ext.by_device", _by_device, replace=True)
     OmegaConf.register_new_resolver("ext.per_rank", _per_rank, replace=True)
     OmegaConf.register_new_resolver("ext.gpus", lambda: local_gpus() or 8, replace=True)  # 8 is verl's default

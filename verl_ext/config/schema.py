@@ -7,6 +7,14 @@ from pydantic import Field, field_validator
 
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.rewards.settings import RewardSettings
+
+
+class RejectionSettings(Settings):
+    rule: Literal["upper_bound", "paper", "spread", "top_p", "none"]
+    keep: float = Field(gt=0, le=1)
+    k: float = Field(ge=0)
+    top_p: float = Field(gt=0, le=1)
 
 
 class ExtSettings(Settings):
@@ -14,6 +22,8 @@ class ExtSettings(Settings):
     device: Literal["auto", "cpu", "cuda"]
     pop_mask: Literal["auto", "tree", "off"]
     max_failed_share: float = Field(ge=0, lt=1)
+    rewards: RewardSettings
+    rejection: RejectionSettings
 
     # These replace the tasks' own values. None keeps them.
     max_turns: int | None

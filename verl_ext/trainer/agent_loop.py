@@ -2,22 +2,28 @@
 
 import json
 import logging
-from functools import cache
+import time
+from functools import cache, lru_cache
 from typing import Any
 from uuid import uuid4
 
 import torch
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
-from ragen_tasks.episode import Episode, StopReason, Task
+from ragen_tasks.episode import Episode, Instance, StopReason, Task
 from ragen_tasks.seeds import derive_seed
+from verl_ext.advantages import ProcessRewards
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
+from verl_ext.rewards.cases import RewardError
+from verl_ext.rewards.scorer import Scorer
+from verl_ext.rewards.settings import RewardSettings
 from verl_ext.trainer import NAME
 from verl_ext.trainer.batcher import Batcher
 from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.sampling import Prompter, Reply
+from verl_ext.trainer.selection import Played
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +50,25 @@ def _stepper(task: Task) -> Batcher[tuple[Episode, str], None]:
     return Batcher(step, max_size=1024)
 
 
+@lru_cache(maxsize=1)
+def _scorer(settings_json: str) -> Batcher[tuple[Episode, Instance], ProcessRewards | RewardError]:
+    """Rates a worker's finished episodes together, while the others play on."""
+    return Batcher(Scorer(RewardSettings.model_validate_json(settings_json)).score, max_size=1024)
+
+
+def _failure(cause: str) -> PackedOutput:
+    """A row that the trainer takes out and counts. Given an error, verl would go on with a smaller batch."""
+    return PackedOutput(
+        prompt_ids=[0],
+        response_ids=[0],
+        response_mask=[0],
+        depths=[0, 1],
+        reward_score=0.0,
+        metrics=AgentLoopMetrics(),
+        extra_fields={"failure": cause},
+    )
+
+
 @register(NAME)
 class EpisodeLoop(AgentLoopBase):
     """verl makes one of these for each episode."""
@@ -57,19 +82,29 @@ class EpisodeLoop(AgentLoopBase):
         try:
             ext = ExtSettings.of(self.config.ext)
             episode, calls = await self._play(ext, sampling_params, row)
-            return self._output(episode, calls, masked=ext.pop_mask != "off")
+            if episode.transcript.stop_reason is StopReason.FAILED:
+                return _failure(episode.transcript.failure or "the task gave no cause")
+            output = self._output(episode, calls, masked=ext.pop_mask != "off")
+            if not row.get("training"):  # validation reports outcomes, so it needs no judge
+                return output
+            started = time.monotonic()
+            rewards = await _scorer(ext.rewards.model_dump_json()).submit((episode, json.loads(row["instance"])))
+            if isinstance(rewards, RewardError):
+                return _failure(str(rewards))
+            output.extra_fields["counts"]["judge_seconds"] = time.monotonic() - started
+            output.extra_fields["played"] = Played(
+                # Groups' names break ties in rejection. These favour no instance, and are the same in every run.
+                group=f"{derive_seed(int(row['global_steps']), int(row['index']))}:{row['uid']}",
+                rollout=row["session_id"],
+                outcome=episode.transcript.score,
+                rewards=rewards,
+                reply_tokens=[len(reply.ids) for _, reply in calls],
+                row_tokens=len(output.depths),
+            )._asdict()
+            return output
         except Exception as error:
-            # verl would log the error and go on with a smaller batch. The trainer takes this row out and counts it.
             logger.exception("An episode of %s failed", row["data_source"])
-            return PackedOutput(
-                prompt_ids=[0],
-                response_ids=[0],
-                response_mask=[0],
-                depths=[0, 1],
-                reward_score=0.0,
-                metrics=AgentLoopMetrics(),
-                extra_fields={"failure": f"{type(error).__name__}: {error}"},
-            )
+            return _failure(f"{type(error).__name__}: {error}")
 
     async def _play(self, ext: ExtSettings, params: dict[str, Any], row: dict[str, Any]) -> tuple[Episode, list[Call]]:
         spec, task = open_tasks(ext)[row["data_source"]]
@@ -125,7 +160,7 @@ class EpisodeLoop(AgentLoopBase):
             extra_fields={
                 "min_global_steps": min(versions, default=None),
                 "max_global_steps": max(versions, default=None),
-                "reward_extra_info": {"success_rate": float(transcript.success)},
+                "reward_extra_info": {**transcript.metrics, "success_rate": float(transcript.success)},
                 "counts": episode.counts(),
                 "sampled_before_pop": sum(len(reply.ids) for reply in replies[: first_pop + 1]),
             },

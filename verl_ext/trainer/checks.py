@@ -6,16 +6,18 @@ from typing import Any
 
 import verl
 from omegaconf import DictConfig, OmegaConf
-from verl.trainer.ppo.utils import need_critic
 from verl.utils.config import omega_conf_to_dataclass
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.guards import unsupported_reason
+from verl_ext.rewards.scorer import Scorer
+from verl_ext.rewards.settings import RewardSettings
 from verl_ext.trainer import NAME
 from verl_ext.trainer.dataset import TaskDataset, open_tasks
 from verl_ext.trainer.sampling import Prompter
+from verl_ext.trainer.selection import Selector, has_critic, has_own_grpo
 
 VERL_VERSION = "0.9.1"
 
@@ -55,6 +57,9 @@ def check_run(config: DictConfig) -> Iterator[str]:
     held_out = ", held out of data.train_files" if validation.held_out else ""
     yield f"{len(train)} training instances; {len(validation)} for validation{held_out}."
 
+    yield check_rewards(ext.rewards)
+    yield from check_rejection(config)
+
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     if reason := unsupported_reason(model.hf_config):
         raise InputError(
@@ -89,6 +94,36 @@ def check_settings(config: DictConfig) -> None:
             raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
 
 
+def check_rewards(rewards: RewardSettings) -> str:
+    Scorer(rewards).check_judge()
+    kinds = "".join(f", {kind} x {weight:g}" for kind, weight in rewards.weights.items())
+    return f"rewards: the outcome{kinds}{f'; judge: {rewards.judge}' if rewards.needs_judge else ''}."
+
+
+def check_rejection(config: DictConfig) -> Iterator[str]:
+    selector, batch, rollouts = Selector(config), config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    rule = selector.rejection.rule
+    if rule == "paper" and (has_critic(config) or not has_own_grpo(config)):
+        raise InputError(
+            "ext.rejection.rule=paper keeps single episodes by their reward, which biases a critic, and any baseline "
+            "that is taken from the kept ones. Use it with algorithm.adv_estimator=grpo, no critic and "
+            "algorithm.use_kl_in_reward=false, or set ext.rejection.rule=upper_bound."
+        )
+    if rollouts == 1 and has_own_grpo(config):
+        yield "WARNING: GRPO learns nothing from the outcome of one rollout. Raise actor_rollout_ref.rollout.n."
+    if not selector.rejects:
+        yield f"no rejection{'' if rule == 'none' else ', since one rollout an instance has no spread'}."
+    elif (selector.mini_batch if rule == "top_p" else selector.quota) >= batch:
+        yield (
+            f"WARNING: rejection drops nothing. It keeps at least {selector.rejection.keep:g} of {batch} instances "
+            f"(ext.rejection.keep), in mini-batches of {selector.mini_batch} (actor_rollout_ref.actor.ppo_mini_batch_size)."
+        )
+    elif rule == "top_p":
+        yield f"rejection by top_p keeps a multiple of {selector.mini_batch} of {batch} instances a step."
+    else:
+        yield f"rejection by {rule} keeps {selector.quota * rollouts} of {batch * rollouts} episodes a step."
+
+
 def longest_response(spec: TaskSpec, observation_chars: int | None) -> int:
     """The most tokens that an episode adds to its first prompt in a packed row.
 
@@ -118,7 +153,7 @@ def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int | N
         needs["actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu"] = row
     if parts.ref.log_prob_use_dynamic_bsz:
         needs["actor_rollout_ref.ref.log_prob_max_token_len_per_gpu"] = row
-    if need_critic(config):  # whatever its other settings say, the critic batches by this number
+    if has_critic(config):  # whatever its other settings say, the critic batches by this number
         needs["++critic.ppo_infer_max_token_len_per_gpu"] = row
     fixes = [f"{key}={n}" for key, n in needs.items() if OmegaConf.select(config, key.lstrip("+"), default=32768) < n]
     if fixes:

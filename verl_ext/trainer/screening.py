@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -45,8 +46,6 @@ class ScreenedBuffer:
             if failed > self._config.ext.max_failed_share * expected or not any(keep):
                 raise RuntimeError(f"{report}\nThat is too many to go on; see ext.max_failed_share.")
             logger.warning("%s\nThey are left out.", report)
-        if not all(keep):
-            tq.kv_clear([key for key, kept in zip(batch.keys, keep, strict=True) if not kept], partition_id)
         rows = [i for i, kept in enumerate(keep) if kept]
 
         counts = [extras[i]["counts"] for i in rows]
@@ -54,8 +53,15 @@ class ScreenedBuffer:
             metrics[f"ext/{name}_per_episode"] = fmean(episode[name] for episode in counts if name in episode)
         metrics["ext/success_rate"] = fmean(extras[i]["reward_extra_info"]["success_rate"] for i in rows)
         metrics["ext/failed_episodes"] = failed
-        keys, tags = [batch.keys[i] for i in rows], [batch.tags[i] for i in rows]
-        return KVBatchMeta(partition_id=partition_id, keys=keys, tags=tags), metrics
+        return only(batch, keep), metrics
+
+
+def only(batch: KVBatchMeta, keep: Sequence[bool]) -> KVBatchMeta:
+    """The kept rows. The others leave the store now, since verl clears only those that reach the end of a step."""
+    if dropped := [key for key, kept in zip(batch.keys, keep, strict=True) if not kept]:
+        tq.kv_clear(dropped, batch.partition_id)
+    keys, tags = list(compress(batch.keys, keep)), list(compress(batch.tags, keep))
+    return KVBatchMeta(partition_id=batch.partition_id, keys=keys, tags=tags, extra_info=batch.extra_info)
 
 
 def extra_fields(keys: list[str], partition_id: str) -> list[dict[str, Any]]:

@@ -1,21 +1,24 @@
-"""verl's synchronous trainer, taught about packed rows."""
+"""verl's synchronous trainer, taught about packed rows, rejection and token-level advantages."""
 
 from typing import Any
 
 import torch
 import transfer_queue as tq
 from omegaconf import DictConfig
+from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import register_trainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.device import get_device_name
-from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+from verl.utils.tensordict_utils import assign_non_tensor_data, list_of_dict_to_tensordict
 from verl.workers.engine import EngineRegistry
 
+from verl_ext.advantages import on_tokens
 from verl_ext.trainer import NAME
 from verl_ext.trainer.engine import PopMaskEngine
 from verl_ext.trainer.gap import gap_metrics
-from verl_ext.trainer.screening import ScreenedBuffer, extra_fields
+from verl_ext.trainer.screening import ScreenedBuffer, extra_fields, only
+from verl_ext.trainer.selection import Advantage, Played, Selector, has_own_grpo
 
 
 @register_trainer(NAME)
@@ -34,14 +37,26 @@ class ExtTrainer(PPOTrainerSync):
                     f"verl chose an engine without the pop mask. Ray's workers need VERL_ENGINE_VENDOR={NAME}."
                 )
         super().__init__(config)
+        self._selector = Selector(config)
+        self._advantages: dict[str, Advantage] = {}  # of this step's kept rows
 
     def _build_replay_buffer(self) -> ScreenedBuffer:
         buffer = super()._build_replay_buffer()
         buffer.poll_interval = 0.2  # verl's 2 s is longer than a small model's whole step
         return ScreenedBuffer(buffer, self.config)
 
+    def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
+        batch = super()._next_train_batch(num_prompts)
+        assign_non_tensor_data(batch, "training", True)  # verl does not tell an agent loop whether it validates
+        return batch
+
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **options: Any) -> KVBatchMeta:
-        batch = super()._balance_batch(batch, metrics, **options)
+        # The last step that sees the whole batch before any forward pass.
+        extras = extra_fields(batch.keys, batch.partition_id)
+        played = {key: Played(**extra["played"]) for key, extra in zip(batch.keys, extras, strict=True)}
+        self._advantages, figures = self._selector.select(played)
+        metrics.update(figures)
+        batch = super()._balance_batch(only(batch, [key in self._advantages for key in batch.keys]), metrics, **options)
         # verl's padding rows copy the first row's depths, though their tokens are others.
         padding = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if tag.get("is_padding")}
         if padding:
@@ -61,3 +76,22 @@ class ExtTrainer(PPOTrainerSync):
             before_pop = [extra["sampled_before_pop"] for extra in extra_fields(keys, batch.partition_id)]
             metrics.update(gap_metrics(gaps, before_pop))
         return batch
+
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        # A registered estimator would see neither the rejected rows nor where actions lie.
+        batch = super()._compute_advantage(batch, metrics)
+        fields = ["advantages", "returns", "loss_mask"]  # rollout correction may have changed `response_mask`
+        data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
+        columns: dict[str, list[torch.Tensor]] = {"advantages": [], "returns": []}
+        for key, outcome, returns, mask in zip(batch.keys, *(data[field].unbind() for field in fields), strict=True):
+            credit = torch.zeros_like(outcome)
+            if own := self._advantages.get(key):  # padding has none
+                credit = torch.from_numpy(on_tokens(own.credit, own.reply_tokens, mask)).to(outcome)
+                if has_own_grpo(self.config):
+                    outcome = returns = mask.to(outcome) * own.outcome
+            columns["advantages"].append(outcome + credit)
+            columns["returns"].append(returns)
+        nested = {name: torch.nested.as_nested_tensor(rows, layout=torch.jagged) for name, rows in columns.items()}
+        return tq.kv_batch_put(
+            keys=batch.keys, partition_id=batch.partition_id, fields=TensorDict(nested, batch_size=len(batch))
+        )

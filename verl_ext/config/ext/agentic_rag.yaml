@@ -9,6 +9,12 @@ ext:
   tasks: [agentic_rag_mini]
   max_turns: ${ext.by_device:null,4}
   max_tokens: ${ext.by_device:null,48}
+  rewards:
+    format: 0.1
+    retrieval: 0.2
+    memory: 0.2
+  rejection:
+    rule: upper_bound
   env:
     questions: null
     corpus: null
@@ -37,7 +43,6 @@ actor_rollout_ref:
   model:
     path: ${ext.by_device:Qwen/Qwen2.5-1.5B-Instruct,HuggingFaceTB/SmolLM2-135M-Instruct}
   actor:
-    ppo_mini_batch_size: ${data.train_batch_size}
     ppo_max_token_len_per_gpu: 20480
     use_kl_loss: true
   rollout:

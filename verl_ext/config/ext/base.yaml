@@ -16,6 +16,22 @@ ext:
   max_tokens: null
   max_context_tokens: null
   env: {}
+  rewards:
+    format: 0.0
+    retrieval: 0.0
+    memory: 0.0
+    custom: {}
+    limit: 0.5
+    judge: lexical
+    judge_model: null
+    judge_timeout: 60
+    judge_concurrency: 16
+    judge_max_tokens: 256
+  rejection:
+    rule: none
+    keep: 0.5
+    k: 1.0
+    top_p: 0.9
 
 data:
   custom_cls:
@@ -32,6 +48,7 @@ actor_rollout_ref:
     enable_gradient_checkpointing: ${ext.by_device:true,false}
   actor:
     strategy: fsdp2
+    ppo_mini_batch_size: ${ext.kept_instances:}  # one update a step
     use_dynamic_bsz: ${ext.by_device:true,false}
     ppo_micro_batch_size_per_gpu: 1
     use_torch_compile: ${ext.by_device:true,false}

@@ -1,0 +1,37 @@
+# @package _global_
+# The experiment of the AgenticRAG-R1 paper, as far as it is known. docs/rewards.md says which values are ours.
+# It needs a judge: ext.rewards.judge=URL ext.rewards.judge_model=NAME.
+
+defaults:
+  - agentic_rag
+  - _self_
+
+ext:
+  env:
+    outcome: f1
+  rewards:
+    judge: null
+  rejection:
+    rule: paper
+    keep: 0.4
+
+data:
+  train_batch_size: ${ext.by_device:16,4}
+
+actor_rollout_ref:
+  model:
+    path: ${ext.by_device:Qwen/Qwen2.5-3B-Instruct,HuggingFaceTB/SmolLM2-135M-Instruct}
+  actor:
+    optim:
+      lr: 1e-6
+    kl_loss_coef: 0.04
+    clip_ratio: 0.1
+    clip_ratio_low: 0.1
+    clip_ratio_high: 0.1
+    ppo_epochs: 2
+  rollout:
+    n: 4
+    temperature: 0.7
+
+trainer:
+  experiment_name: agentic_rag_paper

@@ -1,0 +1,60 @@
+"""A reranking model as the judge."""
+
+from collections.abc import Sequence
+
+import torch
+from cachetools import LRUCache
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from ragen_tasks.errors import InputError
+from verl_ext.retrieval import Passage
+from verl_ext.rewards.cases import Case
+from verl_ext.rewards.local import LocalJudge
+
+DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+_BATCH_SIZE = 16
+_MAX_TOKENS = 256
+# Rerankers' logits reach about -11 and 11. Undivided, their sigmoid would call nearly every passage 0 or 1.
+_TEMPERATURE = 4.0
+
+Pair = tuple[str, Passage]
+
+
+class CrossEncoderJudge(LocalJudge):
+    """Rates each passage against the question, on the CPU: Ray gives the processes that play episodes no GPU."""
+
+    def __init__(self, model: str) -> None:
+        fix = f"Set ext.rewards.judge_model to a reranker with one output, such as {DEFAULT_MODEL}."
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(model, split_special_tokens=True)  # "[SEP]" stays text
+            self._model, loading = AutoModelForSequenceClassification.from_pretrained(
+                model, dtype=torch.float32, output_loading_info=True
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot load the judge {model}: {error}\n{fix}") from None
+        if self._model.config.num_labels != 1 or loading["missing_keys"]:  # transformers would make a head up
+            raise InputError(f"The judge {model} has no trained head that gives one score. {fix}")
+        self._cache: LRUCache[Pair, float] = LRUCache(maxsize=16384)
+
+    def relevance(self, cases: Sequence[Case]) -> list[list[float]]:
+        pairs = dict.fromkeys((case.question, passage) for case in cases for passage in case.passages)
+        scores = {pair: self._cache[pair] for pair in pairs if pair in self._cache}
+        new = sorted((pair for pair in pairs if pair not in scores), key=lambda pair: len(pair[1].text))
+        for start in range(0, len(new), _BATCH_SIZE):
+            batch = new[start : start + _BATCH_SIZE]
+            scores.update(zip(batch, self._score(batch), strict=True))
+        self._cache.update(scores)
+        return [[scores[case.question, passage] for passage in case.passages] for case in cases]
+
+    @torch.inference_mode()
+    def _score(self, pairs: Sequence[Pair]) -> list[float]:
+        inputs = self._tokenizer(
+            [question for question, _ in pairs],
+            [f"{passage.title}. {passage.text}" if passage.title else passage.text for _, passage in pairs],
+            padding=True,
+            truncation=True,
+            max_length=_MAX_TOKENS,
+            return_tensors="pt",
+        )
+        return torch.sigmoid(self._model(**inputs).logits[:, 0] / _TEMPERATURE).tolist()

@@ -1,0 +1,125 @@
+"""The process rewards of finished episodes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from pkgutil import resolve_name
+from statistics import fmean
+
+from cachetools import LRUCache
+
+from ragen_tasks.episode import Episode, Instance, Transcript
+from ragen_tasks.errors import InputError
+from verl_ext.advantages import ProcessRewards
+from verl_ext.memory.episode import RagEpisode
+from verl_ext.retrieval import Passage
+from verl_ext.rewards.actions import Claim, claims
+from verl_ext.rewards.cases import Case, Judge, RewardError, Search
+from verl_ext.rewards.llm import LLMJudge
+from verl_ext.rewards.local import LexicalJudge
+from verl_ext.rewards.settings import RewardSettings
+
+#: A user's reward: for each turn a number from 0 to 1, or None where it does not apply.
+RewardFunction = Callable[[Transcript, Instance], Sequence[float | None]]
+
+
+def open_judge(settings: RewardSettings) -> Judge:
+    if settings.judge == "lexical":
+        return LexicalJudge()
+    if settings.judge == "cross_encoder":
+        from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge  # needs torch
+
+        return CrossEncoderJudge(settings.judge_model or DEFAULT_MODEL)
+    return LLMJudge(settings)
+
+
+class Scorer:
+    """Rates many episodes in one call to the judge, and remembers its ratings."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self._kinds = set(settings.weights)
+        self._judge = open_judge(settings) if settings.needs_judge else None
+        self._custom = {kind: _load(kind, own.function) for kind, own in settings.custom.items() if own.weight}
+        self._cache: LRUCache[Case, float] = LRUCache(maxsize=4096)
+
+    def check_judge(self) -> None:
+        """Have one search rated, so that a wrong URL, model or key stops the run before it starts."""
+        case = Search("Where is Oslo?", (), (), "Oslo", (Passage("Oslo", "Oslo is the capital of Norway."),))
+        if self._judge and isinstance(error := self._rate([case])[case], RewardError):
+            raise InputError(f"{error}\nCheck ext.rewards.judge, ext.rewards.judge_model and JUDGE_API_KEY.")
+
+    def score(self, plays: Sequence[tuple[Episode, Instance]]) -> list[ProcessRewards | RewardError]:
+        """For each episode its rewards, or the reason why it has none."""
+        claimed = [self._claims(*play) for play in plays]
+        ratings = self._rate([c for own in claimed for kind in own.values() for c in kind if isinstance(c, Case)])
+
+        def settle(claim: Claim) -> float | None:
+            rating = ratings[claim] if isinstance(claim, Case) else claim
+            if isinstance(rating, RewardError):
+                raise RewardError(str(rating))
+            return rating
+
+        results: list[ProcessRewards | RewardError] = []
+        for (episode, instance), own in zip(plays, claimed, strict=True):
+            try:
+                custom = {kind: _call(kind, f, episode.transcript, instance) for kind, f in self._custom.items()}
+                results.append({kind: list(map(settle, values)) for kind, values in own.items()} | custom)
+            except RewardError as error:
+                results.append(error)
+        return results
+
+    def _claims(self, episode: Episode, instance: Instance) -> dict[str, list[Claim]]:
+        every = claims(episode, instance["question"]) if self._judge and isinstance(episode, RagEpisode) else {}
+        every["format"] = [float(turn.well_formed) for turn in episode.transcript.turns]
+        return {kind: values for kind, values in every.items() if kind in self._kinds}
+
+    def _rate(self, cases: Sequence[Case]) -> dict[Case, float | RewardError]:
+        ratings: dict[Case, float | RewardError] = {case: self._cache[case] for case in cases if case in self._cache}
+        if self._judge and (new := list(dict.fromkeys(case for case in cases if case not in ratings))):
+            for case, rating in zip(new, self._judge.rate(new), strict=True):
+                if not isinstance(rating, RewardError):
+                    if math.isfinite(rating):
+                        self._cache[case] = rating
+                    else:
+                        rating = RewardError(f"The judge gave the rating {rating}.")
+                ratings[case] = rating
+        return ratings
+
+
+def total_reward(outcome: float, rewards: ProcessRewards, weights: Mapping[str, float], limit: float) -> float:
+    """The outcome plus the weighted mean of each kind, which adds at most `limit`. Rejection ranks by this.
+
+    Means do not grow with repetition. An episode without pops has the full memory reward, so no pop adds to the total.
+    """
+    total = 0.0
+    for kind, values in rewards.items():
+        earned = [value for value in values if value is not None]
+        total += weights[kind] * (fmean(earned) if earned else kind == "memory")
+    return outcome + total * limit / max(limit, sum(weights.values()))
+
+
+def _load(kind: str, path: str) -> RewardFunction:
+    try:
+        function = resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"ext.rewards.custom.{kind}.function: cannot import {path!r} ({error}). "
+            "Write it as package.module.function, and put the package on PYTHONPATH."
+        ) from None
+    if not callable(function):
+        raise InputError(f"ext.rewards.custom.{kind}.function: {path!r} is not a function. Add the function's name.")
+    return function
+
+
+def _call(kind: str, function: RewardFunction, transcript: Transcript, instance: Instance) -> list[float | None]:
+    try:
+        values = list(function(transcript.model_copy(deep=True), instance))
+    except Exception as error:
+        raise RewardError(f"ext.rewards.custom.{kind} gave no list: {type(error).__name__}: {error}") from error
+    valid = all(value is None or (isinstance(value, Real) and 0 <= float(value) <= 1) for value in values)
+    if not valid or len(values) != len(transcript.turns):
+        raise RewardError(
+            f"ext.rewards.custom.{kind} must give each turn a number from 0 to 1, or None. "
+            f"For {len(transcript.turns)} turns it gave {values!r}."
+        )
+    return [None if value is None else float(value) for value in values]
