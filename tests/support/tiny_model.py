@@ -54,16 +54,16 @@ def tiny_tokenizer(texts):
     )
 
 
-def train_tiny_agent(folder):
-    """Clone a policy that picks among REPLIES at random."""
+def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES):
+    """Clone a policy that picks among `replies` at random, by default on made-up worlds."""
     rng = random.Random(0)
-    task = load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1000, "top_k": 1}}).open()
+    task = task or load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1000, "top_k": 1}}).open()
     transcripts = []
-    for instance in task.instances("train"):
+    for instance in instances or task.instances("train"):
         episode = task.start(instance, 0)
         while not episode.done:
             searched = any(turn.actions == ["search"] for turn in episode.transcript.stack())
-            task.step([episode], rng.choices(list(REPLIES), [weights[searched] for weights in REPLIES.values()]))
+            task.step([episode], rng.choices(list(replies), [weights[searched] for weights in replies.values()]))
         transcripts.append(episode.transcript)
 
     tokenizer = tiny_tokenizer(f"{m['role']}\n{m['content']}" for t in transcripts for m in t.context())

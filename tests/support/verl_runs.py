@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 from hydra import compose, initialize_config_module
 
 from support import ROOT, read_rows
+
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
 
 def compose_config(*overrides):
@@ -15,17 +18,30 @@ def compose_config(*overrides):
         return compose("ppo_trainer", list(overrides))
 
 
-def main_ppo(folder, *overrides, **env):
-    """Runs with Ray kept on this machine. Gives the exit code, the output, and the metrics by step."""
-    log = folder / "metrics.jsonl"
-    command = [ROOT / "scripts/local-ray", sys.executable, "-m", "verl.trainer.main_ppo", "+ext=agentic_rag"]
+def main_ppo(folder, *overrides, recipe="agentic_rag", **env):
+    """Runs with Ray kept on this machine. Gives the exit code, the output, the metrics by step, and what the probes saw."""
+    modules = "verl_ext.trainer.plugin,support.probes" + (",support.faults" if "FAIL_EPISODES" in env else "")
+    probed = f"ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES='{modules}'"
+    command = [ROOT / "scripts/local-ray", sys.executable, "-m", "verl.trainer.main_ppo", f"+ext={recipe}"]
+    paths = {"VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"), "PROBES": str(folder), "PYTHONPATH": PYTHONPATH}
     result = subprocess.run(
-        [*command, "ext.device=cpu", "trainer.logger=[file]", *overrides],
+        [*command, "ext.device=cpu", "trainer.logger=[file]", probed, *overrides],
         cwd=folder,
-        env={**os.environ, "VERL_FILE_LOGGER_PATH": str(log), "PYTHONPATH": str(ROOT / "tests"), **env},
+        env={**os.environ, **paths, **env},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    steps = {row["step"]: row["data"] for row in read_rows(log)} if log.exists() else {}
-    return SimpleNamespace(code=result.returncode, output=result.stdout, steps=steps, folder=folder)
+
+    def rows(name):
+        return read_rows(path) if (path := folder / f"{name}.jsonl").exists() else []
+
+    return SimpleNamespace(
+        code=result.returncode,
+        output=result.stdout,
+        folder=folder,
+        steps={row["step"]: row["data"] for row in rows("metrics")},
+        tokens=sum((Counter({row["pass"]: row["tokens"]}) for row in rows("passes")), Counter()),
+        episodes=rows("episodes"),
+        updates=rows("updates"),
+    )

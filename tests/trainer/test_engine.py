@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support import ROOT, read_rows
+from support.verl_runs import PYTHONPATH
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def errors(tiny_agent, tmp_path_factory):
         "DIST_INIT_METHOD": (folder / "rendezvous").as_uri(),
         "RANK": "0",
         "WORLD_SIZE": "1",
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": PYTHONPATH,
     }
     command = [ROOT / "scripts/local-ray", sys.executable, "-m", "support.engine_errors", tiny_agent]
     subprocess.run(command, cwd=folder, env={**os.environ, **env}, check=True)

@@ -3,18 +3,19 @@
 import json
 import subprocess
 import sys
+from collections import Counter
+from itertools import pairwise
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from support import ROOT, write_rows
 from support.verl_runs import main_ppo
+from verl_ext.advantages import process_credit
 
 pytestmark = pytest.mark.slow
-
-WITH_FAULTS = (
-    "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES='verl_ext.trainer.plugin,support.faults'"
-)
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +32,23 @@ def tiny_run(tiny_agent):
     ]
 
 
+def yes_or_no(folder):
+    """Questions at which guessing spreads the rewards."""
+    questions = [{"question": f"Is {i} the mentor of Bo?", "answer": "yes"} for i in range(20)]
+    write_rows(folder / "questions.jsonl", questions)
+    write_rows(folder / "corpus.jsonl", [{"title": "Bo", "text": f"The {x} of Bo is Ki."} for x in ("mentor", "seat")])
+    return ["data.train_files=questions.jsonl", "ext.env.corpus=corpus.jsonl"]
+
+
 @pytest.fixture(scope="module")
 def grpo(tiny_run, tmp_path_factory):
-    """On yes-or-no questions, where guessing spreads the rewards."""
     folder = tmp_path_factory.mktemp("grpo")
-    write_rows(folder / "questions.jsonl", [{"question": f"What is {i}?", "answer": "yes"} for i in range(20)])
-    write_rows(folder / "corpus.jsonl", [{"title": "Bo", "text": f"The {x} of Bo is Ki."} for x in ("mentor", "seat")])
     run = main_ppo(
         folder,
         *tiny_run,
-        "data.train_files=questions.jsonl",
-        "ext.env.corpus=corpus.jsonl",
+        *yes_or_no(folder),
+        "ext.rewards.judge=cross_encoder",
+        "+ext.rewards.custom.brevity={function:support.rated.brevity,weight:0.05}",
         "actor_rollout_ref.rollout.temperature=0.8",
         "actor_rollout_ref.actor.use_dynamic_bsz=true",
         "trainer.save_freq=2",
@@ -65,7 +72,9 @@ def test_the_reference_and_the_update_use_the_same_mask(grpo):
 
 
 def test_rewards_change_the_weights_and_the_checkpoint_is_a_stock_model(grpo, tiny_agent):
-    assert 0 < grpo.steps[1]["ext/success_rate"] == grpo.steps[1]["critic/score/mean"] < 1
+    outcomes = {key: episode["outcome"] for key, episode in grpo.episodes[0].items()}
+    assert 0 < grpo.steps[1]["ext/success_rate"] == np.mean(list(outcomes.values())) < 1
+    assert grpo.steps[1]["critic/score/mean"] == np.mean([outcomes[key] for key in grpo.updates[0]["rows"]])
     [saved] = grpo.folder.glob("checkpoints/*/*/global_step_2/actor/huggingface")
     before, after = load_file(tiny_agent / "model.safetensors"), load_file(saved / "model.safetensors")
     assert all((after[name] - before[name]).abs().max() > 1e-4 for name in before)
@@ -75,25 +84,100 @@ def test_rewards_change_the_weights_and_the_checkpoint_is_a_stock_model(grpo, ti
 def test_the_run_says_what_it_chose_and_validates(grpo):
     assert "verl_ext: training on the CPU (ext.device=cpu)" in grpo.output
     assert "18 training instances; 2 for validation, held out of data.train_files" in grpo.output
+    assert "rejection by upper_bound keeps 16 of 32 episodes a step" in grpo.output
     assert "val-aux/agentic_rag_mini/success_rate/mean@1" in grpo.steps[2]
 
 
-def test_without_the_mask_the_gap_opens_after_the_first_pop(tiny_run, tmp_path):
-    run = main_ppo(tmp_path, *tiny_run, "ext.pop_mask=off", "trainer.total_training_steps=1", "ext.env.train_size=8")
+def test_rejection_halves_every_pass_and_frees_the_dropped_rows(grpo):
+    assert [step["ext/kept_fraction"] for step in (grpo.steps[1], grpo.steps[2])] == [0.5, 0.5]
+    assert [(len(update["rows"]), update["stored"]) for update in grpo.updates] == [(16, 16), (16, 16)]
+    played = {key: episode["row_tokens"] for step in grpo.episodes for key, episode in step.items()}
+    kept = sum(played[key] for update in grpo.updates for key in update["rows"])
+    assert grpo.tokens == {"old policy": kept, "reference": kept, "update": kept}
+    assert 0.35 < kept / sum(played.values()) < 0.65
+
+
+def check_advantages(run, model, outcome_advantage):
+    """Work the first step's advantages out again, action by action, and compare with what the update was given."""
+    tokenizer, episodes = AutoTokenizer.from_pretrained(model), run.episodes[0]
+    assert all(run.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("format", "retrieval"))
+    groups, _, _, rewards, lengths, _ = zip(*(episode.values() for episode in episodes.values()), strict=True)
+    weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "brevity": 0.05}
+    credits = dict(zip(episodes, process_credit(rewards, list(map(len, lengths)), groups, weights, 0.5), strict=True))
+    on_searches = set()
+    for key, row in run.updates[0]["rows"].items():
+        if key not in episodes:
+            assert row["advantages"] == []  # padding
+            continue
+        episode, process = episodes[key], np.array(row["advantages"]) - outcome_advantage(key, row)
+        ends = np.cumsum(episode["reply_tokens"])
+        for i, (start, end) in enumerate(pairwise([0, *ends])):
+            assert process[start:end] == pytest.approx(credits[key][i], abs=1e-4)
+            if episode["rewards"]["retrieval"][i] is not None:
+                assert tokenizer.decode(row["responses"][start:end]).endswith("</search>")
+                on_searches.add((episode["group"], episode["outcome"], round(process[start], 3)))
+    assert len(on_searches) > len({search[:2] for search in on_searches})  # the same outcome, other advantages
+
+
+def z_score(run, key):
+    episodes = run.episodes[0]
+    outcomes = [other["outcome"] for other in episodes.values() if other["group"] == episodes[key]["group"]]
+    return (episodes[key]["outcome"] - np.mean(outcomes)) / (np.std(outcomes, ddof=1) + 1e-6)
+
+
+def test_under_grpo_each_action_has_the_outcomes_z_score_and_its_own_credit(grpo, tiny_agent):
+    assert all(grpo.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("memory", "brevity"))
+    check_advantages(grpo, tiny_agent, lambda key, row: z_score(grpo, key))
+
+
+@pytest.fixture(scope="module")
+def unmasked_paper(tiny_run, tmp_path_factory):
+    """Two things in one run, as each takes minutes: the paper's preset, and the control without the mask."""
+    folder = tmp_path_factory.mktemp("paper")
+    overrides = ["ext.rewards.judge=lexical", "ext.pop_mask=off", "trainer.total_training_steps=1"]
+    run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper")
     assert run.code == 0, run.output
-    assert run.steps[1]["ext/logprob_gap_max"] > 0.05
-    assert run.steps[1]["ext/logprob_gap_mean_after_pop"] > 0.01
+    return run
 
 
-def test_ppo_leaves_out_a_few_failed_episodes_and_stops_at_many(tiny_run, tmp_path):
-    ppo = ["algorithm.adv_estimator=gae", "ext.env.train_size=8", "ext.max_failed_share=0.2"]
-    run = main_ppo(tmp_path, *tiny_run, *ppo, WITH_FAULTS, FAIL_EPISODES="1:0|2:[0-3]")
+def test_without_the_mask_the_gap_opens_after_the_first_pop(unmasked_paper):
+    assert unmasked_paper.steps[1]["ext/logprob_gap_max"] > 0.05
+    assert unmasked_paper.steps[1]["ext/logprob_gap_mean_after_pop"] > 0.01
+
+
+def test_under_the_papers_rule_a_part_of_a_group_keeps_the_whole_groups_statistics(unmasked_paper, tiny_agent):
+    run = unmasked_paper
+    assert min(Counter(run.episodes[0][key]["group"] for key in run.updates[0]["rows"]).values()) < 8
+    check_advantages(run, tiny_agent, lambda key, row: z_score(run, key))
+
+
+@pytest.fixture(scope="module")
+def ppo(tiny_run, tmp_path_factory):
+    overrides = ["algorithm.adv_estimator=gae", "ext.env.train_size=8", "ext.max_failed_share=0.2"]
+    run = main_ppo(tmp_path_factory.mktemp("ppo"), *tiny_run, *overrides, FAIL_EPISODES="1:0|2:[0-3]")
     assert 1 in run.steps, run.output
-    step = run.steps[1]  # it trains on 28 episodes and 4 padding rows
-    assert (step["ext/failed_episodes"], step["ext/logprob_gap_max"] < 1e-3) == (4, True)
+    return run
+
+
+def test_ppo_leaves_out_a_few_failed_episodes_and_stops_at_many(ppo):
+    step = ppo.steps[1]  # it trains on 14 of 28 episodes, and 2 padding rows
+    assert (step["ext/failed_episodes"], step["ext/kept_fraction"], step["ext/logprob_gap_max"] < 1e-3) == (
+        4,
+        0.5,
+        True,
+    )
     assert step["critic/grad_norm"] > 0
-    assert run.code != 0 and 2 not in run.steps
-    assert "16 of 32 train episodes failed, most often with: ConnectionError: the retriever is down" in run.output
+    assert ppo.code != 0 and 2 not in ppo.steps
+    assert "16 of 32 train episodes failed, most often with: ConnectionError: the retriever is down" in ppo.output
+
+
+def test_under_ppo_credit_is_added_to_gae_and_the_critic_learns_the_outcome_alone(ppo, tiny_agent):
+    rows = ppo.updates[0]["rows"]
+    gae = {key: np.subtract(row["returns"], row["values"]) for key, row in rows.items()}
+    every = np.concatenate(list(gae.values()))
+    check_advantages(ppo, tiny_agent, lambda key, row: (gae[key] - every.mean()) / every.std(ddof=1))
+    for key in rows.keys() & ppo.episodes[0].keys():
+        assert np.array(rows[key]["returns"]) == pytest.approx(ppo.episodes[0][key]["outcome"], abs=1e-4)
 
 
 def test_a_misspelt_setting_stops_the_run_before_ray_starts(tmp_path):

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from verl_ext.advantages import on_tokens, outcome_advantages, process_credit
+
+WEIGHTS = {"format": 0.1, "retrieval": 0.2}
+
+
+def credit(rewards, groups, limit=0.5):
+    actions = [len(next(iter(own.values()))) for own in rewards]
+    return [own.tolist() for own in process_credit(rewards, actions, groups, WEIGHTS, limit)]
+
+
+def test_the_outcome_advantage_is_a_z_score_within_the_group():
+    # Group a: mean 1/4, sample deviation 1/2. Group b: mean 3, deviation sqrt(2).
+    outcomes, groups = [1, 2, 0, 0, 4, 0], "abaaba"
+    assert outcome_advantages(outcomes, groups) == approx([1.5, -0.7071, -0.5, -0.5, 0.7071, -0.5], abs=1e-4)
+    assert outcome_advantages(outcomes, groups, by_std=False) == approx([0.75, -1, -0.25, -0.25, 1, -0.25])
+
+
+@pytest.mark.parametrize("by_std", [True, False])
+def test_it_equals_verls_where_rewards_differ(by_std):
+    from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
+
+    outcomes, groups = np.random.default_rng(0).random(24), list("abc" * 8)
+    stock, _ = compute_grpo_outcome_advantage(
+        torch.tensor(outcomes)[:, None], torch.ones(24, 1), np.array(groups), norm_adv_by_std_in_grpo=by_std
+    )
+    assert outcome_advantages(outcomes, groups, by_std) == approx(stock[:, 0].numpy())
+
+
+def test_equal_rewards_and_groups_of_one_get_exactly_nothing():
+    assert outcome_advantages([10.9] * 7 + [0.1 + 0.2, 0.3, 5], "aaaaaaabbc").tolist() == [0] * 10
+    assert credit([{"retrieval": [0.1] * 3}] * 7, "a" * 7) == [[0] * 3] * 7
+
+
+def test_each_kind_has_its_own_baseline_in_each_group():
+    rewards = [
+        {"format": [1, 1], "retrieval": [0.9, None]},
+        {"format": [0, 1], "retrieval": [None, 0.1]},
+        {"format": [1], "retrieval": [0.2]},
+        {"format": [1], "retrieval": [0.0]},
+    ]
+    # Baselines in a: format 0.75, retrieval 0.5. In b: 1 and 0.1.
+    expected = [[0.025 + 0.08, 0.025], [-0.075, 0.025 - 0.08], [0.02], [-0.02]]
+    assert credit(rewards, "aabb") == [approx(own) for own in expected]
+
+
+def test_a_kind_that_one_episode_of_a_group_has_is_compared_with_the_batch():
+    rewards = [{"retrieval": [1.0]}, {"retrieval": [None]}, {"retrieval": [0.0]}, {"format": [1]}]
+    assert credit(rewards, "aabc") == [approx([0.1]), [0], approx([-0.1]), [0]]
+
+
+def test_gains_and_losses_are_bounded_apart_so_that_neither_dilutes_the_other():
+    # The baseline is 1/2, so each action has +-0.1 before the bound.
+    rewards = [{"retrieval": [1, 1, 1, 1, 0]}, {"retrieval": [0, 0, 0]}]
+    assert credit(rewards, "aa", limit=0.15) == [approx([0.0375] * 4 + [-0.1]), approx([-0.05] * 3)]
+
+
+def test_credit_lies_on_its_actions_sampled_tokens_alone():
+    assert on_tokens([0.5, 2, -1], [1, 0, 3], [1, 0, 0, 1, 1, 0, 1]).tolist() == [0.5, 0, 0, -1, -1, 0, -1]
+    assert on_tokens([], [], [0, 0]).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="have 2 tokens, but 1"):
+        on_tokens([1], [2], [1, 0])
+
+
+REWARD = st.none() | st.floats(0, 1)
+EPISODE = st.tuples(st.sampled_from("abc"), st.floats(-11, 11), st.lists(st.tuples(REWARD, REWARD), max_size=6))
+
+
+@given(st.lists(EPISODE, min_size=1, max_size=10), st.randoms(), st.floats(0.01, 1))
+def test_advantages_are_finite_bounded_and_the_same_in_any_row_order(episodes, rng, limit):
+    def advantages(episodes):
+        groups, outcomes, actions = zip(*episodes, strict=True)
+        rewards = [{kind: [action[i] for action in own] for i, kind in enumerate(WEIGHTS)} for own in actions]
+        credits = process_credit(rewards, list(map(len, actions)), groups, WEIGHTS, limit)
+        return [[a, *own] for a, own in zip(outcome_advantages(outcomes, groups), credits, strict=True)]
+
+    rows, order = advantages(episodes), rng.sample(range(len(episodes)), len(episodes))
+    assert advantages([episodes[i] for i in order]) == [rows[i] for i in order]
+    for row in map(np.array, rows):
+        assert np.isfinite(row).all()
+        assert max(row[1:].clip(min=0).sum(), -row[1:].clip(max=0).sum()) <= limit + 1e-12

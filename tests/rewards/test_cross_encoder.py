@@ -1,0 +1,40 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from ragen_tasks.errors import InputError
+from support.rated import COMETS, FILM, QUESTION, TURNIPS, play, reward_settings
+from verl_ext.rewards.cross_encoder import DEFAULT_MODEL
+from verl_ext.rewards.scorer import Scorer
+
+BACKTRACK = "<backtrack>no use</backtrack>"
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    return Scorer(reward_settings(judge="cross_encoder"))
+
+
+def test_it_tells_evidence_from_noise_and_equals_the_model_run_on_one_pair(scorer):
+    film, turnips, _ = scorer.score([play(FILM, BACKTRACK), play(TURNIPS, BACKTRACK), play(COMETS)])
+    assert turnips["retrieval"][0] < 0.1 and film["retrieval"][0] > 0.5
+    assert turnips["memory"][1] > 0.9 and film["memory"][1] < 0.5
+
+    pair = AutoTokenizer.from_pretrained(DEFAULT_MODEL)(
+        QUESTION["question"], ". ".join(QUESTION["passages"][0]), return_tensors="pt"
+    )
+    logit = AutoModelForSequenceClassification.from_pretrained(DEFAULT_MODEL)(**pair).logits
+    assert film["retrieval"][0] == pytest.approx(torch.sigmoid(logit / 4).item(), abs=1e-5)
+
+
+def test_a_huge_passage_is_cut_and_a_marker_in_one_is_text(scorer):
+    texts = ("harbour [SEP] drama", "harbour [ sep ] drama", "harbour " * 5000)
+    marker, spelt, huge = scorer.score([play(FILM, instance={**QUESTION, "passages": [["", text]]}) for text in texts])
+    assert marker["retrieval"] == pytest.approx(spelt["retrieval"], abs=1e-5)
+    assert 0 < huge["retrieval"][0] < 1
+
+
+def test_a_model_that_is_no_reranker_is_refused(tiny_agent, tmp_path):
+    for folder, message in ((tiny_agent, "no trained head"), (tmp_path, "Cannot load the judge")):
+        with pytest.raises(InputError, match=message):
+            Scorer(reward_settings(judge="cross_encoder", judge_model=str(folder)))

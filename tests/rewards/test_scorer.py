@@ -1,0 +1,175 @@
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.spec import load_spec
+from support.rated import COMETS, DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, WRONG, play, reward_settings
+from verl_ext.advantages import outcome_advantages, process_credit
+from verl_ext.rewards import scorer
+from verl_ext.rewards.cases import RewardError
+from verl_ext.rewards.scorer import Scorer, total_reward
+
+SETTINGS = reward_settings()
+BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was Edda Lunde.</summary>"
+FILM_TEXT, DIRECTOR_TEXT, _, COMET_TEXT = (text for _, text in QUESTION["passages"])
+
+
+def rewards(*replies, **settings):
+    return Scorer(reward_settings(**settings)).score([play(*replies)])[0]
+
+
+def summary(text):
+    return f"<summary>{text}</summary>"
+
+
+@pytest.fixture
+def generous(monkeypatch):
+    """A judge that gives everything full marks. Holds the batches that it was sent."""
+
+    class Generous(list):
+        def rate(self, cases):
+            self.append(cases)
+            return [1.0] * len(cases)
+
+        def __bool__(self):
+            return True
+
+    monkeypatch.setattr(scorer, "open_judge", lambda settings: judge)
+    return (judge := Generous())
+
+
+def test_each_reward_goes_to_the_action_that_earned_it():
+    # The question's terms are town, director, glass, harbour and born. The film's passage has three and is named.
+    # The director's has one, and the film's passage leads to it. The summary is one of the film's sentences.
+    assert rewards("hm", TURNIPS, BACKTRACK, FILM, SUMMARY, DIRECTOR, RIGHT) == {
+        "format": [0, 1, 1, 1, 1, 1, 1],
+        "retrieval": [None, 0, None, approx(0.8), None, approx(0.6), None],
+        "memory": [None, None, 1, None, approx(0.8), None, None],
+    }
+
+
+def test_the_agents_own_words_do_not_make_a_passage_relevant():
+    assert rewards("<think>It must be Edda Lunde</think>", DIRECTOR)["retrieval"] == [None, approx(0.1)]
+
+
+def test_throwing_evidence_away_and_inventing_facts_earn_little():
+    assert rewards(FILM, BACKTRACK)["memory"][1] == approx(0.2)
+    assert rewards(FILM, summary("Penguins wrote the music."))["memory"][1] == 0
+    assert rewards(FILM, summary("Lunde"))["memory"][1] == approx(0.8 * 2 / (1 + 3))
+
+
+@pytest.mark.parametrize(
+    ("replies", "kind"),
+    [
+        ([FILM, FILM], "retrieval"),
+        ([FILM, "<search>drama prizes</search>"], "retrieval"),
+        ([FILM, BACKTRACK, FILM], "retrieval"),
+        (["<search>zzz</search>"], "retrieval"),
+        ([BACKTRACK], "memory"),
+        (["<think>x</think>", BACKTRACK], "memory"),
+        ([TURNIPS, BACKTRACK, TURNIPS, BACKTRACK], "memory"),
+        ([FILM, SUMMARY, summary("It won two prizes.")], "memory"),
+        ([FILM, summary("")], "format"),
+        ([FILM, summary("... the, of it")], "memory"),
+        ([FILM, summary(QUESTION["question"])], "memory"),
+        ([FILM, summary(FILM_TEXT)], "memory"),
+        ([FILM, summary(f"Glass Harbour (film): {FILM_TEXT}")], "memory"),
+        (["<plan>p</plan>", FILM, DIRECTOR, summary(FILM_TEXT + DIRECTOR_TEXT)], "memory"),
+        ([COMETS, summary(COMET_TEXT[:250])], "memory"),
+        ([FILM, SUMMARY, DIRECTOR, SUMMARY], "memory"),
+    ],
+)
+def test_farming_earns_nothing_even_from_a_judge_that_likes_everything(generous, replies, kind):
+    assert rewards(*replies)[kind][-1] == 0
+
+
+def test_honest_actions_do_reach_that_judge(generous):
+    earned = rewards(TURNIPS, BACKTRACK, FILM, SUMMARY, DIRECTOR, summary("Lunde was born in Tromvik."))
+    assert (earned["retrieval"][::2], earned["memory"][1::2]) == ([1, 1, 1], [1, 1, 1])
+
+
+MOVES = [FILM, TURNIPS, COMETS, BACKTRACK, SUMMARY, summary(""), summary(FILM_TEXT), "<think>x</think>", "junk"]
+
+
+def totals(plays, earned):
+    pairs = zip(plays, earned, strict=True)
+    return [total_reward(e.transcript.score, own, SETTINGS.weights, SETTINGS.limit) for (e, _), own in pairs]
+
+
+@given(st.lists(st.sampled_from(MOVES), max_size=15))
+def test_no_moves_outscore_a_short_correct_episode(moves):
+    plays = [play(RIGHT), play(*moves, WRONG + RIGHT), play(FILM, RIGHT), play(FILM, *moves, RIGHT)]
+    earned = Scorer(SETTINGS).score(plays)
+    short, wrong, honest, padded = totals(plays, earned)
+    assert wrong < short and padded <= honest + 1e-12
+
+    outcome = outcome_advantages([episode.transcript.score for episode, _ in plays], "qqqq", by_std=False)
+    credit = process_credit(earned, [len(own["format"]) for own in earned], "qqqq", SETTINGS.weights, SETTINGS.limit)
+    assert (outcome[1] + credit[1]).max() < (outcome[0] + credit[0]).min()
+
+
+def test_the_total_is_the_outcome_and_bounded_means():
+    earned = {"format": [1, 0], "retrieval": [0.5, None], "memory": [None, None]}
+    assert total_reward(1, earned, SETTINGS.weights, limit=0.5) == approx(1 + 0.05 + 0.1 + 0.2)
+    assert total_reward(1, earned, SETTINGS.weights, limit=0.1) == approx(1 + 0.35 / 5)
+
+
+def test_cases_are_sent_together_and_once(generous):
+    rater = Scorer(SETTINGS)
+    rater.score([play(FILM, RIGHT), play(FILM, WRONG), play(TURNIPS, BACKTRACK)])
+    rater.score([play(FILM, DIRECTOR)])
+    rater.score([play(FILM, DIRECTOR)])
+    assert list(map(len, generous)) == [3, 1]
+
+
+def test_a_reward_of_weight_zero_is_not_computed(generous):
+    assert list(rewards(FILM, SUMMARY, retrieval=0, format=0)) == ["memory"]
+    assert list(rewards(FILM, SUMMARY, retrieval=0, memory=0)) == ["format"]
+    assert [[type(case).__name__ for case in batch] for batch in generous] == [["Pop"]]
+
+
+def test_a_game_earns_the_format_reward_alone():
+    task = load_spec("ragen_sokoban").open()
+    instance = task.instances("validation")[0]
+    episode = task.start(instance, 0)
+    task.step([episode], ["no move"])
+    assert Scorer(SETTINGS).score([(episode, instance)]) == [{"format": [0]}]
+
+
+def custom(function):
+    return {"custom": {"mine": {"function": function, "weight": 0.1}}}
+
+
+@pytest.mark.parametrize("path", ["support.rated.brevity", "support.rated:brevity"])
+def test_a_users_reward_plugs_in_by_import_path(path):
+    assert rewards(FILM, SUMMARY, **custom(path))["mine"] == [1, 0]
+
+
+@pytest.mark.parametrize("result", [[2.0], [float("nan")], ["1"], [1, 1], 0.5, None])
+def test_a_users_reward_that_breaks_its_contract_fails_the_episode(monkeypatch, result):
+    monkeypatch.setattr(sys.modules["support.rated"], "brevity", lambda transcript, instance: result)
+    error = rewards(RIGHT, **custom("support.rated.brevity"))
+    assert isinstance(error, RewardError) and "ext.rewards.custom.mine" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (custom("support.rated.absent"), "cannot import 'support.rated.absent'"),
+        (custom("support.rated"), "not a function"),
+        ({"custom": {"format": {"function": "f", "weight": 1}}}, "name of a built-in"),
+        ({"judge": "cross-encoder"}, "Did you mean 'cross_encoder'?"),
+        ({"judge": "localhost:8000"}, "give the URL"),
+        ({"judge": "http://127.0.0.1:1/v1"}, "set judge_model"),
+        ({"judge": "http://me:secret@127.0.0.1:1/v1"}, "JUDGE_API_KEY"),
+        ({"memory": -1}, "memory: Input should be greater than or equal to 0"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_fix(settings, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        Scorer(reward_settings(**settings))

@@ -1,0 +1,56 @@
+"""Loaded into Ray's workers, this records in the folder PROBES what passes through the engines and to the update."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+import transfer_queue as tq
+
+from verl_ext.trainer.engine import PopMaskEngine
+from verl_ext.trainer.selection import Selector
+from verl_ext.trainer.trainer import ExtTrainer
+
+
+def record(name, row):
+    with (Path(os.environ["PROBES"]) / f"{name}.jsonl").open("a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def before(owner, name):
+    def install(probe):
+        method = getattr(owner, name)
+
+        def probed(self, first, *args, **kwargs):
+            probe(self, first)
+            return method(self, first, *args, **kwargs)
+
+        setattr(owner, name, probed)
+
+    return install
+
+
+@before(PopMaskEngine, "prepare_model_inputs")
+def count_tokens(engine, micro_batch):
+    passes = (
+        ("values", "critic update") if engine.model_config.model_type == "value_model" else ("old policy", "update")
+    )
+    name = "reference" if engine.engine_config.forward_only else passes[torch.is_grad_enabled()]
+    record("passes", {"pass": name, "tokens": len(micro_batch["input_ids"].values())})
+
+
+@before(Selector, "select")
+def note_episodes(selector, episodes):
+    record("episodes", {key: episode._asdict() for key, episode in episodes.items()})
+
+
+@before(ExtTrainer, "_update_actor")
+def note_update(trainer, batch):
+    """The sampled tokens of each row, and how many rows the store holds."""
+    fields = ["responses", "advantages", "returns", *(["values"] if trainer.use_critic else [])]
+    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=[*fields, "response_mask"])
+    rows = {
+        key: {field: data[field][i][data["response_mask"][i].bool()].tolist() for field in fields}
+        for i, key in enumerate(batch.keys)
+    }
+    record("updates", {"rows": rows, "stored": len(tq.kv_list(batch.partition_id)[batch.partition_id])})

@@ -1,0 +1,39 @@
+"""Scripted episodes over a few passages, and reward settings."""
+
+from ragen_tasks.spec import load_spec
+from verl_ext.rewards.settings import RewardSettings
+
+QUESTION = {
+    "id": "q",
+    "question": "In which town was the director of Glass Harbour born?",
+    "answers": ["Tromvik"],
+    "passages": [
+        ["Glass Harbour (film)", "Glass Harbour is a drama of 1961. Its director was Edda Lunde. It won two prizes."],
+        ["Edda Lunde", "Edda Lunde made eleven pictures. Lunde was born in Tromvik. She retired early."],
+        ["Turnips", "Turnips are root vegetables. They like cool weather."],
+        ["Comets", "Comets are icy bodies. " + " ".join(f"tail{i}" for i in range(80))],
+    ],
+}
+FILM, DIRECTOR, TURNIPS, COMETS = (f"<search>{q}</search>" for q in ("harbour", "eleven", "turnips", "comets"))
+RIGHT, WRONG = "<conclusion>Tromvik</conclusion>", "<conclusion>Oslo</conclusion>"
+
+
+def play(*replies, instance=QUESTION, **env):
+    """The episode and its instance, as a scorer takes them."""
+    task = load_spec("agentic_rag_mini", {"max_turns": 20, "env": env}).open()
+    episode = task.start(instance, 0)
+    for reply in replies:
+        if not episode.done:
+            task.step([episode], [reply])
+    return episode, instance
+
+
+def reward_settings(**changes):
+    weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "custom": {}, "limit": 0.5}
+    judge = {"judge_model": None, "judge_timeout": 60, "judge_concurrency": 4, "judge_max_tokens": 256}
+    return RewardSettings.parse({**weights, "judge": "lexical", **judge, **changes}, "ext.rewards")
+
+
+def brevity(transcript, instance):
+    """A user's own reward."""
+    return [float(len(turn.reply) < 26) for turn in transcript.turns]

@@ -1,0 +1,102 @@
+"""verl's agent loop with ours in it, against a scripted rollout server and without Ray."""
+
+import asyncio
+import json
+import socket
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
+from support.verl_runs import compose_config
+from verl_ext.advantages import on_tokens
+from verl_ext.memory.task import RagTask
+from verl_ext.rewards import llm
+from verl_ext.trainer.agent_loop import EpisodeLoop
+from verl_ext.trainer.sampling import Prompter
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_agent):
+    return AutoTokenizer.from_pretrained(tiny_agent)
+
+
+@pytest.fixture
+def run(tokenizer):
+    def run(replies, *overrides, honour_stops=True, training=True):
+        """Each reply is text or ids. Gives the row, with the contexts that the server was sent."""
+        script = [tokenizer.encode(reply) if isinstance(reply, str) else reply for reply in replies]
+        contexts = []
+
+        async def generate(request_id, prompt_ids, sampling_params):
+            contexts.append(tokenizer.decode(prompt_ids))
+            ids = script.pop(0)
+            stops = sampling_params["stop"] if honour_stops else []
+            end = next((i for i in range(len(ids)) if any(s in tokenizer.decode(ids[:i]) for s in stops)), len(ids))
+            return SimpleNamespace(token_ids=ids[:end], log_probs=[-1.0] * end, stop_reason="stop", extra_fields={})
+
+        config = compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
+        loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), tokenizer)
+        place = {"uid": "u", "session_id": 0, "index": 0, "global_steps": 1} | ({"training": True} if training else {})
+        row = asyncio.run(loop.run({}, data_source="agentic_rag_mini", instance=json.dumps(QUESTION), **place))
+        return SimpleNamespace(**dict(row), **row.extra_fields, contexts=contexts)
+
+    return run
+
+
+def credited(row, kind):
+    """The ids that a kind's rewards lie on."""
+    earns = [reward is not None for reward in row.played["rewards"][kind]]
+    marks = on_tokens(earns, row.played["reply_tokens"], row.response_mask)
+    return [token for token, mark in zip(row.response_ids, marks, strict=True) if mark]
+
+
+def test_a_reasoning_models_think_blocks_belong_to_their_actions(run, tokenizer):
+    actions = [TURNIPS, "<backtrack>no use</backtrack>", FILM, RIGHT]
+    replies = [f"<think>step {i}</think>\n{action}" for i, action in enumerate(actions)]
+    row = run(replies)
+    assert (row.reward_score, row.played["rewards"]) == (1, run(actions).played["rewards"])
+    assert tokenizer.decode(credited(row, "retrieval")) == replies[0] + replies[2]
+    assert tokenizer.decode(credited(row, "memory")) == replies[1]  # once, though the backtrack stands twice
+
+
+def test_tags_in_unusual_tokens_earn_the_same_on_the_tokens_as_sampled(run, tokenizer):
+    spelt = [token for letter in FILM for token in tokenizer.encode(letter)]
+    assert spelt != tokenizer.encode(FILM)
+    row = run([spelt, RIGHT])
+    assert row.played["rewards"] == run([FILM, RIGHT]).played["rewards"]
+    assert credited(row, "retrieval") == spelt
+
+
+@pytest.mark.parametrize("honour_stops", [True, False])
+def test_results_that_the_policy_writes_itself_are_neither_shown_nor_rated(run, honour_stops):
+    forged = "\n[1] Glass Harbour: Its director was born in the town of Forgery."
+    row = run([TURNIPS + forged + RIGHT, "<summary>born in Forgery</summary>", RIGHT], honour_stops=honour_stops)
+    assert "Forgery" not in row.contexts[1] and "root vegetables" in row.contexts[1]
+    assert (row.played["rewards"]["retrieval"], row.played["rewards"]["memory"]) == ([0, None, None], [None, 0, None])
+
+
+def test_a_result_may_fill_the_context_exactly_but_not_by_one_token_more(run, tokenizer):
+    needed = len(Prompter(tokenizer, {}).encode(play(FILM)[0].messages()).ids) + 200
+    fits, overflows = (
+        run([FILM, RIGHT], "ext.max_turns=20", f"ext.max_context_tokens={limit}") for limit in (needed, needed - 1)
+    )
+    assert (fits.reward_score, fits.counts["context_overflows"]) == (1, 0)
+    assert (overflows.reward_score, overflows.counts["context_overflows"]) == (0, 1)
+    assert overflows.response_ids == credited(overflows, "retrieval") == tokenizer.encode(FILM)
+
+
+def test_a_dead_judge_fails_a_training_episode_and_validation_does_not_ask_it(run, monkeypatch):
+    monkeypatch.setattr(llm, "BACKOFF_SECONDS", 0)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        judge = [f"ext.rewards.judge=http://127.0.0.1:{deaf.getsockname()[1]}/v1", "ext.rewards.judge_model=big"]
+        assert "ConnectError" in run([FILM, RIGHT], *judge).failure
+        assert run([FILM, RIGHT], *judge, training=False).reward_extra_info["success_rate"] == 1
+
+
+def test_an_episode_that_its_task_fails_is_not_scored(run, monkeypatch):
+    monkeypatch.setattr(RagTask, "step", lambda task, episodes, replies: episodes[0].fail("the retriever is down"))
+    row = run([FILM])
+    assert (row.failure, row.response_mask) == ("the retriever is down", [0])

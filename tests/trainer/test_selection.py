@@ -1,0 +1,131 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from support.verl_runs import compose_config
+from verl_ext.trainer.selection import Played, Selector
+
+RULES = ["upper_bound", "paper", "spread", "top_p", "none"]
+MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
+
+
+def selector(*overrides):
+    sizes = ["data.train_batch_size=4", "actor_rollout_ref.rollout.n=4"]
+    return Selector(compose_config("+ext=agentic_rag", "ext.device=cpu", *sizes, *overrides))
+
+
+def batch(searches=None, **outcomes):
+    """Episodes of a search of 3 tokens and a conclusion of 1, in rows of 10. `searches` gives some their reward."""
+    return {
+        f"{group}{i}": Played(
+            group, i, outcome, {"retrieval": [(searches or {}).get(f"{group}{i}", 0), None]}, [3, 1], 10
+        )
+        for group, own in outcomes.items()
+        for i, outcome in enumerate(own)
+    }
+
+
+def groups(kept):
+    return "".join(sorted({key[0] for key in kept}))
+
+
+MIXED = batch(a=[1, 1, 1, 1], b=[1, 1, 1, 0], c=[1, 0, 0, 0], d=[0, 0, 0, 0])
+
+
+def test_by_default_an_all_correct_group_goes_before_a_hard_one():
+    kept, metrics = selector().select(MIXED)  # by the bound alone, a's 1 would beat c's 0.68
+    assert (groups(kept), len(kept)) == ("bc", 8)
+    assert metrics == {
+        "ext/kept_fraction": 0.5,
+        "ext/kept_token_fraction": 0.5,
+        "ext/reward_before_rejection": 0.5,
+        "ext/reward_after_rejection": 0.5,
+        "ext/outcome_spread_fraction": 0.5,
+        "ext/positive_advantage_kept": 1,
+        "ext/negative_advantage_kept": 1,
+        "ext/reward/retrieval": 0,
+    }
+    assert groups(selector("ext.rejection.keep=0.25").select(MIXED)[0]) == "b"
+
+
+def test_k_weighs_spread_against_the_mean():
+    episodes = batch(a=[0.9, 0.9, 0.8, 0.8], b=[1, 1, 0, 0])
+    for k, best in ((0, "a"), (1, "b")):
+        assert groups(selector("ext.rejection.keep=0.25", f"ext.rejection.k={k}").select(episodes)[0]) == best
+
+
+def test_where_outcomes_are_equal_better_searches_get_more_and_their_group_is_kept():
+    episodes = batch({"d0": 1}, a=[1, 1, 1, 1], d=[0, 0, 0, 0])
+    kept, _ = selector("ext.rejection.keep=0.25").select(episodes)
+    assert groups(kept) == "d"
+    assert [[kept[key].outcome, *kept[key].credit] for key in ("d0", "d1")] == [
+        approx([0, 0.15, 0]),
+        approx([0, -0.05, 0]),
+    ]
+
+
+def test_the_papers_rule_keeps_single_episodes_with_their_whole_groups_statistics():
+    kept, metrics = selector("ext.rejection.rule=paper").select(MIXED)
+    assert sorted(kept) == ["a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3"]
+    kept, metrics = selector("ext.rejection.rule=paper", "ext.rejection.keep=0.25").select(
+        batch(b=[1, 1, 1, 0], c=[1, 1, 1, 0])
+    )
+    assert {key: own.outcome for key, own in kept.items()} == approx(dict.fromkeys(["b0", "b1", "b2", "c0"], 0.5), 1e-5)
+    assert (metrics["ext/positive_advantage_kept"], metrics["ext/negative_advantage_kept"]) == (approx(4 / 6), 0)
+    assert (metrics["ext/reward_before_rejection"], metrics["ext/reward_after_rejection"]) == (0.75, 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("ext.rejection.rule=spread ext.rejection.keep=0.25", "c"),
+        (f"ext.rejection.rule=top_p {MINI_BATCH}=1", "bcd"),
+        (f"ext.rejection.rule=top_p {MINI_BATCH}=1 ext.rejection.top_p=0.5", "bc"),
+        ("ext.rejection.rule=top_p", "abcd"),
+        ("ext.rejection.rule=none", "abcd"),
+        (f"ext.rejection.rule=spread ext.rejection.keep=0.25 {MINI_BATCH}=2", "bc"),
+        (
+            "ext.rejection.rule=spread ext.rejection.keep=0.25 algorithm.adv_estimator=gae critic.ppo_mini_batch_size=2",
+            "bc",
+        ),
+    ],
+)
+def test_the_other_rules_and_whole_mini_batches(overrides, expected):
+    episodes = batch(a=[1, 1, 1, 1], b=[1, 1, 1, 0], c=[1, 1, 0, 0], d=[0.8, 0, 0, 0])  # spreads 0, 0.5, 0.58, 0.4
+    assert groups(selector(*overrides.split()).select(episodes)[0]) == expected
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_batch_with_nothing_to_learn_from_warns_and_keeps_a_mini_batch(rule, caplog):
+    chooser = selector(f"ext.rejection.rule={rule}")
+    chooser.select(MIXED)
+    assert "nothing to learn" not in caplog.text
+    kept, metrics = chooser.select(batch(**dict.fromkeys("abcd", (0, 0, 0, 0))))
+    assert "nothing to learn" in caplog.text
+    assert len(kept) == (16 if rule == "none" else 8) and "ext/positive_advantage_kept" not in metrics
+
+
+def test_single_rollouts_are_never_ranked_by_their_reward():
+    kept, _ = selector("actor_rollout_ref.rollout.n=1").select(batch(a=[1], b=[0], c=[1], d=[0]))
+    assert {key: own.outcome for key, own in kept.items()} == dict.fromkeys(["a0", "b0", "c0", "d0"], 0)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_row_order_changes_nothing(rule):
+    chooser = selector(f"ext.rejection.rule={rule}")
+
+    def select(items):
+        kept, metrics = chooser.select(dict(items))
+        return {key: [own.outcome, *own.credit] for key, own in kept.items()}, metrics
+
+    @given(st.integers())
+    def check(seed):
+        rng = random.Random(seed)
+        outcomes = {group: rng.choices([0, 1 / 3, 1], k=rng.randint(1, 4)) for group in "abcd"}
+        items = list(batch({key: rng.choice([0, 0.1, 0.7]) for key in MIXED}, **outcomes).items())
+        assert select(rng.sample(items, len(items))) == select(items)
+
+    check()
