@@ -51,14 +51,9 @@ def claims(episode: RagEpisode, question: str) -> dict[str, list[Claim]]:
 def _says_nothing(summary: Pop, notes: set[str]) -> bool:
     """Whether a summary is empty, repeats the question or earlier summaries, or copies what it should shorten."""
     own = terms(summary.text)
-    sources = [terms(f"{passage.title} {passage.text}") for passage in summary.passages]
+    sources = [terms(passage.text) for passage in summary.passages]
     return (
         set(own) <= notes.union(terms(summary.question))
         or len(own) >= sum(map(len, sources))
         or any(share_a_run(own, source, _COPIED_RUN) for source in sources)
-        or (len(sources) > 1 and all(_quotes(own, terms(passage.text)) for passage in summary.passages))
     )
-
-
-def _quotes(text: tuple[str, ...], source: tuple[str, ...]) -> bool:
-    return share_a_run(text, source, len(source))
