@@ -2,4 +2,10 @@
 
 import gymnasium
 
-gymnasium.register("ragen/Sokoban-v0", entry_point="ragen_tasks.envs.sokoban:SokobanEnv", disable_env_checker=True)
+for _name, _entry_point in {
+    "Bandit": "bandit:BanditEnv",
+    "FrozenLake": "frozenlake:FrozenLakeEnv",
+    "Sokoban": "sokoban.env:SokobanEnv",
+    "WebShop": "webshop.env:WebShopEnv",
+}.items():
+    gymnasium.register(f"ragen/{_name}-v0", entry_point=f"ragen_tasks.envs.{_entry_point}", disable_env_checker=True)

@@ -2,13 +2,15 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import yaml
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from ragen_tasks.episode import Task
 from ragen_tasks.errors import InputError, Settings, suggest
@@ -19,6 +21,9 @@ TASK_CONFIGS = _PACKAGE / "task_configs" if (_PACKAGE / "task_configs").is_dir()
 
 #: Keys of a task YAML that are lm-eval's and no part of the spec.
 HOST_KEYS = ("class", "metadata", "tag", "task_alias")
+
+#: Keys whose own keys are laid over those of the task that is extended. Any other value replaces the inherited one.
+MERGED_KEYS = ("env", "generator")
 
 Layer = tuple[Mapping[str, Any], Path | None]  # some keys, and the folder that their paths are relative to, if known
 
@@ -38,6 +43,15 @@ class TaskSpec(Settings):
     max_turns: PositiveInt
     max_tokens: PositiveInt
     max_context_tokens: PositiveInt
+    grad_norm: bool = False
+    max_failed_share: float = Field(0.05, ge=0, lt=1)
+
+    @classmethod
+    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
+        """One file's keys, with their paths made absolute."""
+        env = keys.get("env", {})
+        paths = {key: resolve(env[key]) for key in cls.path_keys if isinstance(env.get(key), str | Path)}
+        return {**keys, "env": {**env, **paths}}
 
     @model_validator(mode="after")
     def _leave_room_for_a_prompt(self) -> "TaskSpec":
@@ -62,6 +76,11 @@ def shipped_tasks() -> dict[str, Path]:
     return {path.stem: path for path in sorted(TASK_CONFIGS.glob("*.yaml"))}
 
 
+def shipped_groups() -> dict[str, list[str]]:
+    """The members of each built-in group, by name."""
+    return {path.stem: _read_yaml(path)["task"] for path in sorted(TASK_CONFIGS.glob("groups/*.yaml"))}
+
+
 def load_spec(task: str | Path, *overrides: Mapping[str, Any]) -> TaskSpec:
     """The spec of a built-in task's name or a YAML's path, with `overrides` laid over it in order."""
     path = _locate(task, Path.cwd())
@@ -74,8 +93,14 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
     layers = [*_layers(config, path, ()), *((override, Path.cwd()) for override in overrides)]
     kind = next((keys["kind"] for keys, _ in reversed(layers) if "kind" in keys), None)
     kinds = {point.name: point for point in entry_points(group="ragen_tasks.kinds")}
+    if kind is None and any("env_id" in keys for keys, _ in layers):
+        kind = "game"
     if kind is None:
-        raise InputError(f"{source}: add `extends:` with the task to start from. {suggest('', shipped_tasks())}")
+        misspelt = "".join(f" Is {key!r} meant?" for key in get_close_matches("extends", map(str, config), 1, 0.7))
+        raise InputError(
+            f"{source}: add `extends:` with the task to start from, or `env_id:` with a Gymnasium environment. "
+            f"`ragen-tasks list` shows the tasks.{misspelt}"
+        )
     if str(kind) not in kinds:
         raise InputError(f"{source}: unknown kind {kind!r}. {suggest(str(kind), kinds)}")
     if "task" not in config:  # it would run under the name of the task that it extends
@@ -84,15 +109,14 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
 
     if any(overrides):
         source += " with the given settings"
-    merged: dict[str, Any] = {"env": {}}
+    merged: dict[str, Any] = {"kind": kind}
     for keys, folder in layers:
-        env = keys.get("env") or {}
-        if not isinstance(env, Mapping):
-            raise InputError(f"{source}: `env` must hold keys and values, not {env!r}.")
-        paths = {
-            key: _resolve(env[key], folder) for key in spec_class.path_keys if isinstance(env.get(key), str | Path)
-        }
-        merged = {**merged, **keys, "env": {**merged["env"], **env, **paths}}
+        own = {key: value for key, value in keys.items() if key not in MERGED_KEYS or value is not None}
+        for key in MERGED_KEYS:
+            if not isinstance(own.get(key, {}), Mapping):
+                raise InputError(f"{source}: `{key}` must hold keys and values, not {own[key]!r}.")
+        own = spec_class.locate_files(own, partial(_resolve, folder=folder))
+        merged |= own | {key: {**merged.get(key, {}), **own[key]} for key in MERGED_KEYS if key in own}
     return spec_class.parse(merged, source)
 
 

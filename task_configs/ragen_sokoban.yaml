@@ -1,12 +1,12 @@
+# Push one box onto its target, on 6 x 6 boards.
 task: ragen_sokoban
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
 version: 1
-kind: game
+kind: sokoban
 
-env_id: ragen/Sokoban-v0
 instances: sokoban_val
-actions: [Up, Down, Left, Right]
+generator: {size: 6, boxes: 1, min_moves: 1, max_moves: 10}
 instructions: >
   You are playing Sokoban. Push every box onto a target to win. Walking into a box pushes it one cell, unless a wall
   or another box is behind it. You cannot pull a box.

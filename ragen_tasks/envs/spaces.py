@@ -5,6 +5,8 @@ from typing import Any
 
 from gymnasium import Space
 
+from ragen_tasks.errors import InputError
+
 
 class Words(Space[str]):
     """A fixed list of words, in any letter case."""
@@ -13,6 +15,10 @@ class Words(Space[str]):
         super().__init__()
         self.words = tuple(words)
         self._by_key = {word.casefold(): word for word in self.words}
+        if len(self._by_key) < len(self.words):
+            raise InputError(f"actions must differ in more than letter case, unlike {list(self.words)}")
+        if unsayable := [word for word in self.words if not word or word != word.strip() or "||" in word]:
+            raise InputError(f"an action cannot be empty, hold '||', or start or end with a space, as in {unsayable}")
 
     def match(self, text: str) -> str | None:
         """The word that `text` spells, if there is one."""

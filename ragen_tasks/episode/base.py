@@ -60,6 +60,10 @@ class Episode(ABC):
     def stop(self, reason: StopReason) -> None:
         """End the episode. Drivers call this when the context no longer fits."""
         self.transcript.stop_reason = reason
+        self.close()
+
+    def close(self) -> None:  # noqa: B027 (most episodes hold nothing)
+        """Free what the episode holds. Stopping does it; a driver calls it for an episode that it abandons."""
 
     def fail(self, cause: str) -> None:
         """End the episode through no fault of the model's. Drivers leave it out of the scores, and count it."""
@@ -113,9 +117,9 @@ class Task(ABC, Generic[E]):
         for episode, reply in zip(episodes, replies, strict=True):
             episode.step(reply)
 
-    def bounds(self, instance: Instance) -> Bounds:
-        """The floor and ceiling that results carry. Every evaluation asks for them, so they must be cheap."""
-        return Bounds()
+    def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
+        """The floors and ceilings that results carry. Every evaluation asks for them, so they must be cheap."""
+        return [Bounds()] * len(instances)
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
         """What `ragen-tasks baselines` shows."""

@@ -1,38 +1,50 @@
-"""A Gymnasium environment played in turns of several actions."""
+"""A Gymnasium environment played in turns of several actions.
+
+Observations and actions are text. An action space of `Words` lists the actions; with any other, they are free text.
+The environment may put these in `info`:
+
+    success   its verdict so far
+    rules     after a reset: a sentence to follow the task's instructions, for rules that depend on its settings
+    legend    after a reset: what its symbols mean
+    valid     False when it refused an action, which still uses the action up
+    metrics   figures for the results, such as the parts of a reward; later values replace earlier ones
+"""
 
 import math
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 import gymnasium
-from pydantic import Field, NonPositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, NonPositiveFloat, PositiveInt
 
-from ragen_tasks.envs.instances import shipped_instances
 from ragen_tasks.envs.spaces import Words
-from ragen_tasks.episode.base import Episode, Instance, Split, Task
+from ragen_tasks.episode.base import Episode, Instance, Task
 from ragen_tasks.episode.replies import parse_reply
 from ragen_tasks.episode.text import as_text
-from ragen_tasks.episode.transcript import StopReason, Transcript, Turn
-from ragen_tasks.errors import InputError
-from ragen_tasks.seeds import derive_seed
+from ragen_tasks.episode.transcript import StopReason, Transcript, Turn, Window
+from ragen_tasks.seeds import rollout_seed
 from ragen_tasks.spec import TaskSpec
 
 SEPARATOR = "||"
 
 
 class GameSpec(TaskSpec):
-    """A task of kind `game`."""
+    """The keys that all games have."""
 
-    env_id: str
-    env: dict[str, Any] = Field(default_factory=dict)
-    instances: str
     instructions: str
-    actions: list[str] = Field(min_length=1)
+    example: str | None = None  # what the prompt shows inside <answer>; by default, the first and last actions
+    think: bool = True
+    history: NonNegativeInt | None = None
     max_actions_per_turn: PositiveInt
     max_actions: PositiveInt | None = None
     format_penalty: NonPositiveFloat = -0.1
 
-    def open(self) -> "GameTask":
-        return GameTask(self)
+    @property
+    def action_budget(self) -> int:
+        """The most actions that an episode can hold."""
+        in_turns = self.max_turns * self.max_actions_per_turn
+        return min(in_turns, self.max_actions or in_turns)
 
 
 class GameEpisode(Episode):
@@ -41,35 +53,42 @@ class GameEpisode(Episode):
     tags = ("answer",)
 
     def __init__(self, spec: GameSpec, env: gymnasium.Env, instance: Instance, rollout: int) -> None:
-        self._spec, self._env, self._words = spec, env, Words(spec.actions)
+        self._spec, self._env = spec, env
         self._actions_left = spec.max_actions or math.inf
-        # Rollout 0 has the reference's random draws; the others are independent of it.
-        seed = derive_seed(instance["seed"], rollout) if rollout else instance["seed"]
-        self._state, info = env.reset(seed=seed, options={"instance": instance})
-        prompt = f"{_rules(spec, info.get('legend'))}\n\n{self._situation(turns_played=0)}"
-        transcript = Transcript(task=spec.task, instance=instance["id"], rollout=rollout, prompt=prompt)
+        self._state, info = env.reset(seed=rollout_seed(instance["seed"], rollout), options={"instance": instance})
+        #: The actions that there are, or None where they are free text.
+        self.words = env.action_space if isinstance(env.action_space, Words) else None
+        rules = _rules(spec, self.words, info)
+        transcript = Transcript(
+            task=spec.task,
+            instance=instance["id"],
+            rollout=rollout,
+            prompt=f"{rules}\n\n{self._situation(turns_played=0)}",
+            history=None if spec.history is None else Window(turns=spec.history, preamble=rules),
+            metrics=info.get("metrics", {}),
+        )
         super().__init__(transcript, spec.max_turns)
 
-    def stop(self, reason: StopReason) -> None:
-        super().stop(reason)
+    def close(self) -> None:
         self._env.close()
 
     def _play(self, reply: str) -> StopReason | None:
         answer = parse_reply(reply, self.tags).block
-        words = [word for word in answer.body.split(SEPARATOR) if word.strip()] if answer else []
-        actions = [self._words.match(word) for word in words[: self._spec.max_actions_per_turn]]
-        well_formed = bool(actions) and all(actions)
+        words = [word.strip() for word in answer.body.split(SEPARATOR) if word.strip()] if answer else []
+        words = words[: self._spec.max_actions_per_turn]
+        actions = list(filter(None, map(self.words.match, words))) if self.words else words
         turn = Turn(
             reply=reply,
             kept=as_text(reply[: answer.end] if answer else reply, keep=("think", *self.tags)),
-            well_formed=well_formed,
-            penalty=0.0 if well_formed else self._spec.format_penalty,
+            well_formed=bool(words),
+            invalid_actions=len(words) - len(actions),
+            penalty=0.0 if words and len(actions) == len(words) else self._spec.format_penalty,
         )
         self.transcript.turns.append(turn)
-        reason = self._act([action for action in actions if action], turn)
+        reason = self._act(actions, turn)
 
         played = len(self.transcript.turns)
-        news = f"You played {', '.join(turn.actions)}." if turn.actions else "Your reply held no valid action."
+        news = f"You played {as_text(', '.join(turn.actions))}." if turn.actions else "Your reply held no valid action."
         over = reason is not None or played >= self.max_turns
         situation = f"The game is over.\n{as_text(self._state)}" if over else self._situation(played)
         turn.observation = f"{news} Reward: {turn.reward:g}.\n\n{situation}"
@@ -79,21 +98,27 @@ class GameEpisode(Episode):
         for action in actions:
             self._state, reward, terminated, truncated, info = self._env.step(action)
             self._actions_left -= 1
-            turn.actions.append(action)
+            if info.get("valid", True):
+                turn.actions.append(action)
+            else:
+                turn.invalid_actions += 1
             turn.reward = round(turn.reward + float(reward), 10)
+            self.transcript.success = bool(info.get("success"))
+            self.transcript.metrics.update(info.get("metrics", {}))
             if terminated:
-                self.transcript.success = bool(info.get("success"))
                 return StopReason.FINISHED
             if truncated or self._actions_left == 0:
                 return StopReason.ACTION_LIMIT
         return None
 
     def _situation(self, turns_played: int) -> str:
-        allowed = int(min(self._spec.max_actions_per_turn, self._actions_left))
-        budget = f" Actions left in the game: {self._actions_left}." if self._spec.max_actions else ""
+        spec = self._spec
+        allowed = int(min(spec.max_actions_per_turn, self._actions_left))
+        budget = f" Actions left in the game: {self._actions_left}." if spec.max_actions else ""
+        request = "Think inside <think></think>, then give" if spec.think else "Without any reasoning, give"
         return (
-            f"Turn {turns_played + 1} of {self._spec.max_turns}.{budget}\n{as_text(self._state)}\n"
-            f"Think inside <think></think>, then give {_up_to(allowed)} inside <answer></answer>."
+            f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{as_text(self._state)}\n"
+            f"{request} {_up_to(allowed)} inside <answer></answer>."
         )
 
 
@@ -101,39 +126,45 @@ def _up_to(actions: int) -> str:
     return "one action" if actions == 1 else f"up to {actions} actions"
 
 
-def _rules(spec: GameSpec, legend: str | None) -> str:
+def _rules(spec: GameSpec, actions: Words | None, info: Mapping[str, Any]) -> str:
     in_all = f" and {_up_to(spec.max_actions)} in all" if spec.max_actions else ""
-    example = f" {SEPARATOR} ".join(spec.actions[:: max(len(spec.actions) - 1, 1)][: spec.max_actions_per_turn])
+    shown = dict.fromkeys((actions.words[0], actions.words[-1])) if actions else ["an action", "the next action"]
+    example = spec.example or f" {SEPARATOR} ".join(list(shown)[: spec.max_actions_per_turn])
+    reasoning = "<think>your reasoning</think>" if spec.think else ""
     lines = [
         spec.instructions.strip(),
-        f"Symbols: {legend}." if legend else "",
-        f"Actions: {', '.join(spec.actions)}.",
+        as_text(str(info.get("rules", ""))),
+        f"Symbols: {as_text(str(info['legend']))}." if "legend" in info else "",
+        f"Actions: {as_text(', '.join(actions.words))}." if actions else "",
         f"Turns: {spec.max_turns}, with {_up_to(spec.max_actions_per_turn)} a turn{in_all}. "
         f"A reply is cut off after {spec.max_tokens} tokens.",
-        f"Reply in this form: <think>your reasoning</think><answer>{example}</answer>",
+        f"Reply in this form: {reasoning}<answer>{example}</answer>",
     ]
     return "\n".join(filter(None, lines))
 
 
-class GameTask(Task[GameEpisode]):
-    """One of the shipped sets of instances, in its environment."""
+def reply_with(actions: Iterable[str]) -> str:
+    """The reply that plays these actions."""
+    return f"<answer>{f' {SEPARATOR} '.join(actions)}</answer>"
 
-    def __init__(self, spec: GameSpec) -> None:
+
+S = TypeVar("S", bound=GameSpec)
+
+
+class GameTask(Task[GameEpisode], Generic[S]):
+    """Instances, each with a `seed`, and the environment that plays them."""
+
+    def __init__(self, spec: S) -> None:
         self.spec = spec
-        with self._make_env() as env:
-            if unknown := [action for action in spec.actions if action not in env.action_space]:
-                raise InputError(f"{spec.task}: actions: {spec.env_id} takes {env.action_space}, not {unknown}.")
 
-    def instances(self, split: Split) -> list[Instance]:
-        if split == "train":
-            raise InputError(f"{self.spec.task} has validation instances only, so it cannot be trained on.")
-        return [{"id": str(row["seed"]), **row} for row in shipped_instances(self.spec.instances)]
+    @abstractmethod
+    def make_env(self) -> gymnasium.Env:
+        """An environment for one episode. Its `reset` gets the instance as `options["instance"]`."""
 
     def start(self, instance: Instance, rollout: int) -> GameEpisode:
-        return GameEpisode(self.spec, self._make_env(), instance, rollout)
-
-    def _make_env(self) -> gymnasium.Env:
+        env = self.make_env()
         try:
-            return gymnasium.make(self.spec.env_id, **self.spec.env)
-        except (gymnasium.error.Error, TypeError) as error:
-            raise InputError(f"{self.spec.task}: check `env_id` and the keys under `env`. {error}") from error
+            return GameEpisode(self.spec, env, instance, rollout)
+        except BaseException:
+            env.close()
+            raise

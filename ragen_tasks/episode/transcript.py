@@ -38,6 +38,13 @@ class Turn(BaseModel):
     entropy: float | None = None  # of the next-token distributions, in nats, summed over the reply's tokens
 
 
+class Window(BaseModel):
+    """A context that holds only the last turns."""
+
+    turns: int
+    preamble: str  # the part of the prompt that stays; the observation before the oldest turn in view follows it
+
+
 class Transcript(BaseModel):
     """A whole episode: enough to rebuild every context that the model saw."""
 
@@ -47,6 +54,7 @@ class Transcript(BaseModel):
     rollout: int
     system: str | None = None
     prompt: str
+    history: Window | None = None
     turns: list[Turn] = []
     stop_reason: StopReason | None = None
     success: bool = False
@@ -68,8 +76,11 @@ class Transcript(BaseModel):
     def context(self, after: int | None = None) -> list[Message]:
         """What the model sees after that many turns; by default, now."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        messages.append({"role": "user", "content": self.prompt})
-        for turn in self.stack(after):
+        opening, turns = self.prompt, self.stack(after)
+        if self.history and (dropped := len(turns) - self.history.turns) > 0:
+            opening, turns = f"{self.history.preamble}\n\n{turns[dropped - 1].observation}", turns[dropped:]
+        messages.append({"role": "user", "content": opening})
+        for turn in turns:
             # Some chat APIs refuse an empty message.
             messages.append({"role": "assistant", "content": turn.kept if turn.kept.strip() else "(no reply)"})
             messages.append({"role": "user", "content": turn.observation})

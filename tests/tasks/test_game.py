@@ -94,8 +94,10 @@ def test_any_five_replies_end_an_episode_whose_transcript_survives_json(replies)
     ("settings", "message"),
     [
         ({"env": {"slippery": True}}, "slippery"),
-        ({"env_id": "ragen/Sokoban-v9"}, "env_id"),
-        ({"actions": ["Up", "Jump"]}, r"not \['Jump'\]"),
+        ({"env": {"symbols": {"wall": "X"}}}, "must all differ"),
+        ({"env": {"symbols": {"wall": "##"}}}, "one visible character"),
+        ({"instances": "sokoban_lager_val"}, "Did you mean 'sokoban_larger_val'"),
+        ({"generator": {"min_moves": 11}}, "above max_moves"),
     ],
 )
 def test_settings_that_the_environment_refuses(settings, message):

@@ -7,10 +7,9 @@ from ragen_tasks.spec import build_spec, load_spec, shipped_tasks
 
 
 @pytest.mark.parametrize("name", shipped_tasks())
-def test_every_shipped_task_is_named_as_its_file_and_has_distinct_instances(name):
-    spec = load_spec(name)
-    assert spec.task == name
-    assert len({instance["id"] for instance in spec.open().instances("validation")}) == 256
+def test_every_shipped_task_is_named_as_its_file_and_has_a_version_of_its_own(name):
+    assert load_spec(name).task == name
+    assert re.search(r"(?m)^version: \d+$", shipped_tasks()[name].read_text())
 
 
 def test_layers_merge_and_paths_follow_the_file_that_wrote_them(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Sokoban: its rules, level files, solver and generator."""

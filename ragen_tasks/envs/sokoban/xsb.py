@@ -1,0 +1,80 @@
+"""Reading files of levels in XSB notation, as people save them."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ragen_tasks.envs.grids import reachable
+from ragen_tasks.envs.instances import Rows
+from ragen_tasks.envs.sokoban.board import MAX_SIDE, Board
+from ragen_tasks.errors import InputError
+
+MAX_FILE_BYTES = 20_000_000
+
+_FLOORS = str.maketrans("-_\N{NO-BREAK SPACE}", "   ")
+_NOT_A_CELL = re.compile(r"[^# .$*@+]")
+_RUN_LENGTH = re.compile(r"[\d|()# .$*@+]+")
+
+
+def read_levels(path: Path) -> list[Rows]:
+    """Every level of a file, as a rectangle in which all that lies outside the walls is wall.
+
+    Whatever is not a row of a level, such as a title, a comment or a blank line, separates levels.
+    """
+    levels = []
+    for is_row, lines in itertools.groupby(_lines(path), key=lambda line: line[1] is not None):
+        numbers, rows = zip(*lines, strict=True)
+        if is_row and "".join(rows).strip("# "):  # walls alone are an ornament
+            try:
+                levels.append(_level(list(rows)))
+            except InputError as error:
+                raise InputError(f"{path}, level at lines {numbers[0]} to {numbers[-1]}: {error}") from None
+    if not levels:
+        raise InputError(f"{path} holds no level. Save it as UTF-8 text, with rows in XSB notation such as #@$.#")
+    return levels
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str | None]]:
+    """Each line's number, and its cells if it is a row of a level."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} has over {MAX_FILE_BYTES:,} bytes. Split it.")
+        text = path.read_text(encoding="utf-8-sig", errors="replace")  # only titles and comments go beyond ASCII
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            yield number, _row(line)
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+
+
+def _row(line: str) -> str | None:
+    row = line.lstrip("\ufeff").partition(";")[0].translate(_FLOORS).rstrip()
+    stray = _NOT_A_CELL.search(row)
+    if stray is None:
+        return row if "#" in row or {"$", "@", "+"} & set(row) else None
+    if _RUN_LENGTH.fullmatch(row) and re.search(r"\d#|#\|", row):
+        raise InputError("this level is run-length encoded. Save it with every cell written out.")
+    between_walls = row.lstrip().startswith("#") and row.endswith("#")
+    if between_walls and (len(_NOT_A_CELL.findall(row)) <= 2 or "\t" in row) and re.search("[$.@+*\t]", row):
+        raise InputError(f"{stray[0]!r} in column {stray.start() + 1} is not one of XSB's '# .$*@+', '-' and '_'.")
+    return None
+
+
+def _level(rows: Rows) -> Rows:
+    height, width = len(rows), max(map(len, rows))
+    if max(height, width) > MAX_SIDE:
+        raise InputError(f"it is {width} x {height} cells, and the limit is {MAX_SIDE} a side.")
+    rows = [row.ljust(width) for row in rows]
+    walls = {(r, c) for r, row in enumerate(rows) for c, mark in enumerate(row) if mark == "#"}
+    around = set(itertools.product(range(-1, height + 1), range(-1, width + 1)))
+    outside = reachable([(-1, -1)], around - walls)
+    # A box on a target outside the walls is an ornament too.
+    if any(mark in ".$@+" and (r, c) in outside for r, row in enumerate(rows) for c, mark in enumerate(row)):
+        raise InputError(
+            "walls do not enclose it. Look for a gap in them, or for a blank line or a stray character within it."
+        )
+    rows = ["".join("#" if (r, c) in outside else mark for c, mark in enumerate(row)) for r, row in enumerate(rows)]
+    return Board.from_xsb(rows).to_xsb()

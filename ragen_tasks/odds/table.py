@@ -1,0 +1,135 @@
+"""A small game as a table of moves, from which chances of winning follow exactly."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+State = TypeVar("State", bound=Hashable)
+
+WON, LOST, START = 0, 1, 2
+MAX_PLAN_CELLS = 50_000_000  # how many (state, plan) pairs `optimal` will weigh for one turn
+
+
+class Table(NamedTuple):
+    """`moves[s, a]` is the state after action a is carried out in state s. WON and LOST lead to themselves.
+
+    `slips[a, b]` is the chance that choosing a carries out b.
+    """
+
+    moves: NDArray[np.int32]
+    slips: Floats
+
+    @property
+    def certain(self) -> bool:
+        return bool((self.slips.diagonal() == 1).all())
+
+    @property
+    def won(self) -> Floats:
+        return (np.arange(len(self.moves)) == WON).astype(float)
+
+    def backed_up(self, value: Floats) -> Floats:
+        """`[s, a]`: the expected `value` of the next state, on choosing a in s."""
+        return value[self.moves] @ self.slips.T
+
+
+def tabulate(
+    start: State, successors: Callable[[State], Sequence[State | int]], slips: Floats, depth: int, max_states: int
+) -> Table | None:
+    """The states within `depth` actions of `start`, or None if there are more than `max_states`.
+
+    `successors` gives WON, LOST or a state for each action.
+    """
+    index: dict[Hashable, int] = {WON: WON, LOST: LOST, start: START}
+    rows, layer = [[WON] * len(slips), [LOST] * len(slips)], [start]
+    for _ in range(depth):
+        found = []
+        for state in layer:
+            after = successors(state)
+            for successor in after:
+                if successor not in index:
+                    index[successor] = len(index)
+                    found.append(successor)
+            rows.append([index[successor] for successor in after])
+            if len(index) > max_states:
+                return None
+        layer = found  # type: ignore[assignment]
+    rows += [[LOST] * len(slips)] * len(layer)  # no action is left in these
+    return Table(np.array(rows, dtype=np.int32), slips)
+
+
+def at_random(table: Table, actions: int) -> float:
+    """The chance that so many uniformly random actions win."""
+    value = table.won
+    for _ in range(actions):
+        value = table.backed_up(value).mean(axis=1)
+    return float(value[START])
+
+
+def by_plan(table: Table, plan: Sequence[int]) -> float:
+    """The chance that these actions win."""
+    value = table.won
+    for action in reversed(plan):
+        value = value[table.moves] @ table.slips[action]
+    return float(value[START])
+
+
+def optimal(table: Table, turns: int, per_turn: int, actions: int) -> float | None:
+    """The best chance for a player who sees the state only between turns. None where that is too much to compute.
+
+        V(t, n) = max over lengths k <= min(per_turn, n), and plans of k actions, of E[V(t - 1, n - k)]
+
+    for t turns and n actions left, where V(0, n) = V(t, 0) is 1 in WON and 0 elsewhere.
+    """
+    if table.certain or per_turn == 1:  # then nothing is lost by not looking
+        best = table.won
+        for _ in range(actions):
+            best = table.backed_up(best).max(axis=1)
+        return float(best[START])
+    states, choices = table.moves.shape
+    longest = min(per_turn, actions)
+    if states * choices**longest > MAX_PLAN_CELLS or states**2 * choices ** (longest // 2) > MAX_PLAN_CELLS:
+        return None
+    plans = _Plans(table)
+
+    @cache
+    def value(turns: int, actions: int) -> Floats:
+        if actions == 0:
+            return table.won
+        lengths = range(1, min(per_turn, actions) + 1)
+        return np.max([after(k, turns - 1, min(actions - k, (turns - 1) * per_turn)) for k in lengths], axis=0)
+
+    @cache
+    def after(length: int, turns: int, actions: int) -> Floats:
+        return plans.best(length, value(turns, actions))
+
+    return float(value(turns, actions)[START])
+
+
+class _Plans:
+    """Finds the best of all plans of a length, as the best pair of a first half and a second half."""
+
+    def __init__(self, table: Table) -> None:
+        states = np.eye(len(table.moves))
+        self._steps = np.einsum("ab,sbt->ast", table.slips, states[table.moves])  # [action, from, to]
+        self._products = [states[None]]
+
+    def _all(self, length: int) -> Floats:
+        """`[plan, from, to]`: the chances of each plan of this length."""
+        while len(self._products) <= length:
+            longer = self._products[-1][:, None] @ self._steps
+            self._products.append(longer.reshape(-1, *self._steps.shape[1:]))
+        return self._products[length]
+
+    def best(self, length: int, value: Floats) -> Floats:
+        """For each state, the highest expected `value` after one plan."""
+        firsts, seconds = self._all(length // 2), self._all(length - length // 2) @ value
+        # Choosing the second half with eyes open bounds a first half. Few can beat the one with the highest bound.
+        bounds = firsts @ seconds.max(axis=0)
+        best = (firsts[bounds.argmax(axis=0), np.arange(len(value))] @ seconds.T).max(axis=1)
+        plan, state = np.nonzero(bounds > best + 1e-12)
+        np.maximum.at(best, state, (firsts[plan, state] @ seconds.T).max(axis=1))
+        return best

@@ -1,0 +1,8 @@
+# ragen_bandit_heldout with the paper's limits.
+task: ragen_bandit_heldout_paper
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_bandit_heldout
+version: 1
+
+max_tokens: 500
+max_context_tokens: 3600

@@ -1,0 +1,8 @@
+# ragen_bandit with 8,192 tokens a turn, for reasoning models.
+task: ragen_bandit_long
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_bandit
+version: 1
+
+max_tokens: 8192
+max_context_tokens: 12288

@@ -1,0 +1,9 @@
+# ragen_frozenlake_noslip with the paper's limits: 5 actions a turn, 10 in all.
+task: ragen_frozenlake_noslip_paper
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_frozenlake_noslip
+version: 1
+
+max_actions_per_turn: 5
+max_actions: 10
+max_context_tokens: 3600

@@ -1,0 +1,7 @@
+# ragen_sokoban_paper, asking for answers without reasoning.
+task: ragen_sokoban_paper_nothink
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_sokoban_paper
+version: 1
+
+think: false
