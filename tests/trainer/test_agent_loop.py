@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
+from ragen_tasks.episode.game import GameEpisode
+from ragen_tasks.spec import load_spec
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.verl_runs import compose_config
 from verl_ext.advantages import on_tokens
@@ -24,7 +26,7 @@ def tokenizer(tiny_agent):
 
 @pytest.fixture
 def run(tokenizer):
-    def run(replies, *overrides, honour_stops=True, training=True):
+    def run(replies, *overrides, honour_stops=True, training=True, instance=QUESTION, step=1):
         """Each reply is text or ids. Gives the row, with the contexts that the server was sent."""
         script = [tokenizer.encode(reply) if isinstance(reply, str) else reply for reply in replies]
         contexts = []
@@ -38,8 +40,10 @@ def run(tokenizer):
 
         config = compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
         loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), tokenizer)
-        place = {"uid": "u", "session_id": 0, "index": 0, "global_steps": 1} | ({"training": True} if training else {})
-        row = asyncio.run(loop.run({}, data_source="agentic_rag_mini", instance=json.dumps(QUESTION), **place))
+        place = {"uid": "u", "session_id": 0, "index": 0, "global_steps": step} | (
+            {"training": True} if training else {}
+        )
+        row = asyncio.run(loop.run({}, data_source=config.ext.tasks[0], instance=json.dumps(instance), **place))
         return SimpleNamespace(**dict(row), **row.extra_fields, contexts=contexts)
 
     return run
@@ -100,3 +104,14 @@ def test_an_episode_that_its_task_fails_is_not_scored(run, monkeypatch):
     monkeypatch.setattr(RagTask, "step", lambda task, episodes, replies: episodes[0].fail("the retriever is down"))
     row = run([FILM])
     assert (row.failure, row.response_mask) == ("the retriever is down", [0])
+
+
+def test_a_game_is_rated_for_format_has_new_chance_at_each_step_and_is_closed_if_abandoned(run, monkeypatch):
+    instance = load_spec("ragen_bandit").open().instances("validation")[0]
+    bandit, pull = "ext.tasks=[ragen_bandit]", "<answer>Dragon</answer>"
+    rows = [run([pull], bandit, instance=instance, step=step) for step in range(1, 7)]
+    assert {row.played["outcome"] for row in rows} == {0, 1} and rows[0].played["rewards"] == {"format": [1]}
+
+    closed = []
+    monkeypatch.setattr(GameEpisode, "close", lambda episode: closed.append(episode))
+    assert "no reply" in run([[]], bandit, instance=instance).failure and len(closed) == 1

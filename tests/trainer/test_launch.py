@@ -14,6 +14,8 @@ from ragen_tasks.errors import InputError
 from support import write_rows
 from support.verl_runs import compose_config
 from verl_ext.config import hardware
+from verl_ext.config.schema import ExtSettings
+from verl_ext.memory.task import RagEnv
 from verl_ext.trainer import launch
 from verl_ext.trainer.checks import check_run
 from verl_ext.trainer.dataset import TaskDataset
@@ -84,7 +86,13 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("+ext.pop_masks=off", "Did you mean 'pop_mask'?"),
         ("ext.tasks=[agentic_rag_min]", "Did you mean 'agentic_rag_mini'?"),
         ("ext.tasks=[agentic_rag_mini,agentic_rag_mini]", "twice"),
-        ("ext.tasks=[ragen_sokoban] ext.env.train_size=null", "cannot be trained on"),
+        ("ext.tasks=[ragen_sokoban]", "unknown key 'train_size'"),
+        ("ext.rejection.keep=50", "rejection.keep: Input should be less than or equal to 1"),
+        ("ext.rejection.keep=half", "rejection.keep: Input should be a valid number"),
+        ("ext.rejection.rule=paper algorithm.adv_estimator=gae", "biases a critic"),
+        ("ext.rejection.rule=paper algorithm.use_kl_in_reward=true", "set ext.rejection.rule=upper_bound"),
+        ("+ext.rewards.retreival=0", "Did you mean 'retrieval'?"),
+        ("+ext.rewards.custom.mine={function:absent.f,weight:1}", "cannot import 'absent.f'"),
         ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
         ("data.train_batch_size=129", "only 128 training instances"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),
@@ -102,6 +110,53 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
 def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
         list(check_run(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("data.train_batch_size=10 ext.rejection.keep=0.25", "rejection by upper_bound keeps 12 of 40 episodes"),
+        ("actor_rollout_ref.actor.ppo_mini_batch_size=2", "WARNING: rejection drops nothing"),
+        ("actor_rollout_ref.rollout.n=1", "WARNING: GRPO learns nothing"),
+        ("ext.rewards.retrieval=0 ext.rewards.memory=0", "rewards: the outcome, format x 0.1."),
+        ("ext.tasks=[ragen_bandit] ext.env.train_size=null", "ragen_bandit: up to"),
+    ],
+)
+def test_the_run_says_what_its_settings_come_to(tiny_agent, overrides, said):
+    assert said in "\n".join(check_run(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+
+
+PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge=http://127.0.0.1:1/v1", "ext.rewards.judge_model=big"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ablation", "mini_batch"),
+    [
+        (1, "ext.env.memory_actions=false", 7),
+        (8, "ext.rejection.rule=none", 16),
+        (8, "ext.rewards.retrieval=0", 8),
+        (4, "ext.rewards.memory=0", 7),
+        (2, "ext.rewards.judge=lexical", 7),
+    ],
+)
+def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
+    monkeypatch, tiny_agent, gpus, ablation, mini_batch
+):
+    pretend_gpus(monkeypatch, gpus)
+    config = compose_config(*PAPER, ablation, f"actor_rollout_ref.model.path={tiny_agent}")
+    assert "16 instances x 4 rollouts" in launch.settle_hardware(config)
+    validate_config(config, use_reference_policy=True, use_critic=False)
+    assert ExtSettings.of(config.ext).specs()[0].env.outcome == "f1"
+    assert config.actor_rollout_ref.actor.ppo_mini_batch_size == mini_batch
+
+
+def test_the_papers_preset_asks_for_its_judge():
+    with pytest.raises(InputError, match=r"rewards\.judge: give the URL"):
+        launch.settle_hardware(compose_config(PAPER[0]))
+
+
+def test_every_setting_of_the_agent_can_be_given_without_a_plus():
+    assert set(compose_config("+ext=agentic_rag").ext.env) == set(RagEnv.model_fields)
 
 
 def test_which_questions_train_and_which_validate(tmp_path):

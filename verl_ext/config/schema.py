@@ -45,7 +45,7 @@ class ExtSettings(Settings):
         """The tasks, with these settings laid over them."""
         limits = self.model_dump(include={"max_turns", "max_tokens", "max_context_tokens"}, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
-        specs = [load_spec(task, {**limits, "env": env}) for task in self.tasks]
+        specs = [load_spec(task, {**limits, "env": env or None}) for task in self.tasks]
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."

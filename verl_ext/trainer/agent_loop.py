@@ -1,8 +1,10 @@
 """The driver that plays an episode on verl's rollout servers and returns it as one packed row."""
 
+import asyncio
 import json
 import logging
 import time
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cache, lru_cache
 from typing import Any
 from uuid import uuid4
@@ -12,6 +14,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Task
 from ragen_tasks.seeds import derive_seed
+from ragen_tasks.spec import TaskSpec
 from verl_ext.advantages import ProcessRewards
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
@@ -50,6 +53,12 @@ def _stepper(task: Task) -> Batcher[tuple[Episode, str], None]:
     return Batcher(step, max_size=1024)
 
 
+@cache
+def _places(task: Task) -> AbstractAsyncContextManager[None]:
+    """Holds a worker to the task's limit on open episodes."""
+    return asyncio.Semaphore(task.max_open_episodes) if task.max_open_episodes else nullcontext()
+
+
 @lru_cache(maxsize=1)
 def _scorer(settings_json: str) -> Batcher[tuple[Episode, Instance], ProcessRewards | RewardError]:
     """Rates a worker's finished episodes together, while the others play on."""
@@ -85,30 +94,27 @@ class EpisodeLoop(AgentLoopBase):
             if episode.transcript.stop_reason is StopReason.FAILED:
                 return _failure(episode.transcript.failure or "the task gave no cause")
             output = self._output(episode, calls, masked=ext.pop_mask != "off")
-            if not row.get("training"):  # validation reports outcomes, so it needs no judge
-                return output
-            started = time.monotonic()
-            rewards = await _scorer(ext.rewards.model_dump_json()).submit((episode, json.loads(row["instance"])))
-            if isinstance(rewards, RewardError):
-                return _failure(str(rewards))
-            output.extra_fields["counts"]["judge_seconds"] = time.monotonic() - started
-            output.extra_fields["played"] = Played(
-                # Groups' names break ties in rejection. These favour no instance, and are the same in every run.
-                group=f"{derive_seed(int(row['global_steps']), int(row['index']))}:{row['uid']}",
-                rollout=row["session_id"],
-                outcome=episode.transcript.score,
-                rewards=rewards,
-                reply_tokens=[len(reply.ids) for _, reply in calls],
-                row_tokens=len(output.depths),
-            )._asdict()
-            return output
+            # Validation reports outcomes, so it needs no judge.
+            return await self._rated(output, ext, episode, calls, row) if row.get("training") else output
         except Exception as error:
             logger.exception("An episode of %s failed", row["data_source"])
             return _failure(f"{type(error).__name__}: {error}")
 
     async def _play(self, ext: ExtSettings, params: dict[str, Any], row: dict[str, Any]) -> tuple[Episode, list[Call]]:
         spec, task = open_tasks(ext)[row["data_source"]]
-        episode = task.start(json.loads(row["instance"]), row["session_id"])
+        # In training, an instance that comes round again gets new draws of chance.
+        rollout = row["session_id"] + (int(row["global_steps"]) * self.rollout_config.n if row.get("training") else 0)
+        async with _places(task):
+            episode = task.start(json.loads(row["instance"]), rollout)
+            try:
+                return episode, await self._take_turns(episode, spec, task, params, row)
+            finally:
+                if not episode.done:
+                    episode.close()
+
+    async def _take_turns(
+        self, episode: Episode, spec: TaskSpec, task: Task, params: dict[str, Any], row: dict[str, Any]
+    ) -> list[Call]:
         prompter = Prompter(self.tokenizer, self.config.data.apply_chat_template_kwargs)
         request_id = uuid4().hex  # one for the episode keeps it on the server that has cached its context
 
@@ -130,7 +136,26 @@ class EpisodeLoop(AgentLoopBase):
             reply = await prompter.sample(generate, episode, prompt, params, spec.max_tokens)
             calls.append((prompt.ids, reply))
             await _stepper(task).submit((episode, reply.text))
-        return episode, calls
+        return calls
+
+    async def _rated(
+        self, output: PackedOutput, ext: ExtSettings, episode: Episode, calls: list[Call], row: dict[str, Any]
+    ) -> PackedOutput:
+        started = time.monotonic()
+        rewards = await _scorer(ext.rewards.model_dump_json()).submit((episode, json.loads(row["instance"])))
+        if isinstance(rewards, RewardError):
+            return _failure(str(rewards))
+        output.extra_fields["counts"]["judge_seconds"] = time.monotonic() - started
+        output.extra_fields["played"] = Played(
+            # Groups' names break ties in rejection. These favour no instance, and sort alike in every run.
+            group=f"{derive_seed(int(row['global_steps']), int(row['index']))}:{row['uid']}",
+            rollout=row["session_id"],
+            outcome=episode.transcript.score,
+            rewards=rewards,
+            reply_tokens=[len(reply.ids) for _, reply in calls],
+            row_tokens=len(output.depths),
+        )._asdict()
+        return output
 
     def _output(self, episode: Episode, calls: list[Call], masked: bool) -> PackedOutput:
         transcript, data = episode.transcript, self.config.data

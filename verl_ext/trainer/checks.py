@@ -1,6 +1,7 @@
 """Refusing, before Ray starts, a run that would fail late or train wrongly."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from heapq import nlargest
 from typing import Any
 
@@ -8,6 +9,7 @@ import verl
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.config import omega_conf_to_dataclass
 
+from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
@@ -69,11 +71,10 @@ def check_run(config: DictConfig) -> Iterator[str]:
     for name, (spec, task) in open_tasks(ext).items():
         instances = [instance for task_name, instance in train.items + validation.items if task_name == name]
         # Tokenising every prompt of a large set takes long; the longest are among those with the most text.
-        episodes = [task.start(i, 0) for i in nlargest(32, instances, key=lambda i: len(i.get("question", "")))]
-        if not episodes:
+        longest = nlargest(32, instances, key=lambda i: len(i.get("question", "")))
+        if not longest:
             continue
-        prompter.check_tags(episodes[0].tags)
-        prompt, instance = max((len(prompter.encode(e.messages()).ids), e.transcript.instance) for e in episodes)
+        prompt, instance = max((_check_prompt(prompter, task, i), i["id"]) for i in longest)
         if prompt > min(config.data.max_prompt_length, spec.max_context_tokens - spec.max_tokens):
             raise InputError(
                 f"{name}: the first prompt of instance {instance!r} has {prompt} tokens. Shorten it, or allow it: "
@@ -84,6 +85,13 @@ def check_run(config: DictConfig) -> Iterator[str]:
             f"{name}: up to {spec.max_turns} turns of {spec.max_tokens} tokens in a context of "
             f"{spec.max_context_tokens}; pop mask: {'off, as a control' if ext.pop_mask == 'off' else 'tree'}."
         )
+
+
+def _check_prompt(prompter: Prompter, task: Task, instance: Instance) -> int:
+    """The length of an instance's first prompt."""
+    with closing(task.start(instance, 0)) as episode:
+        prompter.check_tags(episode.tags)
+        return len(prompter.encode(episode.messages()).ids)
 
 
 def check_settings(config: DictConfig) -> None:
