@@ -1,44 +1,46 @@
-"""Tasks of kind `agentic_rag`: their settings, questions and retriever."""
+"""Tasks of kind `agentic_rag`: their questions and what those are searched in."""
 
+import logging
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
-
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import Any
 
 from ragen_tasks.episode import Instance, Split, Task
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
+from verl_ext.memory import hub
 from verl_ext.memory.episode import RagEpisode
-from verl_ext.memory.questions import read_questions
-from verl_ext.memory.stack import PopRule
+from verl_ext.memory.questions import open_corpus, pooled_corpus, read_questions
+from verl_ext.memory.settings import RagEnv
 from verl_ext.memory.worlds import make_world
-from verl_ext.retrieval import BM25Retriever, Passage, Retriever, read_corpus
+from verl_ext.retrieval import (
+    BM25Retriever,
+    HttpRetriever,
+    LocalRetriever,
+    Passage,
+    Retriever,
+    RetrieverError,
+    open_local,
+)
+from verl_ext.retrieval.base import MAX_QUERY_CHARS
+from verl_ext.retrieval.local import check_size
 
+logger = logging.getLogger(__name__)
 
-class RagEnv(Settings):
-    """The keys under `env`."""
-
-    questions: Path | None = None
-    corpus: Path | None = None
-    retriever: Literal["bm25"] = "bm25"
-    top_k: int = Field(3, ge=1, le=20)
-    max_result_chars: int = Field(1500, ge=100)
-    pop_rule: PopRule = "stretch"
-
-    # The made-up worlds, which are played when there are no `questions` and no `corpus`.
-    seed: int = 0
-    hops: list[Annotated[int, Field(ge=1, le=4)]] = Field([1, 2, 3, 4], min_length=1)
-    distractors: NonNegativeInt = Field(4, le=1000)
-    dead_end_rate: float = Field(0.25, ge=0, le=1)
-    train_size: PositiveInt = 8192
-    validation_size: PositiveInt = 256
+_HOW_TO_GET_A_CORPUS = (
+    "Set env.corpus (in verl, ext.env.corpus) to a JSONL file of passages, or env.retriever to the URL of a retrieval "
+    "server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; docs/retrieval.md has the "
+    "commands to fetch, index and serve it."
+)
+_LOOK_AHEAD = 128
 
 
 class RagSpec(TaskSpec):
-    path_keys = ("questions", "corpus")
+    path_keys = ("questions", "corpus", "index")
 
     env: RagEnv
 
@@ -47,53 +49,147 @@ class RagSpec(TaskSpec):
 
 
 class RagTask(Task[RagEpisode]):
-    """Users' questions over their corpus, or made-up worlds."""
+    """Questions over a corpus, or made-up worlds.
+
+    Reading questions opens their retriever, so that its faults show, and its index is built, before any episode. A
+    process that only plays instances opens it at the first `start`.
+    """
 
     def __init__(self, spec: RagSpec) -> None:
-        self.spec = spec
+        self.spec, self._env = spec, spec.env
         self.max_observation_chars = spec.env.max_result_chars
-        self._passages = read_corpus(spec.env.corpus) if spec.env.corpus else None
+        self._pools: dict[str, LocalRetriever] = {}
+        self._searched: dict[str, Any] = {}
+        self._upcoming: dict[str, list[Instance]] = {}
 
     def instances(self, split: Split) -> list[Instance]:
-        env = self.spec.env
-        if env.questions is None and env.corpus is None:
-            return [
-                make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
-                for i in range(env.train_size if split == "train" else env.validation_size)
-            ]
+        env, name = self._env, self.spec.task
+        if split == "train" and env.hub_train_questions:
+            return self.read_instances(hub.download(env.hub_train_questions))
+        if not (env.questions or env.hub_questions or env.corpus or env.remote):
+            return self._worlds(split)
         if split == "train":
-            raise InputError(f"{self.spec.task} has no training questions for your data. Set data.train_files.")
-        if env.questions is None:
-            raise InputError(f"{self.spec.task} has a corpus but no questions. Set env.questions to a JSONL file.")
-        return self.read_instances(env.questions)
+            raise InputError(f"{name} has no training questions for your data. Set data.train_files.")
+        if env.questions:
+            return self.read_instances(env.questions)
+        if env.hub_questions:
+            return self.read_instances(hub.download(env.hub_questions))
+        raise InputError(f"{name} has a corpus but no questions. Set env.questions to a file of them.")
 
     def read_instances(self, path: Path) -> list[Instance]:
-        questions = read_questions(path)
-        if self._passages is None:
-            raise InputError(
-                f"The questions in {path} have no corpus to search. "
-                "Set env.corpus (in verl, ext.env.corpus) to a JSONL file of passages."
-            )
+        env, questions = self._env, read_questions(path)
+        if env.mode == "no_retrieval":
+            return questions
+        if env.corpus or env.remote:
+            self._searched = self._checked_server() if env.remote else self._shared.describe()
+        else:
+            self._searched = self._pool(str(path.absolute())).describe()
+            questions = [question | {"pool": str(path.absolute())} for question in questions]
+        if env.mode == "plain_rag":
+            batches = (questions[start : start + _LOOK_AHEAD] for start in range(0, len(questions), _LOOK_AHEAD))
+            self._upcoming = {question["id"]: batch for batch in batches for question in batch}
         return questions
 
     def start(self, instance: Instance, rollout: int) -> RagEpisode:
-        own_passages = [Passage(*passage) for passage in instance.get("passages", ())]
-        retriever = BM25Retriever(own_passages) if own_passages else self._retriever
-        return RagEpisode(self.spec.task, instance, rollout, retriever, self.spec.max_turns, self.spec.env.pop_rule)
+        env, retriever, given = self._env, None, None
+        if env.mode != "no_retrieval":
+            retriever = self._retriever_of(instance)
+        if retriever and env.mode == "plain_rag":
+            # Episodes start one by one. Asking for the neighbours too leaves their passages in the retriever's cache.
+            batch = self._upcoming.pop(instance["id"], [])
+            for neighbour in batch:
+                self._upcoming.pop(neighbour["id"], None)
+            given = retriever.search([q["question"][:MAX_QUERY_CHARS] for q in (instance, *batch)], env.top_k)[0]
+        return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given)
 
     def step(self, episodes: Sequence[RagEpisode], replies: Sequence[str | None]) -> None:
         super().step(episodes, replies)
         searches: dict[Retriever, dict[RagEpisode, str]] = defaultdict(dict)
         for episode in episodes:
-            if episode.query is not None:
+            if episode.query is not None and episode.retriever:
                 searches[episode.retriever][episode] = episode.query
         for retriever, queries in searches.items():
-            found = retriever.search(list(queries.values()), self.spec.env.top_k)
-            for episode, passages in zip(queries, found, strict=True):
-                episode.receive(passages, self.spec.env.max_result_chars)
+            started = time.monotonic()
+            try:
+                found = retriever.search(list(queries.values()), self._env.top_k)
+            except RetrieverError as error:
+                for episode in queries:
+                    episode.fail(str(error))
+            else:
+                waited = time.monotonic() - started
+                for episode, passages in zip(queries, found, strict=True):
+                    episode.receive(passages, waited)
+
+    def resources(self) -> dict[str, Any]:
+        """What the questions that were read last are searched in."""
+        if self._env.mode == "no_retrieval":
+            return {"mode": self._env.mode, "corpus": None, "retriever": None, "top_k": 0}
+        return {"mode": self._env.mode, **self._searched, "top_k": self._env.top_k}
+
+    @contextmanager
+    def sharing(self) -> Iterator[str | None]:
+        """Serve the retriever of `env.corpus` on loopback, for other processes to name as `env.retriever`.
+
+        Yields None where there is no such retriever: with a URL, pooled passages or made-up worlds.
+        """
+        if self._env.corpus and self._env.mode != "no_retrieval" and isinstance(self._shared, LocalRetriever):
+            from verl_ext.retrieval.server import serving
+
+            with serving(self._shared) as url:
+                yield url
+        else:
+            yield None
+
+    def _worlds(self, split: Split) -> list[Instance]:
+        env = self._env
+        if env.retriever != "bm25":
+            raise InputError(
+                f"{self.spec.task} searches its made-up worlds with bm25. For {env.retriever}, set env.questions "
+                "(in verl, data.train_files) and env.corpus."
+            )
+        self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
+        return [
+            make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
+            for i in range(env.train_size if split == "train" else env.validation_size)
+        ]
+
+    def _retriever_of(self, instance: Instance) -> Retriever:
+        if "passages" in instance:
+            return BM25Retriever([Passage(*passage) for passage in instance["passages"]])
+        return self._pool(instance["pool"]) if "pool" in instance else self._shared
 
     @cached_property
-    def _retriever(self) -> Retriever:
-        if self._passages is None:
-            raise InputError(f"{self.spec.task} has no corpus to search. Set env.corpus.")
-        return BM25Retriever(self._passages)
+    def _shared(self) -> HttpRetriever | LocalRetriever:
+        env = self._env
+        if env.remote:
+            return HttpRetriever(env.retriever, env.timeout)
+        if env.corpus is None:
+            raise InputError(f"{self.spec.task} has no corpus to search. {_HOW_TO_GET_A_CORPUS}")
+        check_size(env.corpus, env)
+        return open_local(open_corpus(env.corpus), env)
+
+    def _pool(self, questions: str) -> LocalRetriever:
+        if questions not in self._pools:
+            try:
+                corpus = pooled_corpus(Path(questions))
+            except InputError as error:
+                raise InputError(f"{self.spec.task} has no corpus to search: {error} {_HOW_TO_GET_A_CORPUS}") from None
+            self._pools[questions] = open_local(corpus, self._env)
+        return self._pools[questions]
+
+    def _checked_server(self) -> dict[str, Any]:
+        """What the server searches, once it has answered a query. It alone decides that, so `corpus` must agree."""
+        env = self._env
+        try:
+            self._shared.search(["capital of France"], env.top_k)
+        except RetrieverError as error:
+            raise InputError(f"{error} Start it (`verl-ext serve CORPUS`), or correct env.retriever.") from None
+        served = self._shared.describe()
+        if env.corpus and "digest" not in served["corpus"]:
+            logger.warning("env.corpus has no effect: the server at %s searches a corpus of its own.", env.retriever)
+        elif env.corpus and served["corpus"]["digest"] != open_corpus(env.corpus).digest:
+            raise InputError(
+                f"The server at {env.retriever} searches {served['corpus']['name']}, which has other passages than "
+                f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."
+            )
+        return served

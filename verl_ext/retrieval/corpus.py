@@ -1,33 +1,150 @@
-"""Corpus files."""
+"""Corpus files, read from disk by offset."""
 
+import hashlib
+import json
+import os
+import tarfile
+import weakref
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from tqdm import tqdm
+
+from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import read_jsonl
-from verl_ext.retrieval.base import Passage
+from ragen_tasks.files import MAX_LINE_CHARS
+from verl_ext.retrieval.base import Passage, RetrieverError
+from verl_ext.retrieval.cache import cached_folder, file_stamp
 
-MAX_CORPUS_BYTES = 2**30  # the passages and their index are held in memory
-
-
-def read_corpus(path: Path) -> list[Passage]:
-    """The passages of a JSONL file, in order."""
-    if path.is_file() and path.stat().st_size > MAX_CORPUS_BYTES:
-        raise InputError(f"{path} is larger than {MAX_CORPUS_BYTES // 2**30} GiB, the limit for a corpus. Use a part.")
-    passages = [_passage(row, place) for place, row in read_jsonl(path)]
-    if not passages:
-        raise InputError(f"{path} holds no passages.")
-    return passages
+_FIX = "A corpus has one JSON object on each line, in UTF-8."
+_TEXT_KEYS = ("contents", "text", "paragraph_text")
 
 
-def _passage(row: dict[str, Any], place: str) -> Passage:
-    body = row.get("contents", row.get("text"))
-    if not isinstance(body, str) or not body.strip():
+class Corpus(Sequence[Passage]):
+    """The passages of a JSONL file. Only their offsets are held, and processes share those.
+
+    The first opening checks every row. `digest` covers the titles and texts in order, and not how they were saved.
+    """
+
+    def __init__(self, path: Path, pooled_from: Path | None = None) -> None:
+        self.path, self.name, self.pooled = path, str(pooled_from or path), pooled_from is not None
+        stamp = file_stamp(path)
+        if not path.is_file():
+            raise InputError(f"{path} is not a file. {_FIX}")
+        table = cached_folder("offsets", stamp, lambda folder: _scan(path, folder))
+        self.digest = (table / "digest").read_text()
+        self._offsets = np.load(table / "offsets.npy", mmap_mode="r")
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self._opened_as = self._state()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, row: int) -> Passage:  # type: ignore[override]
+        return passage_of(self._row(row), self.name)
+
+    def document(self, row: int) -> dict[str, Any]:
+        """The row as the file has it, with the `id` and `contents` that Search-R1's clients expect."""
+        fields = self._row(row)
+        passage = passage_of(fields, self.name)
+        # Its clients take the first line for the title, whatever it holds.
+        titled = passage.title and not fields.get("title")
+        contents = fields["contents"] if titled else f'"{passage.title}"\n{passage.text}'
+        return {"id": str(row), **fields, "contents": contents}
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "pooled": self.pooled, "passages": len(self), "digest": self.digest}
+
+    def _row(self, row: int) -> dict[str, Any]:
+        row = range(len(self))[row]
+        start, end = self._offsets[row : row + 2].tolist()
+        line = os.pread(self._file, end - start, start)
+        if self._state() != self._opened_as:
+            raise RetrieverError(f"{self.path} changed while it was being searched. Start again.")
+        return _parse(line.decode(), self.name)
+
+    def _state(self) -> tuple[int, int]:
+        stat = os.fstat(self._file)
+        return stat.st_size, stat.st_mtime_ns
+
+
+def passage_of(row: Mapping[str, Any], place: str) -> Passage:
+    """The passage in a corpus row, or in a document from a server."""
+    key = next((key for key in _TEXT_KEYS if isinstance(row.get(key), str) and row[key].strip()), None)
+    if key is None:
         raise InputError(f'{place} has no passage. Put its text under "contents" or "text". Its keys: {list(row)}.')
-    title = str(row.get("title") or "").strip()
+    title, body = valid_unicode(" ".join(str(row.get("title") or "").split())), valid_unicode(row[key]).strip()
     # Search-R1 and FlashRAG begin `contents` with a line for the title, perhaps in quotes.
-    first, newline, rest = (part.strip(" \r") for part in body.strip().partition("\n"))
+    first, newline, rest = (part.strip(" \r") for part in body.partition("\n"))
     first = first[1:-1] if first.startswith('"') and first.endswith('"') else first
-    if "contents" in row and newline and title in ("", first):
+    if key == "contents" and newline and title in ("", first, first.strip('"')):
         return Passage(first, rest.strip())
-    return Passage(title, body.strip())
+    return Passage(title, body)
+
+
+def _scan(path: Path, folder: Path) -> None:
+    """Write where each row starts, then where the last one ends."""
+    offsets, digest = array("q"), hashlib.sha256()
+    try:
+        start, end = _span(path)
+        for number, (offset, line) in enumerate(_lines(path, start, end), start=1):
+            if line.strip("\ufeff \t\r\n"):
+                place = f"{path}, line {number}"
+                title, text = passage_of(_parse(line, place), place)
+                digest.update(f"{len(title)} {len(text)} {title}{text}".encode())
+                offsets.append(offset)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if not offsets:
+        raise InputError(f"{path} holds no passages. {_FIX}")
+    offsets.append(end)
+    np.save(folder / "offsets.npy", np.frombuffer(offsets, dtype=np.int64))
+    (folder / "digest").write_text(digest.hexdigest()[:16])
+
+
+def _span(path: Path) -> tuple[int, int]:
+    """The bytes that hold the rows. Search-R1's wiki-18.jsonl is, despite its name, a tar archive of one file."""
+    with path.open("rb") as file:
+        head = file.read(263)
+    if head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path} is compressed, so it cannot be read by offset. Unpack it: gzip -d {path}")
+    if head[257:] not in (b"ustar\0", b"ustar ") or b"\0" not in head:
+        return 0, path.stat().st_size
+    try:
+        with tarfile.open(path, "r:") as archive:
+            [member] = (member for member in archive if member.isfile())
+    except (tarfile.TarError, ValueError):
+        raise InputError(f"{path} is a tar archive, but not a whole one of one file. Fetch or unpack it.") from None
+    return member.offset_data, member.offset_data + member.size
+
+
+def _lines(path: Path, start: int, end: int) -> Iterator[tuple[int, str]]:
+    """Each line with its offset. Bytes that are not UTF-8 become surrogates, for `_parse` to name."""
+    progress = tqdm(desc=f"Reading {path.name}", total=end - start, unit="B", unit_scale=True, delay=5)
+    with path.open("rb") as raw, progress:
+        raw.seek(start)
+        file = TextIOWrapper(raw, encoding="latin-1", newline="")  # one character a byte, and any line ending
+        while line := file.readline(min(MAX_LINE_CHARS + 1, end - start)):
+            if len(line) > MAX_LINE_CHARS:
+                raise InputError(f"{path} has a line of over {MAX_LINE_CHARS:,} bytes at byte {start:,}. {_FIX}")
+            yield start, line.encode("latin-1").decode(errors="surrogateescape")
+            start += len(line)
+            progress.update(len(line))
+
+
+def _parse(line: str, place: str) -> dict[str, Any]:
+    try:
+        line.encode()
+        row = json.loads(line.strip("\ufeff \t\r\n"))
+    except UnicodeEncodeError:
+        raise InputError(f"{place} is not UTF-8 text. {_FIX}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', error)}). {_FIX}") from None
+    if not isinstance(row, dict):
+        raise InputError(f"{place} holds a {type(row).__name__}, not an object. {_FIX}")
+    return {key.strip().lower(): value for key, value in row.items()}

@@ -1,0 +1,101 @@
+"""`verl-ext`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from ragen_tasks.errors import InputError
+from verl_ext.memory.questions import open_corpus
+from verl_ext.retrieval import RetrieverError, RetrieverSettings, open_local
+from verl_ext.retrieval.local import check_size, needing_extra
+from verl_ext.retrieval.settings import DEFAULT_ENCODER
+from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
+
+_CORPUS = "a JSONL file of passages, or a question file that carries its own"
+_DEVICE = "a torch device, such as cuda:0 (default: cpu)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="verl-ext", description="Prepare and serve what the retrieval agent needs.")
+    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    _add_index(subparsers)
+    _add_serve(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (InputError, RetrieverError) as error:
+        print(f"verl-ext: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _add_index(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "index",
+        help="build a faiss index of a corpus",
+        description="Encode a corpus and index it. Run it again to go on after a kill, or with another --kind to "
+        "reuse the vectors.",
+    )
+    parser.add_argument("corpus", type=Path, help=_CORPUS)
+    parser.add_argument("-o", "--out", type=Path, help="the index's folder (default: the corpus's name, with .index)")
+    parser.add_argument("--kind", choices=get_args(Kind), type=str.lower, default="flat", help="default: flat")
+    parser.add_argument("--encoder", help=f"an E5 model (default: the folder's, or {DEFAULT_ENCODER})")
+    parser.add_argument("--device", default="cpu", help=_DEVICE)
+    parser.set_defaults(run=_index)
+
+
+def _index(args: argparse.Namespace) -> None:
+    with needing_extra("hf"):
+        from verl_ext.retrieval.build import build_index
+        from verl_ext.retrieval.encoder import Encoder
+
+    corpus = open_corpus(args.corpus.expanduser().resolve())
+    folder = (args.out or args.corpus.with_suffix(".index")).expanduser()
+    recorded = Manifest.read(folder).encoder if (folder / MANIFEST).exists() else DEFAULT_ENCODER
+    build_index(corpus, Encoder(args.encoder or recorded, args.device), folder, args.kind)
+    print(f"{folder} is a {args.kind} index of {len(corpus):,} passages.")
+    print(f"Search it with `retriever: faiss`, `corpus: {args.corpus}` and `index: {folder}` under `env`.")
+
+
+def _add_serve(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "serve",
+        help="answer Search-R1's POST /retrieve",
+        description="Serve a corpus to any number of evaluations and training runs. There is no authentication.",
+    )
+    parser.add_argument("corpus", type=Path, help=_CORPUS)
+    parser.add_argument("--index", type=Path, help="a folder from `verl-ext index`, or a faiss file")
+    parser.add_argument("--retriever", choices=("bm25", "faiss"), help="default: faiss with --index or --encoder")
+    parser.add_argument("--encoder", help="an E5 model (default: the index's)")
+    parser.add_argument("--device", help=_DEVICE)
+    parser.add_argument("--nprobe", type=int, help="lists that an IVF index searches")
+    parser.add_argument("--ef-search", type=int, help="breadth of an HNSW search")
+    parser.add_argument("--top-k", type=int, default=3, help="for requests that name none (default: 3)")
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    parser.set_defaults(run=_serve)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from verl_ext.retrieval.server import MAX_TOP_K, listen, make_server
+
+    if not 1 <= args.top_k <= MAX_TOP_K:
+        raise InputError(f"--top-k must be from 1 to {MAX_TOP_K}.")
+    given = {key: value for key, value in vars(args).items() if key in RetrieverSettings.model_fields}
+    given["retriever"] = args.retriever or ("faiss" if args.index or args.encoder else "bm25")
+    settings = RetrieverSettings.parse({key: value for key, value in given.items() if value is not None}, "serve")
+    path = args.corpus.expanduser().resolve()
+    check_size(path, settings)
+    listener, url = listen(args.host, args.port)  # first, since a large index is slow to open
+    with listener:
+        retriever = open_local(open_corpus(path), settings)
+        print(f"Serving {len(retriever.corpus):,} passages with {settings.retriever} at {url}", flush=True)
+        make_server(retriever, args.top_k).run([listener])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""Building an index in steps that survive a kill."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from ragen_tasks.errors import InputError
+from verl_ext.retrieval.corpus import Corpus
+from verl_ext.retrieval.dense import check_encoder
+from verl_ext.retrieval.encoder import Encoder
+from verl_ext.retrieval.store import MANIFEST, VECTORS, Kind, Manifest, replacing, structure_path
+
+ENCODE_ROWS = 1024  # passages in memory at a time, and the most that a kill loses
+ADD_ROWS = 32_768
+CHECKPOINT_SECONDS = 600
+MIN_IVFPQ_PASSAGES = 1000
+_POINTS_PER_LIST = 40  # faiss asks for 39 to place a centroid
+_LOCK = "build.lock"
+
+
+def build_index(corpus: Corpus, encoder: Encoder, folder: Path, kind: Kind = "flat") -> None:
+    """Make `folder` an index of `kind`, going on from whatever an earlier call left there, of any kind."""
+    if kind == "ivfpq" and len(corpus) < MIN_IVFPQ_PASSAGES:
+        raise InputError(f"{len(corpus)} passages are too few to train IVF-PQ on. Use --kind flat.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / MANIFEST).exists() and {path.name for path in folder.iterdir()} - {_LOCK, "index.partial"}:
+            raise InputError(f"{folder} holds other files. Give --out a new folder.")
+        with FileLock(folder / _LOCK, timeout=0):
+            manifest = _begin(corpus, encoder, folder)
+            _encode(corpus, encoder, folder, manifest)
+            if kind != "flat":
+                build_structure(manifest.vectors(folder), kind, structure_path(folder, kind))
+            manifest.model_copy(update={"kind": kind}).write(folder)
+    except Timeout:
+        raise InputError(f"Another process is building {folder}. Wait for it, or give --out another folder.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}. Mend that and run again to go on.") from None
+
+
+def build_structure(vectors: np.ndarray, kind: str, path: Path) -> None:
+    """Write the faiss index that finds candidates among `vectors`. Memory holds that index and one block."""
+    index = faiss.read_index(str(path)) if path.exists() else _trained(vectors, kind)
+    saved = time.monotonic()
+    with tqdm(desc=f"Building {kind}", total=len(vectors), initial=index.ntotal, unit=" passages") as progress:
+        while index.ntotal < len(vectors):
+            index.add(vectors[index.ntotal : index.ntotal + ADD_ROWS])
+            progress.update(index.ntotal - progress.n)
+            if index.ntotal == len(vectors) or time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                with replacing(path) as partial, partial.open("wb") as file:
+                    faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+                saved = time.monotonic()
+
+
+def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
+    if not (folder / MANIFEST).exists():
+        Manifest(
+            encoder=encoder.name,
+            dimension=encoder.dimension,
+            corpus=corpus.name,
+            passages=len(corpus),
+            corpus_digest=corpus.digest,
+        ).write(folder)
+    manifest = Manifest.read(folder)
+    manifest.check_corpus(corpus, folder)
+    check_encoder(encoder, corpus, manifest, folder)
+    return manifest
+
+
+def _encode(corpus: Corpus, encoder: Encoder, folder: Path, manifest: Manifest) -> None:
+    stored = manifest.stored_rows(folder)
+    if stored == len(corpus):
+        return
+    done = stored - stored % ENCODE_ROWS  # a kill may have torn the last block
+    progress = tqdm(desc="Encoding", total=len(corpus), initial=done, unit=" passages")
+    with (folder / VECTORS).open("ab") as file, progress:
+        file.truncate(done * 4 * manifest.dimension)
+        for start in range(done, len(corpus), ENCODE_ROWS):
+            passages = [corpus[row] for row in range(start, min(start + ENCODE_ROWS, len(corpus)))]
+            file.write(encoder.passages(passages).astype("<f4").tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+            progress.update(len(passages))
+
+
+def _trained(vectors: np.ndarray, kind: str) -> Any:
+    """An empty index. L2 ranks unit vectors as the inner product does, and quantises E5's narrow cone far better."""
+    count, dimension = vectors.shape
+    lists = 2 ** int(math.log2(max(1, min(4 * math.sqrt(count), count / _POINTS_PER_LIST))))
+    # 8 bits a dimension in the graph; 1 bit a dimension in the lists. Candidates are then scored from the vectors.
+    recipe = "HNSW32,SQ8" if kind == "hnsw" else f"IVF{lists},PQ{dimension // 4}x4fsr"
+    index = faiss.index_factory(dimension, recipe, faiss.METRIC_L2)
+    sample = min(count, 65_536 if kind == "hnsw" else max(lists * _POINTS_PER_LIST, 16_384))
+    index.train(vectors[np.sort(np.random.default_rng(0).choice(count, sample, replace=False))])
+    return index

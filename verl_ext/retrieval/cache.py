@@ -1,0 +1,69 @@
+"""What is computed once and kept: on disk for all processes, and in memory for repeated queries."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from cachetools import LRUCache
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from ragen_tasks.errors import InputError
+
+#: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
+FORMAT_VERSION = 1
+
+Found = TypeVar("Found")
+
+
+def file_stamp(path: Path) -> str:
+    """Text that changes whenever the file does."""
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    # Copies and archives restore the time of modification, but nothing restores the time of change.
+    return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def cache_path(kind: str, key: str) -> Path:
+    """Where the cache keeps one thing. Its parent exists."""
+    root = Path(os.environ.get("VERL_EXT_CACHE") or user_cache_path("verl-ext")).expanduser().absolute()
+    parent = root / f"v{FORMAT_VERSION}" / kind
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make {parent}: {error.strerror}. Set VERL_EXT_CACHE to another folder.") from None
+    return parent / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` has filled. Of several processes one fills it, and none sees it half full."""
+    folder = cache_path(kind, key)
+    if not folder.is_dir():
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                fill(partial)
+                partial.rename(folder)
+    return folder
+
+
+class QueryCache(Generic[Found]):
+    """Passes on only the queries that it has not met, each once, in one call. It is not thread-safe."""
+
+    def __init__(self, search: Callable[[Sequence[str], int], list[Found]], size: int = 20_000) -> None:
+        self._search = search
+        self._found: LRUCache[tuple[str, int], Found] = LRUCache(size)
+
+    def __call__(self, queries: Sequence[str], top_k: int) -> list[Found]:
+        found = {query: self._found[query, top_k] for query in queries if (query, top_k) in self._found}
+        if new := [query for query in dict.fromkeys(queries) if query not in found]:
+            for query, result in zip(new, self._search(new, top_k), strict=True):
+                found[query] = self._found[query, top_k] = result
+        return [found[query] for query in queries]

@@ -1,0 +1,48 @@
+"""Which passages are searched, and how."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from ragen_tasks.errors import Settings
+
+DEFAULT_ENCODER = "intfloat/e5-small-v2"
+
+
+class RetrieverSettings(Settings):
+    corpus: Path | None = None
+    retriever: str = "bm25"  # or "faiss", or a URL
+
+    # For faiss.
+    index: Path | None = None
+    encoder: str | None = None
+    device: str = "cpu"
+    nprobe: int = Field(64, ge=1, le=2**20)
+    ef_search: int = Field(128, ge=1, le=2**20)
+
+    # For a URL.
+    timeout: float = Field(60, gt=0, le=86_400)
+
+    @field_validator("retriever")
+    @classmethod
+    def _name_or_url(cls, value: str) -> str:
+        value = value.strip()
+        if value.lower() in ("bm25", "faiss"):
+            return value.lower()
+        url = urlsplit(value)
+        if url.username or url.password:
+            raise ValueError("results record this URL, so it may not hold a user or password")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError(f"give bm25, faiss or a URL such as http://127.0.0.1:8000/retrieve, not {value!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _no_idle_index(self) -> "RetrieverSettings":
+        if self.retriever == "bm25" and (self.index or self.encoder):
+            raise ValueError("`index` and `encoder` are for faiss. Set `retriever` to faiss, or remove them.")
+        return self
+
+    @property
+    def remote(self) -> bool:
+        return self.retriever not in ("bm25", "faiss")
