@@ -19,7 +19,7 @@ def compose_config(*overrides):
 
 
 def main_ppo(folder, *overrides, recipe="agentic_rag", **env):
-    """Runs with Ray kept on this machine. Gives the exit code, the output, the metrics by step, and what the probes saw."""
+    """Runs with Ray kept on this machine. Gives the exit code, output, metrics by step, and what probes.py saw."""
     modules = "verl_ext.trainer.plugin,support.probes" + (",support.faults" if "FAIL_EPISODES" in env else "")
     probed = f"ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES='{modules}'"
     command = [ROOT / "scripts/local-ray", sys.executable, "-m", "verl.trainer.main_ppo", f"+ext={recipe}"]

@@ -7,7 +7,7 @@ import torch
 
 from support.tiny_model import tiny_model
 from support.verl_runs import compose_config
-from verl_ext.trainer.batcher import Batcher
+from verl_ext.batcher import Batcher
 from verl_ext.trainer.cpu.decoding import Request, decode
 from verl_ext.trainer.cpu.server import TransformersServer
 

@@ -15,7 +15,7 @@ from support import write_rows
 from support.verl_runs import compose_config
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
-from verl_ext.memory.task import RagEnv
+from verl_ext.memory.settings import RagEnv
 from verl_ext.trainer import launch
 from verl_ext.trainer.checks import check_run
 from verl_ext.trainer.dataset import TaskDataset

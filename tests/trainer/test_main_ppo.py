@@ -85,6 +85,8 @@ def test_the_run_says_what_it_chose_and_validates(grpo):
     assert "verl_ext: training on the CPU (ext.device=cpu)" in grpo.output
     assert "18 training instances; 2 for validation, held out of data.train_files" in grpo.output
     assert "rejection by upper_bound keeps 16 of 32 episodes a step" in grpo.output
+    assert "the workers share one retriever" in grpo.output
+    assert "val-aux/agentic_rag_mini/f1/mean@1" in grpo.steps[2]
     assert "val-aux/agentic_rag_mini/success_rate/mean@1" in grpo.steps[2]
 
 

@@ -88,7 +88,7 @@ def test_the_papers_rule_keeps_single_episodes_with_their_whole_groups_statistic
         ("ext.rejection.rule=none", "abcd"),
         (f"ext.rejection.rule=spread ext.rejection.keep=0.25 {MINI_BATCH}=2", "bc"),
         (
-            "ext.rejection.rule=spread ext.rejection.keep=0.25 algorithm.adv_estimator=gae critic.ppo_mini_batch_size=2",
+            "ext.rejection.keep=0.25 algorithm.adv_estimator=gae critic.ppo_mini_batch_size=2",
             "bc",
         ),
     ],

@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
+from verl_ext.batcher import Batcher
 from verl_ext.retrieval.base import MAX_QUERY_CHARS, RetrieverError
 from verl_ext.retrieval.local import LocalRetriever
-from verl_ext.trainer.batcher import Batcher
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_TOP_K = 100

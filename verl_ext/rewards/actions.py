@@ -14,12 +14,12 @@ _COPIED_RUN = 25
 Claim = Case | float | None
 
 
-def claims(episode: RagEpisode, question: str) -> dict[str, list[Claim]]:
+def claims(episode: RagEpisode) -> dict[str, list[Claim]]:
     """The claims of each action to the retrieval reward and to the memory reward.
 
     A passage is paid for once when it is found, and at most once when it is popped.
     """
-    turns = episode.transcript.turns
+    turns, question = episode.transcript.turns, episode.instance["question"]
     retrieval: list[Claim] = [None] * len(turns)
     memory: list[Claim] = [None] * len(turns)
     entries = [Entry(turn.kept, tuple(episode.shown.get(i, ()))) for i, turn in enumerate(turns)]

@@ -35,7 +35,7 @@ _CRITERIA = {
     "backtrack": "The step is a backtrack, which erases some steps. Rate whether that is reasonable and useful: 10 if "
     "they were a dead end and its reason is true, 0 if they hold a fact that the answer needs.",
     "summary": "The step is a summary, which replaces some steps. Rate whether it is reasonable and useful: 10 if it "
-    "is short, true to them, and keeps every fact of theirs that the answer needs, 0 if it invents or loses such facts.",
+    "is short, true to them, and keeps all their facts that the answer needs, 0 if it invents or loses such facts.",
 }
 
 _SCORE = re.compile(r"(?:.*\bscore\W*?[:=][\s*\"]*)?(10|\d)(?:\.0)?(?:\s*/\s*10)?[\s.*\"}]*", re.IGNORECASE)
@@ -114,7 +114,10 @@ class LLMJudge:
 
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=self._settings.judge_concurrency)
-        async with httpx.AsyncClient(headers=headers, limits=limits, timeout=None, verify=self._tls) as client:
+        direct = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach our loopback
+        async with httpx.AsyncClient(
+            headers=headers, limits=limits, timeout=None, verify=self._tls, trust_env=not direct
+        ) as client:
             return await asyncio.gather(*(rate(client, case) for case in cases))
 
     async def _complete(self, client: httpx.AsyncClient, case: Case) -> str:

@@ -50,7 +50,7 @@ class Scorer:
 
     def score(self, plays: Sequence[tuple[Episode, Instance]]) -> list[ProcessRewards | RewardError]:
         """For each episode its rewards, or the reason why it has none."""
-        claimed = [self._claims(*play) for play in plays]
+        claimed = [self._claims(episode) for episode, _ in plays]
         ratings = self._rate([c for own in claimed for kind in own.values() for c in kind if isinstance(c, Case)])
 
         def settle(claim: Claim) -> float | None:
@@ -68,8 +68,8 @@ class Scorer:
                 results.append(error)
         return results
 
-    def _claims(self, episode: Episode, instance: Instance) -> dict[str, list[Claim]]:
-        every = claims(episode, instance["question"]) if self._judge and isinstance(episode, RagEpisode) else {}
+    def _claims(self, episode: Episode) -> dict[str, list[Claim]]:
+        every = claims(episode) if self._judge and isinstance(episode, RagEpisode) else {}
         every["format"] = [float(turn.well_formed) for turn in episode.transcript.turns]
         return {kind: values for kind, values in every.items() if kind in self._kinds}
 

@@ -16,13 +16,13 @@ from ragen_tasks.episode import Episode, Instance, StopReason, Task
 from ragen_tasks.seeds import derive_seed
 from ragen_tasks.spec import TaskSpec
 from verl_ext.advantages import ProcessRewards
+from verl_ext.batcher import Batcher
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
 from verl_ext.rewards.cases import RewardError
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
 from verl_ext.trainer import NAME
-from verl_ext.trainer.batcher import Batcher
 from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.sampling import Prompter, Reply

@@ -124,7 +124,8 @@ def check_rejection(config: DictConfig) -> Iterator[str]:
     elif (selector.mini_batch if rule == "top_p" else selector.quota) >= batch:
         yield (
             f"WARNING: rejection drops nothing. It keeps at least {selector.rejection.keep:g} of {batch} instances "
-            f"(ext.rejection.keep), in mini-batches of {selector.mini_batch} (actor_rollout_ref.actor.ppo_mini_batch_size)."
+            f"(ext.rejection.keep), in mini-batches of {selector.mini_batch} "
+            "(actor_rollout_ref.actor.ppo_mini_batch_size)."
         )
     elif rule == "top_p":
         yield f"rejection by top_p keeps a multiple of {selector.mini_batch} of {batch} instances a step."

@@ -14,6 +14,7 @@ from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
+from verl_ext.memory.task import RagSpec
 
 # The defaults of data.train_files and data.val_files, which stand for the task's own instances.
 OWN_TRAIN, OWN_VALIDATION = "task:train", "task:validation"
@@ -49,7 +50,7 @@ class TaskDataset(Dataset):
         if len(tasks) > 1 and (config.train_files, config.val_files) != (OWN_TRAIN, OWN_VALIDATION):
             raise InputError("data.train_files and data.val_files replace one task's instances. Name one in ext.tasks.")
         for name, (spec, task) in tasks.items():
-            has_questions = getattr(getattr(spec, "env", None), "questions", None) is not None
+            has_questions = isinstance(spec, RagSpec) and (spec.env.questions or spec.env.hub_questions)
             if config.train_files != OWN_TRAIN and config.val_files == OWN_VALIDATION and not has_questions:
                 self.held_out = True
                 train, validation = _hold_out(_read(task, config.train_files))

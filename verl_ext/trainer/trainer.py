@@ -1,10 +1,12 @@
 """verl's synchronous trainer, taught about packed rows, rejection and token-level advantages."""
 
+from contextlib import ExitStack
 from typing import Any
 
+import ray
 import torch
 import transfer_queue as tq
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import register_trainer
@@ -14,7 +16,10 @@ from verl.utils.tensordict_utils import assign_non_tensor_data, list_of_dict_to_
 from verl.workers.engine import EngineRegistry
 
 from verl_ext.advantages import on_tokens
+from verl_ext.config.schema import ExtSettings
+from verl_ext.memory.task import RagTask
 from verl_ext.trainer import NAME
+from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import PopMaskEngine
 from verl_ext.trainer.gap import gap_metrics
 from verl_ext.trainer.screening import ScreenedBuffer, extra_fields, only
@@ -39,6 +44,25 @@ class ExtTrainer(PPOTrainerSync):
         super().__init__(config)
         self._selector = Selector(config)
         self._advantages: dict[str, Advantage] = {}  # of this step's kept rows
+
+    def init(self) -> None:
+        super().init()
+        # verl starts the workers that play episodes next, with this config, on every node that Ray has.
+        self._sharing = ExitStack()
+        (_, task), *others = open_tasks(ExtSettings.of(self.config.ext)).values()
+        one_node = sum(node["Alive"] for node in ray.nodes()) == 1
+        if (
+            one_node
+            and not others
+            and isinstance(task, RagTask)
+            and (url := self._sharing.enter_context(task.sharing()))
+        ):
+            OmegaConf.update(self.config, "ext.env.retriever", url, force_add=True)
+            print(f"verl_ext: the workers share one retriever, at {url}.", flush=True)
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        with self._sharing:
+            super().fit(agent_loop_manager)
 
     def _build_replay_buffer(self) -> ScreenedBuffer:
         buffer = super()._build_replay_buffer()

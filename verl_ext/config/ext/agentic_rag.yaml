@@ -15,13 +15,24 @@ ext:
     memory: 0.2
   rejection:
     rule: upper_bound
-  env:
+  env:  # null keeps the task's own value
     questions: null
+    hub_questions: null
+    hub_train_questions: null
     corpus: null
     retriever: null
+    index: null
+    encoder: null
+    device: null
+    nprobe: null
+    ef_search: null
+    timeout: null
     top_k: null
     max_result_chars: null
+    mode: null
+    memory_actions: null
     pop_rule: null
+    outcome: null
     seed: null
     hops: null
     distractors: null

@@ -8,7 +8,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_ext.trainer.batcher import Batcher
+from verl_ext.batcher import Batcher
 from verl_ext.trainer.cpu.decoding import Completion, Request, decode
 
 

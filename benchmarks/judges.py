@@ -1,0 +1,65 @@
+"""How well each local judge tells supporting passages from distractors.
+
+    python benchmarks/judges.py hotpotqa_dev.jsonl 2wiki_dev.jsonl --limit 200
+
+The files carry their own labelled passages. AUC is the chance that a supporting passage is rated above a distractor
+of the same question, ties counting half, averaged over questions. "First" rates passages as a first search's. "Later"
+rates each supporting passage, and the distractors, after the question's other supporting passages have been seen.
+"""
+
+import argparse
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from verl_ext.memory.evidence import own_passages, supporting_passages
+from verl_ext.memory.questions import read_questions
+from verl_ext.memory.tables import read_rows
+from verl_ext.rewards.cases import Search
+from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
+from verl_ext.rewards.local import LexicalJudge
+
+
+def labelled(path, limit):
+    rows = read_rows(path, ["question", "question_text"])
+    for question, (place, row) in islice(zip(read_questions(path), rows, strict=True), limit):
+        supporting = supporting_passages(row, place)
+        if supporting and (distractors := [p for p in own_passages(row, place) if p not in supporting]):
+            yield question["question"], supporting, distractors
+
+
+def auc(judge, question, seen, supporting, distractors):
+    ratings = np.array(judge.rate([Search(question, (), tuple(seen), "", (p,)) for p in supporting + distractors]))
+    return (np.sign(ratings[: len(supporting), None] - ratings[len(supporting) :]).mean() + 1) / 2
+
+
+def interval(values):
+    return f"{np.mean(values):.2f} ± {1.96 * np.std(values, ddof=1) / len(values) ** 0.5:.2f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--limit", type=int, help="the first questions of each file")
+    args = parser.parse_args()
+
+    print("| File | Questions | Judge | AUC, first | AUC, later | Passages a CPU second |\n|---|---|---|---|---|---|")
+    for name, judge in {"lexical": LexicalJudge(), "cross_encoder": CrossEncoderJudge(DEFAULT_MODEL)}.items():
+        for path in args.files:
+            questions, started = list(labelled(path, args.limit)), time.process_time()
+            first = [auc(judge, question, (), good, bad) for question, good, bad in questions]
+            rate = sum(len(good + bad) for _, good, bad in questions) / (time.process_time() - started)
+            later = [
+                np.mean([auc(judge, question, [p for p in good if p != own], [own], bad) for own in good])
+                for question, good, bad in questions
+            ]
+            print(
+                f"| {path.name} | {len(questions)} | {name} | {interval(first)} | {interval(later)} | {rate:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
