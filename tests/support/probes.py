@@ -21,9 +21,9 @@ def before(owner, name):
     def install(probe):
         method = getattr(owner, name)
 
-        def probed(self, first, *args, **kwargs):
-            probe(self, first)
-            return method(self, first, *args, **kwargs)
+        def probed(*args, **kwargs):
+            probe(*args, **kwargs)
+            return method(*args, **kwargs)
 
         setattr(owner, name, probed)
 
@@ -45,7 +45,7 @@ def note_episodes(selector, episodes):
 
 
 @before(ExtTrainer, "_update_actor")
-def note_update(trainer, batch):
+def note_update(trainer, batch, metrics):
     """The sampled tokens of each row, and how many rows the store holds."""
     fields = ["responses", "advantages", "returns", *(["values"] if trainer.use_critic else [])]
     data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=[*fields, "response_mask"])
