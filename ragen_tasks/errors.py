@@ -1,4 +1,4 @@
-"""Errors for input that a user can mend."""
+"""Errors that a user can mend."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,10 @@ S = TypeVar("S", bound="Settings")
 
 class InputError(ValueError):
     """A file or setting is wrong. The message names it and says what to do."""
+
+
+class ServerError(RuntimeError):
+    """A server failed too often for the run to go on. The message gives the cause."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ The environment may put these in `info`:
     rules     after a reset: a sentence to follow the task's instructions, for rules that depend on its settings
     legend    after a reset: what its symbols mean
     valid     False when it refused an action, which still uses the action up
+    refusal   why it did, in a sentence that its observation holds too
     metrics   figures for the results, such as the parts of a reward; later values replace earlier ones
 """
 
@@ -85,16 +86,19 @@ class GameEpisode(Episode):
             penalty=0.0 if words and len(actions) == len(words) else self._spec.format_penalty,
         )
         self.transcript.turns.append(turn)
-        reason = self._act(actions, turn)
+        reason, refusals = self._act(actions, turn)
 
         played = len(self.transcript.turns)
         news = f"You played {as_text(', '.join(turn.actions))}." if turn.actions else "Your reply held no valid action."
         over = reason is not None or played >= self.max_turns
         situation = f"The game is over.\n{as_text(self._state)}" if over else self._situation(played)
-        turn.observation = f"{news} Reward: {turn.reward:g}.\n\n{situation}"
+        turn.observation = " ".join([news, *map(as_text, refusals), f"Reward: {turn.reward:g}.\n\n{situation}"])
         return reason
 
-    def _act(self, actions: list[str], turn: Turn) -> StopReason | None:
+    def _act(self, actions: list[str], turn: Turn) -> tuple[StopReason | None, list[str]]:
+        """Why the episode ends, if it does; and the refusals that a later action's observation hides."""
+        refusals: list[str] = []
+        reason = None
         for action in actions:
             self._state, reward, terminated, truncated, info = self._env.step(action)
             self._actions_left -= 1
@@ -102,14 +106,14 @@ class GameEpisode(Episode):
                 turn.actions.append(action)
             else:
                 turn.invalid_actions += 1
+            refusals.append(info.get("refusal", ""))
             turn.reward = round(turn.reward + float(reward), 10)
             self.transcript.success = bool(info.get("success"))
             self.transcript.metrics.update(info.get("metrics", {}))
-            if terminated:
-                return StopReason.FINISHED
-            if truncated or self._actions_left == 0:
-                return StopReason.ACTION_LIMIT
-        return None
+            if terminated or truncated or self._actions_left == 0:
+                reason = StopReason.FINISHED if terminated else StopReason.ACTION_LIMIT
+                break
+        return reason, list(filter(None, refusals[:-1]))
 
     def _situation(self, turns_played: int) -> str:
         spec = self._spec

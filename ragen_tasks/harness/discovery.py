@@ -1,4 +1,4 @@
-"""Adding task_configs/ to lm-eval's index."""
+"""Making lm-eval find our tasks, and recognise users' own."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +8,9 @@ from ragen_tasks.spec import TASK_CONFIGS
 
 #: Every task name that lm-eval has indexed in this process.
 indexed_names: set[str] = set()
+
+#: The key under which a task's config learns the file that it came from.
+YAML_PATH = "yaml_path"
 
 
 def register() -> None:
@@ -34,3 +37,22 @@ def register() -> None:
         return index
 
     manager.TaskIndex.build = staticmethod(build)
+    _mark_our_yamls()
+
+
+def _mark_our_yamls() -> None:
+    """Supply a missing `class:`, and the path that lm-eval forgets when --tasks names a file or a folder."""
+    from lm_eval.tasks import _factory, _yaml_loader
+
+    from ragen_tasks.harness.task import MultiTurnTask
+
+    stock_load = _yaml_loader.load_yaml
+
+    def load_yaml(path: str | Path, *, resolve_func: bool = True, **options: Any) -> dict[str, Any]:
+        config = stock_load(path, resolve_func=resolve_func, **options)
+        implied = MultiTurnTask if "task" in config and {"extends", "env_id"} & set(config) else None
+        if resolve_func and config.get("class", implied) is MultiTurnTask:
+            return {**config, "class": MultiTurnTask, YAML_PATH: str(Path(path).expanduser().resolve())}
+        return config
+
+    _yaml_loader.load_yaml = _factory.load_yaml = load_yaml

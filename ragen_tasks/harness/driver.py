@@ -1,87 +1,143 @@
-"""Playing episodes on an lm-eval model, all live ones in one batch a turn."""
+"""Playing episodes on an lm-eval model, all open ones in one batch a turn."""
 
-import json
-import logging
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 
-from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from ragen_tasks.episode import Episode, StopReason, Task
-from ragen_tasks.harness.backend import Backend
+from ragen_tasks.episode import Episode, StopReason
+from ragen_tasks.harness.backends import Backend, Call, Reply
+from ragen_tasks.harness.preflight import prepare
+from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.resume import CallCache
+from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
+from ragen_tasks.harness.watch import Watch, logger
+from ragen_tasks.metrics import standardised
 from ragen_tasks.seeds import derive_seed
-from ragen_tasks.spec import TaskSpec
-
-logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
-
-REQUEST_TYPE = "play_episodes"
 
 
 @dataclass(eq=False)
-class Run:
-    """What the episodes of one task share in one evaluation."""
+class _Play:
+    """One request being answered."""
 
-    spec: TaskSpec
-    task: Task
-    gen_kwargs: dict[str, Any]
-    system: str | None
-    seed: int | None
-    record: dict[str, Any]  # goes into the results file
-
-
-class EpisodeRequest(Instance):
-    """Asks for one rollout. The response is its transcript, as JSON."""
-
-    def __init__(self, run: Run, doc: dict[str, Any], prompt: str, rollout: int, metadata: tuple[Any, ...]) -> None:
-        super().__init__(REQUEST_TYPE, doc, (prompt, run.gen_kwargs), rollout, metadata)
-        self.run = run
-
-    def start(self) -> Episode:
-        episode: Episode = self.run.task.start(json.loads(self.doc["instance"]), self.idx)
-        episode.transcript.system = self.run.system
-        return episode
+    request: EpisodeRequest
+    episode: Episode
+    calls: int = 0
+    sampled: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompts and replies, for `grad_norm`
 
 
 def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     """Answer each request with its transcript. A request that repeats, as padding between ranks, is played once."""
-    episodes: dict[int, Episode] = {}
-    for run in dict.fromkeys(request.run for request in requests):
-        unique = {id(request): request for request in requests if request.run is run}
-        started = {key: request.start() for key, request in unique.items()}
-        _play(run, Backend(lm, run.gen_kwargs), list(started.values()))
-        episodes |= started
-    return [episodes[id(request)].transcript.model_dump_json() for request in requests]
+    by_run: dict[Run, list[EpisodeRequest]] = defaultdict(list)
+    for request in {id(request): request for request in requests}.values():
+        by_run[request.run].append(request)
+    backends = {run: prepare(lm, run, len(own)) for run, own in by_run.items()}  # refuse before anything is paid for
+    transcripts: dict[int, str] = {}
+    for run, own in by_run.items():
+        plays = _Driver(run, backends[run], own).play()
+        _conclude(run, backends[run], plays)
+        transcripts |= {id(play.request): play.episode.transcript.model_dump_json() for play in plays}
+    return [transcripts[id(request)] for request in requests]
 
 
 # The evaluator calls the model's method that is named by a request's type, and has no other seam for many turns.
 setattr(LM, REQUEST_TYPE, play_episodes)
 
 
-def _play(run: Run, backend: Backend, episodes: list[Episode]) -> None:
-    spec = run.spec
-    context_limit = min(spec.max_context_tokens, backend.max_length or spec.max_context_tokens)
-    if advice := backend.speed_advice():
-        logger.warning("%s may take %d calls. %s", spec.task, len(episodes) * spec.max_turns, " ".join(advice))
-    for turn in range(spec.max_turns):
-        live, prompts = [], []
-        for episode in (episode for episode in episodes if not episode.done):
-            prompt = backend.render(episode.messages())
-            if backend.overflows(prompt, context_limit - spec.max_tokens):
-                episode.stop(StopReason.CONTEXT_OVERFLOW)
-            else:
-                live.append(episode)
-                prompts.append(prompt)
-        if not live:
-            break
-        logger.info("%s: turn %d of %d, %d episodes", spec.task, turn + 1, spec.max_turns, len(live))
-        seeds = [derive_seed(run.seed, e.transcript.instance, e.transcript.rollout, turn) for e in live]
-        run.task.step(live, backend.generate(prompts, seeds))
+class _Driver:
+    def __init__(self, run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> None:
+        self._run, self._backend, self._waiting = run, backend, deque(requests)
+        self._cache = CallCache(backend)
+        self._watch = Watch(run.spec, backend, len(requests))
 
-    run.record["prompt_format"] = backend.prompt_format
-    if overflows := sum(episode.transcript.stop_reason is StopReason.CONTEXT_OVERFLOW for episode in episodes):
-        setting = "max_context_tokens" if context_limit == spec.max_context_tokens else "max_length in --model_args"
-        logger.warning(
-            "%s: %d of %d episodes outgrew the context of %d tokens and count as failures. To allow more, raise %s.",
-            *(spec.task, overflows, len(episodes), context_limit, setting),
-        )
+    def play(self) -> list[_Play]:
+        plays: list[_Play] = []
+        live: list[_Play] = []
+        room = self._run.task.max_open_episodes or len(self._waiting)
+        try:
+            while any(from_all_ranks(self._backend.lm, bool(live or self._waiting))):
+                while self._waiting and len(live) < room:
+                    request = self._waiting.popleft()
+                    live.append(_Play(request, request.start()))
+                    plays.append(live[-1])
+                self._turn(live)
+                live = [play for play in live if not play.episode.done]
+        finally:
+            self._watch.bar.close()
+            for play in live:
+                if not play.episode.done:
+                    play.episode.close()
+        self._watch.sum_up()
+        return plays
+
+    def _turn(self, live: Sequence[_Play]) -> None:
+        replies: dict[_Play, Reply] = {}
+        unanswered: list[tuple[_Play, Call]] = []
+        for play in live:
+            so_far = play.episode.transcript
+            seed = derive_seed(self._run.seed, so_far.instance, so_far.rollout, len(so_far.turns))
+            call = self._backend.call(play.episode.messages(), seed)
+            too_long = call.prompt_ids is not None and self._backend.overflows(len(call.prompt_ids))
+            if known := Reply(overflow=True) if too_long else self._cache.get(so_far, call):
+                self._receive(play, call, known, replies)
+            else:
+                unanswered.append((play, call))
+        with closing(self._backend.generate([call for _, call in unanswered])) as arriving:
+            for index, reply in arriving:
+                play, call = unanswered[index]
+                self._cache.put(play.episode.transcript, call, reply)
+                self._receive(play, call, reply, replies)
+
+        answered = [play for play in live if play in replies]  # in an order that does not depend on the server
+        self._run.task.step([play.episode for play in answered], [replies[play].text for play in answered])
+        for play in answered:
+            turn, reply = play.episode.transcript.turns[-1], replies[play]
+            turn.prompt_tokens, turn.reply_tokens = reply.prompt_tokens, reply.reply_tokens
+            turn.cut, turn.entropy = reply.cut, reply.entropy
+            if play.episode.done:
+                self._watch.ended(play.episode.transcript, play.calls)
+
+    def _receive(self, play: _Play, call: Call, reply: Reply, replies: dict[_Play, Reply]) -> None:
+        """Keep a reply for the step, or end its episode."""
+        play.calls += 1
+        self._watch.replied(reply)
+        if reply.failure:
+            play.episode.fail(reply.failure)
+        elif reply.overflow or self._backend.overflows(reply.prompt_tokens):  # a chat API tells the length only now
+            play.episode.stop(StopReason.CONTEXT_OVERFLOW)
+        else:
+            replies[play] = reply
+            if self._run.spec.grad_norm:
+                play.sampled.append((call.prompt_ids or [], reply.ids or []))
+        if play.episode.done:
+            self._watch.ended(play.episode.transcript, play.calls)
+
+
+def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
+    """Work out what needs the model or all ranks, neither of which lm-eval gives a task when it asks for scores."""
+    groups: dict[int, list[_Play]] = defaultdict(list)
+    for play in plays:
+        groups[play.request.doc_id].append(play)
+    if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
+        run.record["token_entropy_method"] = backend.entropy_method
+    if run.spec.grad_norm and run.spec.rollouts > 1:
+        run.grad_norm = _grad_norm(run, backend, list(groups.values()))
+    if backend.lm.world_size > 1:  # lm-eval crashes on a metric that one rank lacks altogether
+        own = {name for group in groups.values() for name in run.scores([play.episode.transcript for play in group])}
+        names = from_all_ranks(backend.lm, own)
+        run.left_out = set.union(*names) - set.intersection(*names)
+        if run.left_out:
+            logger.warning("%s: left out, since a rank has no value for them: %s", run.spec.task, sorted(run.left_out))
+
+
+def _grad_norm(run: Run, backend: Backend, groups: Sequence[Sequence[_Play]]) -> float:
+    from ragen_tasks.harness.gradient import Sample, grad_norm
+
+    samples = []
+    for group in groups:
+        scored = [play for play in group if play.episode.transcript.stop_reason is not StopReason.FAILED]
+        advantages = standardised([play.episode.transcript.score for play in scored])
+        samples += [Sample(*ids, gain) for play, gain in zip(scored, advantages, strict=True) for ids in play.sampled]
+    return grad_norm(backend.lm, samples, run.spec.temperature)

@@ -30,6 +30,10 @@ def sampling_overrides(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("--gen_kwargs: multi-turn tasks cut replies themselves. Leave out `until` and `stop`.")
     if "seed" in gen_kwargs:
         raise InputError("--gen_kwargs: one `seed` would make all rollouts alike. Use --seed.")
+    if gen_kwargs.get("n", 1) != 1 or gen_kwargs.get("num_return_sequences", 1) != 1:
+        raise InputError(
+            """--gen_kwargs: a call gives one reply. For more, use --metadata '{"ragen": {"rollouts": N}}'."""
+        )
     overrides = {}
     if lengths := [gen_kwargs[key] for key in ("max_gen_toks", *LENGTH_ALIASES) if key in gen_kwargs]:
         overrides["max_tokens"] = lengths[0]

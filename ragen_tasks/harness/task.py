@@ -2,29 +2,27 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import datasets
+from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from ragen_tasks.episode import Transcript
-from ragen_tasks.errors import InputError
-from ragen_tasks.harness.discovery import indexed_names
-from ragen_tasks.harness.driver import REQUEST_TYPE, EpisodeRequest, Run
+import ragen_tasks.harness.driver  # noqa: F401 (it teaches every model to answer our requests)
+from ragen_tasks.episode import Bounds, Transcript
+from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.sampling import generation_kwargs, sampling_overrides
-from ragen_tasks.metrics import success_rate
-from ragen_tasks.spec import build_spec
+from ragen_tasks.harness.settings import changed_settings, specs_of
+
+_LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")
 
 
 class MultiTurnTask(ConfigurableTask):
     """The `class:` of every task YAML."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        metadata = config.get("metadata") or {}
-        source = metadata.get("config_source", "inline")
-        overrides = _overrides(metadata.get("ragen", {}), config["task"])
-        self.spec = build_spec(config, None if source == "inline" else Path(source), *overrides)
+        self._declared, self.spec = specs_of(config)
         self._run_seed: int | None = None
         super().__init__(
             config={
@@ -36,7 +34,7 @@ class MultiTurnTask(ConfigurableTask):
                 "generation_kwargs": generation_kwargs(self.spec),
                 "process_results": self.process_results.__qualname__,  # so that no metric is looked up by name
                 "metric_list": [{"metric": "success_rate", "aggregation": "mean", "higher_is_better": True}],
-                # Not `metadata` itself: lm-eval merges model_args into it, API keys included.
+                # Not the config's own `metadata`: lm-eval merges model_args into it, API keys included.
                 "metadata": {"version": self.spec.version},
             }
         )
@@ -54,9 +52,13 @@ class MultiTurnTask(ConfigurableTask):
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
         if key == "generation_kwargs":
-            self.spec = self.spec.parse({**dict(self.spec), **sampling_overrides(value)}, "--gen_kwargs")
+            before, self.spec = (
+                self.spec,
+                self.spec.parse({**dict(self.spec), **sampling_overrides(value)}, "--gen_kwargs"),
+            )
             value = {**value, **generation_kwargs(self.spec)}
-            self.download()
+            if self.spec != before:
+                self.download()
         super().set_config(key, value, update)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
@@ -65,7 +67,9 @@ class MultiTurnTask(ConfigurableTask):
         self._run_seed = seed
 
     def doc_to_text(self, doc: dict[str, Any], doc_to_text: Any = None) -> str:
-        return self.playable.start(json.loads(doc["instance"]), rollout=0).transcript.prompt
+        episode = self.playable.start(json.loads(doc["instance"]), rollout=0)
+        episode.close()
+        return episode.transcript.prompt
 
     def doc_to_target(self, doc: dict[str, Any], doc_to_target: Any = None) -> str:
         return ""
@@ -76,36 +80,55 @@ class MultiTurnTask(ConfigurableTask):
     def build_all_requests(self, **options: Any) -> None:
         if samples := options.get("samples"):
             samples[:] = sorted(set(samples))  # lm-eval plays them in order, and labels them by this list
-        self.config.metadata["ragen"] = record = {"settings": self.spec.model_dump(mode="json")}
-        self._run = Run(
-            self.spec,
-            self.playable,
-            self.config.generation_kwargs,
-            options.get("system_instruction"),
-            self._run_seed,
-            record,
-        )
+        self._run = self._new_run(options.get("system_instruction"), len(samples or ()) or options.get("limit"))
+        self.config.metadata["ragen"] = self._run.record
         # Cached requests would replay an earlier run's settings.
         super().build_all_requests(**{**options, "cache_requests": False})
+        if not self._predicts_only:
+            self._find_bounds()
+
+    def _new_run(self, system: str | None, limit: int | None) -> Run:
+        gen_kwargs, size = self.config.generation_kwargs, len(self.eval_docs)
+        record = {
+            "format_version": 1,
+            "settings": self.spec.model_dump(mode="json"),
+            "digest": self.spec.digest(),
+            "resources": self.playable.resources(),
+            "departures": {},
+        }
+        run = Run(self.spec, self.playable, gen_kwargs, system, self._run_seed, record)
+        for setting, protocol, used in changed_settings(self._declared, self.spec, gen_kwargs):
+            run.depart(setting, protocol, used)
+        run.depart("limit", None, limit if limit and limit < size else None)
+        run.depart("system_instruction", None, system)
+        return run
+
+    def _find_bounds(self) -> None:
+        """A bound that some instances lack is left out, since its mean would be that of the easy ones."""
+        instances = [json.loads(request.doc["instance"]) for request in self.instances if request.idx == 0]
+        bounds = self.playable.bounds(instances)
+        known = [name for name in Bounds._fields if all(getattr(pair, name) is not None for pair in bounds)]
+        self._run.bounds = {
+            instance["id"]: {f"success_{name}": getattr(pair, name) for name in known}
+            for instance, pair in zip(instances, bounds, strict=True)
+        }
 
     def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> list[EpisodeRequest]:
         return [
             EpisodeRequest(self._run, doc, ctx, rollout, kwargs["metadata"]) for rollout in range(self.spec.rollouts)
         ]
 
+    @property
+    def _predicts_only(self) -> bool:
+        return "bypass" in self.aggregation()
+
     def process_results(self, doc: dict[str, Any], results: list[str]) -> dict[str, Any]:
-        if "bypass" in self.aggregation():  # --predict_only
+        if self._predicts_only:
             return {"bypass": None}
-        return {"success_rate": success_rate([Transcript.model_validate_json(result) for result in results])}
-
-
-def _overrides(settings: Any, task: str) -> list[Mapping[str, Any]]:
-    """The settings under `--metadata '{"ragen": ...}'` for all tasks, then those for this one."""
-    if not isinstance(settings, Mapping):
-        raise InputError(f'--metadata: "ragen" must hold keys and values, such as {{"rollouts": 1}}, not {settings!r}.')
-    by_task = {
-        key: value
-        for key, value in settings.items()
-        if (key == task or key in indexed_names) and key != "env" and isinstance(value, Mapping)
-    }
-    return [{key: value for key, value in settings.items() if key not in by_task}, by_task.get(task, {})]
+        scores = self._run.scores([Transcript.model_validate_json(result) for result in results])
+        for name in scores:
+            # Only lm-eval's own `mean` gets a standard error, and one figure for the whole task has none.
+            self.aggregation()[name] = fmean if name == "grad_norm" else mean
+            if name in _LOWER_IS_BETTER or name.startswith(("success_rate", "pass@")):
+                self.higher_is_better()[name] = name not in _LOWER_IS_BETTER
+        return scores

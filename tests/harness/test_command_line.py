@@ -40,7 +40,8 @@ def test_starting_python_imports_nothing_of_ours_and_evaluating_needs_no_torch(t
     code = (
         "import sys; print('ragen_tasks' in sys.modules, 'lm_eval' in sys.modules)\n"
         "sys.modules.update(torch=None, verl=None, transformers=None); del sys.modules['torch']\n"
-        "import ragen_tasks.spec as spec; [spec.load_spec(name).open() for name in ('ragen_sokoban', 'agentic_rag_mini')]\n"
+        "import ragen_tasks.spec as spec\n"
+        "[spec.load_spec(name).open() for name in ('ragen_sokoban', 'agentic_rag_mini')]\n"
         "print('torch' in sys.modules)"
     )
     assert run_python(code, tmp_path) == ["False"] * 3

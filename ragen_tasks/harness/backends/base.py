@@ -1,0 +1,156 @@
+"""Any lm-eval model, through `generate_until`."""
+
+import copy
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CacheHook
+
+from ragen_tasks.episode import Message
+from ragen_tasks.episode.replies import END_THINK, THINK, prefilled
+from ragen_tasks.episode.text import PLAIN_STOP, plain_prompt
+from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.sampling import LENGTH_ALIASES
+
+PromptFormat = Literal["messages", "chat_template", "plain"]
+
+SAVE_EVERY = 256  # calls, where a backend gives nothing back until it has done all that it was given
+
+
+class Call(NamedTuple):
+    prompt: Any  # text, or lm-eval's wrapper for a list of messages
+    prompt_ids: list[int] | None  # where the backend has a tokenizer
+    seed: int
+
+
+class Reply(NamedTuple):
+    """What a call came to. None is what the backend does not say. This is stored in --use_cache files."""
+
+    text: str = ""
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cut: bool | None = None
+    entropy: float | None = None
+    ids: list[int] | None = None
+    overflow: bool = False  # the server refused the prompt for its length
+    failure: str | None = None
+
+
+Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
+
+
+def families(lm: LM) -> set[str]:
+    """The names of the model's classes. Importing a backend to ask `isinstance` would import torch or vLLM."""
+    return {family.__name__ for family in type(lm).__mro__}
+
+
+class Backend:
+    """An lm-eval model that takes conversations, with or without --apply_chat_template."""
+
+    #: How `Reply.entropy` is found.
+    entropy_method: str | None = None
+    #: Whether replies come with their ids, from a torch model at hand.
+    differentiable = False
+
+    def __init__(self, lm: LM, gen_kwargs: Mapping[str, Any], max_context_tokens: int) -> None:
+        self.lm = lm
+        self.prompt_format = self._prompt_format()
+        self._tokenizes = getattr(lm, "tokenizer", None) is not None and self.prompt_format != "messages"
+        # Past its `max_length`, a backend would silently cut the prompt.
+        own_limit = getattr(lm, "max_length", None) if self._tokenizes else None
+        self.context_limit: int = min(max_context_tokens, own_limit or max_context_tokens)
+        self.max_tokens: int = gen_kwargs["max_gen_toks"]
+
+        self.kwargs = {key: value for key, value in gen_kwargs.items() if key not in LENGTH_ALIASES}
+        self.kwargs["until"] = [PLAIN_STOP] if self.prompt_format == "plain" else []
+        if "HFLM" in families(lm):
+            # Otherwise transformers' top-k of 50 and the checkpoint's generation config would shape the samples.
+            unshaped = {"top_k": 0, "top_p": 1.0} if self.kwargs["do_sample"] else {}
+            self.kwargs = {"repetition_penalty": 1.0, **unshaped, **self.kwargs}
+        end = getattr(lm, "think_end_token", None)
+        self._think_end: str | None = lm.tokenizer.decode([end]) if isinstance(end, int) else end
+
+    def _prompt_format(self) -> PromptFormat:
+        lm = self.lm
+        if families(lm) & {"LocalChatCompletion", "AnthropicChat"}:
+            return "messages"
+        tokenizer: Any = getattr(lm, "tokenizer", None)
+        if hasattr(tokenizer, "chat_template"):
+            return "chat_template" if tokenizer.chat_template else "plain"
+        if "LocalCompletionsAPI" in families(lm) or type(lm).apply_chat_template is LM.apply_chat_template:
+            return "plain"
+        return "chat_template"
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this model from another in a cache."""
+        names = {key: value for key, value in vars(self.lm).items() if isinstance(value, str)}
+        return {"class": type(self.lm).__name__, **names}
+
+    def advice(self) -> list[str]:
+        """What the user should know of this backend's settings."""
+        return []
+
+    def temperature(self) -> float:
+        """The one that is really used."""
+        return self.kwargs["temperature"]
+
+    def call(self, messages: Sequence[Message], seed: int) -> Call:
+        if self.prompt_format == "plain":
+            prompt = plain_prompt(messages)
+        elif self.prompt_format == "chat_template" and "LocalCompletionsAPI" in families(self.lm):
+            # The backend's own method gives a list of messages unless requests are tokenised.
+            prompt = self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        else:
+            prompt = self.lm.apply_chat_template(list(messages))
+        return Call(prompt, self._encode(prompt), seed)
+
+    def _encode(self, text: str) -> list[int] | None:
+        return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None
+
+    @cached_property
+    def skips_special_tokens(self) -> bool:
+        """Replies are decoded without special tokens, as in training, unless a tag that we need is one."""
+        tokenizer, tags = self.lm.tokenizer, (END_THINK, "</answer>", self._think_end or "")
+        spelt = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
+        return all(tokenizer.decode(ids, skip_special_tokens=True) == tokenizer.decode(ids) for ids in spelt)
+
+    def overflows(self, prompt_tokens: int | None) -> bool:
+        """Whether a prompt is known to leave no room for a whole reply."""
+        return prompt_tokens is not None and prompt_tokens + self.max_tokens > self.context_limit
+
+    def generate(self, calls: Sequence[Call]) -> Replies:
+        """Every rank must call this equally often, if need be with no calls."""
+        lm = copy.copy(self.lm)
+        lm.cache_hook = CacheHook(None)  # its keys would not tell rollouts apart
+        # Ranks may share weights or a batch-size probe, and then wait for each other, so all send equally many.
+        padding = self.call([{"role": "user", "content": "."}], 0)
+        padded = [*calls, *[padding] * (max(from_all_ranks(lm, len(calls))) - len(calls))]
+        size = len(padded) if self.lm.cache_hook.dbdict is None else SAVE_EVERY
+        for first in range(0, len(padded), size or 1):
+            chunk = padded[first : first + size]
+            texts = lm.generate_until([Instance("generate_until", {}, (c.prompt, dict(self.kwargs)), 0) for c in chunk])
+            for index, (call, text) in enumerate(zip(chunk, texts, strict=True), start=first):
+                if call is not padding:
+                    yield index, self._from_text(call, text or "")
+
+    def _from_text(self, call: Call, text: str) -> Reply:
+        prompt_tokens = None if call.prompt_ids is None else len(call.prompt_ids)
+        if self._think_end:  # the reasoning is gone, and its length with it
+            return Reply(text, prompt_tokens)
+        ids = self._encode(text)
+        tokens, cut = (None, None) if ids is None else (len(ids), len(ids) >= self.max_tokens)
+        return Reply(self._whole_reply(call, text, cut), prompt_tokens, tokens, cut)
+
+    def _whole_reply(self, call: Call, text: str, cut: bool | None) -> str:
+        """What the episode gets of the raw `text`.
+
+        Finished reasoning is stripped under `think_end_token`. Reasoning that the prompt opened gets its tag back, so
+        that an answer inside it is not taken for one.
+        """
+        if self._think_end and self._think_end in text:
+            return text.rpartition(self._think_end)[2].lstrip()
+        if self._think_end and cut and not text.lstrip().startswith(THINK):  # a server may have opened it, unseen
+            return THINK + text
+        return (prefilled(call.prompt) if isinstance(call.prompt, str) else "") + text

@@ -1,0 +1,57 @@
+"""One task in one evaluation: its settings, what the results will record, and its requests."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_eval.api.instance import Instance
+
+from ragen_tasks.episode import Episode, Task, Transcript
+from ragen_tasks.metrics import instance_scores
+from ragen_tasks.spec import TaskSpec
+
+REQUEST_TYPE = "play_episodes"
+
+
+@dataclass(eq=False)
+class Run:
+    """What the episodes of one task share."""
+
+    spec: TaskSpec
+    task: Task
+    gen_kwargs: dict[str, Any]
+    system: str | None
+    seed: int | None
+    record: dict[str, Any]  # goes into the results file
+    bounds: dict[str, dict[str, float]] = field(default_factory=dict)  # by instance id
+    grad_norm: float | None = None
+    left_out: set[str] = field(default_factory=set)
+
+    def depart(self, setting: str, protocol: Any, used: Any) -> None:
+        """Record it if the run differs from what the task's YAML asks for."""
+        protocol = self.record["departures"].pop(setting, {"protocol": protocol})["protocol"]
+        if used != protocol:
+            self.record["departures"][setting] = {"protocol": protocol, "used": used}
+
+    def scores(self, rollouts: Sequence[Transcript]) -> dict[str, float]:
+        """One instance's metrics."""
+        scores = instance_scores(rollouts)
+        if "success_rate" in scores:
+            scores |= self.bounds.get(rollouts[0].instance, {})
+        if self.grad_norm is not None:
+            scores["grad_norm"] = self.grad_norm
+        return {name: score for name, score in scores.items() if name not in self.left_out}
+
+
+class EpisodeRequest(Instance):
+    """Asks for one rollout. The response is its transcript, as JSON."""
+
+    def __init__(self, run: Run, doc: dict[str, Any], prompt: str, rollout: int, metadata: tuple[Any, ...]) -> None:
+        super().__init__(REQUEST_TYPE, doc, (prompt, run.gen_kwargs), rollout, metadata)
+        self.run = run
+
+    def start(self) -> Episode:
+        episode: Episode = self.run.task.start(json.loads(self.doc["instance"]), self.idx)
+        episode.transcript.system = self.run.system
+        return episode

@@ -1,0 +1,54 @@
+"""A task's spec from what lm-eval gives it: a YAML's keys, a group's, and those under --metadata."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
+from ragen_tasks.harness.sampling import LENGTH_ALIASES, generation_kwargs
+from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
+
+_NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
+
+
+def specs_of(config: Mapping[str, Any]) -> tuple[TaskSpec, TaskSpec]:
+    """The spec that the task's YAML declares, and the one that this run asks for."""
+    metadata = config.get("metadata") or {}
+    overrides = _overrides(metadata.get("ragen", {}), config["task"])
+    source = config.get(YAML_PATH) or metadata.get("config_source", "inline")
+    path = None if source == "inline" else Path(source)
+    own = load_yaml(path, resolve_func=False) if path else config
+    # lm-eval lets a group's keys replace its members', where an `env` should be laid over theirs.
+    from_group = {key: value for key, value in config.items() if key not in _NO_SETTINGS and own.get(key) != value}
+    return build_spec(own, path), build_spec(own, path, from_group, *overrides)
+
+
+def _overrides(settings: Any, task: str) -> list[Mapping[str, Any]]:
+    """The settings under `--metadata '{"ragen": ...}'` for all tasks, then for this one's groups, then for it."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f'--metadata: "ragen" must hold keys and values, such as {{"rollouts": 1}}, not {settings!r}.')
+    by_name = {
+        key: value
+        for key, value in settings.items()
+        if (key == task or key in indexed_names) and key not in MERGED_KEYS and isinstance(value, Mapping)
+    }
+    names = [*(group for group, members in shipped_groups().items() if task in members), task]
+    for_all = {key: value for key, value in settings.items() if key not in by_name}
+    return [for_all, *(by_name.get(name, {}) for name in names)]
+
+
+def changed_settings(
+    declared: TaskSpec, used: TaskSpec, gen_kwargs: Mapping[str, Any]
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting that can change a score, with its value in the YAML and in this run."""
+    before, after = declared.model_dump(mode="json"), used.model_dump(mode="json")
+    for key, value in after.items():
+        if key in MERGED_KEYS and value and before.get(key):
+            yield from ((f"{key}.{name}", before[key].get(name), value[name]) for name in value)
+        elif key not in ("grad_norm", "max_failed_share"):
+            yield key, before.get(key), value
+    harmless = (*generation_kwargs(used), *LENGTH_ALIASES, "logprobs", "top_logprobs")
+    yield from ((f"gen_kwargs.{key}", None, value) for key, value in gen_kwargs.items() if key not in harmless)

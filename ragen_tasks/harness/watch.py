@@ -1,0 +1,75 @@
+"""Telling the user how a run goes, and stopping one whose score would mislead."""
+
+import logging
+from collections import Counter
+
+from tqdm import tqdm
+
+from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.errors import ServerError
+from ragen_tasks.harness.backends import Backend, Reply
+from ragen_tasks.spec import TaskSpec, shipped_tasks
+
+logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
+
+MANY_CUT, ENOUGH_REPLIES = 0.2, 16
+
+
+class Watch:
+    """Follows one task's episodes on one rank."""
+
+    def __init__(self, spec: TaskSpec, backend: Backend, episodes: int) -> None:
+        self._spec, self._backend, self._episodes = spec, backend, episodes
+        self._ends: Counter[StopReason | None] = Counter()
+        self._replies = self._cut = 0
+        self._warned_of_cuts = False
+        self._failure: str | None = None
+        self.bar = tqdm(desc=spec.task, total=episodes * spec.max_turns, unit="call", disable=backend.lm.rank != 0)
+
+    def replied(self, reply: Reply) -> None:
+        self.bar.update()
+        self._replies += 1
+        self._cut += bool(reply.cut)
+        if self._replies >= ENOUGH_REPLIES:
+            self._warn_of_cuts()
+
+    def ended(self, episode: Transcript, calls: int) -> None:
+        self.bar.total -= self._spec.max_turns - calls
+        self._ends[episode.stop_reason] += 1
+        self._failure = episode.failure or self._failure
+        if self._ends[StopReason.FAILED] > self._spec.max_failed_share * self._episodes:
+            raise ServerError(
+                f"{self._spec.task}: {self._ends[StopReason.FAILED]} of {self._episodes} episodes failed, more than "
+                f"max_failed_share ({self._spec.max_failed_share:.0%}). With --use_cache, finished calls are kept for "
+                f"the next run. The last cause: {self._failure}"
+            )
+
+    def sum_up(self) -> None:
+        spec, limit = self._spec, self._backend.context_limit
+        self._warn_of_cuts()
+        if overflows := self._ends[StopReason.CONTEXT_OVERFLOW]:
+            setting = "max_context_tokens" if limit == spec.max_context_tokens else "max_length in --model_args"
+            logger.warning(
+                "%s: %d of %d episodes outgrew the context of %d tokens, or the server's own, and count as failures. "
+                "To allow more, raise %s. In a game, `history` keeps only the last turns.",
+                *(spec.task, overflows, self._episodes, limit, setting),
+            )
+        if failed := self._ends[StopReason.FAILED]:
+            logger.warning(
+                "%s: %d of %d episodes met a server's failure and are left out of the scores. The last cause: %s",
+                *(spec.task, failed, self._episodes, self._failure),
+            )
+
+    def _warn_of_cuts(self) -> None:
+        if self._warned_of_cuts or self._cut <= MANY_CUT * self._replies:
+            return
+        self._warned_of_cuts = True
+        spec = self._spec
+        long_forms = [name for name in (f"{spec.task}_long", f"ragen_{spec.kind}_long") if name in shipped_tasks()]
+        logger.warning(
+            "%s: %d of the first %d replies were cut at %d tokens, which lowers the score. For a reasoning model, %s.",
+            *(spec.task, self._cut, self._replies, spec.max_tokens),
+            f"use the task {long_forms[0]}"
+            if long_forms and not spec.task.endswith("_long")
+            else "raise max_tokens and max_context_tokens",
+        )
