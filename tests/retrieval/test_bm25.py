@@ -1,0 +1,56 @@
+import math
+from statistics import fmean
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ragen_tasks.errors import InputError
+from support import reference_path
+from support.search import made_up_passages, write_corpus
+from verl_ext.memory.evidence import support_recall
+from verl_ext.memory.questions import read_questions
+from verl_ext.retrieval import BM25Retriever, Corpus, Passage
+
+PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking."), Passage("Pups", "Dogs are barking.")]
+
+
+def test_it_stems_breaks_ties_by_order_and_returns_only_matches():
+    retriever = BM25Retriever(PASSAGES)
+    assert retriever.search(["BARKS", "pups bark", "unicorn", "the ?"], 3) == [PASSAGES[1:], PASSAGES[:0:-1], [], []]
+    assert retriever.search(["barks"], 1) == [[PASSAGES[1]]]
+
+
+@given(st.lists(st.text("xyz", min_size=1, max_size=6), min_size=1, max_size=8), st.sampled_from("xyz"))
+def test_scores_follow_lucenes_formula(documents, term):
+    having, mean_length = [row for row, text in enumerate(documents) if term in text], fmean(map(len, documents))
+    rarity = math.log(1 + (len(documents) - len(having) + 0.5) / (len(having) + 0.5))
+    wanted = [
+        rarity * text.count(term) / (text.count(term) + 0.9 * (0.6 + 0.4 * len(text) / mean_length))
+        for text in documents
+        if term in text
+    ]
+    [hits] = BM25Retriever([Passage("", " ".join(text)) for text in documents]).rank([term], 3)
+    assert [hit.score for hit in hits] == pytest.approx(sorted(wanted, reverse=True)[:3], rel=1e-5)
+
+
+def test_a_corpus_is_indexed_once_and_ranks_as_in_memory(tmp_path):
+    passages = made_up_passages(50, seed=3)
+    queries = [passage.text for passage in passages]
+    BM25Retriever(Corpus(write_corpus(tmp_path / "first", passages)))
+    with patch("bm25s.BM25.index", side_effect=AssertionError):
+        cached = BM25Retriever(Corpus(write_corpus(tmp_path / "copy", passages)))
+    assert cached.rank(queries, 4) == BM25Retriever(passages).rank(queries, 4)
+
+
+def test_a_corpus_without_words_is_refused(tmp_path):
+    with pytest.raises(InputError, match="dots has no words"):
+        BM25Retriever(Corpus(write_corpus(tmp_path / "dots", [("", "...")])))
+
+
+def test_it_finds_the_evidence_for_real_questions():
+    questions = read_questions(reference_path("qa/hotpotqa_dev_500.jsonl"))
+    found = BM25Retriever(Corpus(reference_path("qa/corpus.jsonl"))).search([q["question"] for q in questions], 5)
+    golds = [[Passage(*pair) for pair in question["supporting"]] for question in questions]
+    assert fmean(map(support_recall, golds, found)) > 0.7
