@@ -7,6 +7,14 @@ from pydantic import Field, field_validator
 
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.rewards.settings import RewardSettings
+
+
+class RejectionSettings(Settings):
+    rule: Literal["upper_bound", "paper", "spread", "top_p", "none"]
+    keep: float = Field(gt=0, le=1)
+    k: float = Field(ge=0)
+    top_p: float = Field(gt=0, le=1)
 
 
 class ExtSettings(Settings):
@@ -14,6 +22,8 @@ class ExtSettings(Settings):
     device: Literal["auto", "cpu", "cuda"]
     pop_mask: Literal["auto", "tree", "off"]
     max_failed_share: float = Field(ge=0, lt=1)
+    rewards: RewardSettings
+    rejection: RejectionSettings
 
     # These replace the tasks' own values. None keeps them.
     max_turns: int | None
@@ -35,7 +45,7 @@ class ExtSettings(Settings):
         """The tasks, with these settings laid over them."""
         limits = self.model_dump(include={"max_turns", "max_tokens", "max_context_tokens"}, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
-        specs = [load_spec(task, {**limits, "env": env}) for task in self.tasks]
+        specs = [load_spec(task, {**limits, "env": env or None}) for task in self.tasks]
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."

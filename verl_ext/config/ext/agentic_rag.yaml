@@ -9,13 +9,30 @@ ext:
   tasks: [agentic_rag_mini]
   max_turns: ${ext.by_device:null,4}
   max_tokens: ${ext.by_device:null,48}
-  env:
+  rewards:
+    format: 0.1
+    retrieval: 0.2
+    memory: 0.2
+  rejection:
+    rule: upper_bound
+  env:  # null keeps the task's own value
     questions: null
+    hub_questions: null
+    hub_train_questions: null
     corpus: null
     retriever: null
+    index: null
+    encoder: null
+    device: null
+    nprobe: null
+    ef_search: null
+    timeout: null
     top_k: null
     max_result_chars: null
+    mode: null
+    memory_actions: null
     pop_rule: null
+    outcome: null
     seed: null
     hops: null
     distractors: null
@@ -37,7 +54,6 @@ actor_rollout_ref:
   model:
     path: ${ext.by_device:Qwen/Qwen2.5-1.5B-Instruct,HuggingFaceTB/SmolLM2-135M-Instruct}
   actor:
-    ppo_mini_batch_size: ${data.train_batch_size}
     ppo_max_token_len_per_gpu: 20480
     use_kl_loss: true
   rollout:
