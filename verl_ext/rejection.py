@@ -64,5 +64,5 @@ def best_groups(scores: Sequence[ArrayLike], groups: Sequence[str], count: int) 
 def best_episodes(scores: ArrayLike, groups: Sequence[str], count: int) -> NDArray[np.bool_]:
     """True for the `count` best episodes. Of two equal ones in a group, the earlier is better."""
     kept = np.zeros(len(groups), dtype=bool)
-    kept[np.lexsort((list(groups), -np.asarray(scores, dtype=float)))[:count]] = True
+    kept[np.lexsort((np.array(list(groups)), -np.asarray(scores, dtype=float)))[:count]] = True
     return kept

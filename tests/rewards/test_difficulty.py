@@ -1,11 +1,18 @@
 import argparse
+from unittest.mock import patch
 
+import lm_eval
 import pytest
+from lm_eval.loggers import EvaluationTracker
+from lm_eval.tasks import TaskManager
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.harness import register
 from support import read_rows, write_rows
+from support.chat_server import serve
 from support.rated import FILM, QUESTION, RIGHT, WRONG, play
 from verl_ext.difficulty import Verdict, add_command, verdict
+from verl_ext.memory.questions import read_questions
 
 DEEP, SHALLOW, MISS = (FILM, FILM, RIGHT), (FILM, RIGHT), (WRONG,)
 
@@ -40,6 +47,38 @@ def command(*arguments):
     add_command(parser.add_subparsers())
     args = parser.parse_args(["filter", *map(str, arguments)])
     args.run(args)
+
+
+def test_it_filters_a_question_file_by_what_lm_eval_logged(tmp_path, capsys):
+    successes = {"hard": 2, "easy": 5, "hopeless": 0, "shallow": 2}
+    rows = [{"id": name, "question": f"Is it {name}?", "answers": ["Tromvik"]} for name in successes]
+    questions, corpus = write_rows(tmp_path / "q.jsonl", rows), write_rows(tmp_path / "c.jsonl", [{"text": "harbour"}])
+
+    def policy(body):
+        [name] = [name for name in successes if f"Is it {name}?" in body["messages"][0]["content"]]
+        if len(body["messages"]) < (3 if name == "shallow" else 5):
+            return FILM
+        successes[name] -= 1
+        return RIGHT if successes[name] >= 0 else WRONG
+
+    register()
+    settings = {"rollouts": 10, "temperature": 0.7, "env": {"questions": str(questions), "corpus": str(corpus)}}
+    tracker = EvaluationTracker(output_path=str(tmp_path / "attempts"))
+    with serve(policy) as server, patch("lm_eval.evaluator.add_env_info"):
+        results = lm_eval.simple_evaluate(
+            model="local-chat-completions",
+            model_args=f"base_url={server.url},model=m",
+            tasks=["agentic_rag_hotpotqa"],
+            task_manager=TaskManager(include_defaults=False, metadata={"ragen": settings}),
+            evaluation_tracker=tracker,
+        )
+    logged = results.pop("samples")
+    tracker.save_results_aggregated(results, logged)
+    tracker.save_results_samples("agentic_rag_hotpotqa", logged["agentic_rag_hotpotqa"])
+
+    command(questions, *tmp_path.glob("attempts/*/samples_*.jsonl"), "--output", tmp_path / "hard.jsonl")
+    assert read_questions(tmp_path / "hard.jsonl") == rows[:1]
+    assert "1 kept, 1 never solved, 1 solved half the time or more, 1 solved with at most" in capsys.readouterr().out
 
 
 def samples(path, *transcripts):

@@ -48,6 +48,7 @@ class _UnansweredError(RewardError):
 def messages(case: Case) -> list[Message]:
     """Whatever the agent, a user or a corpus wrote stands in JSON strings, with its tags and chat markers escaped."""
     record: dict[str, Any] = {"question": as_text(case.question), "context": _entries(case.context)}
+    step: dict[str, Any]
     if isinstance(case, Search):
         action, step = "search", {"query": as_text(case.query), "found": _passages(case.passages)}
     else:
