@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ragen_tasks.errors import InputError
+from verl_ext import difficulty
 from verl_ext.memory.questions import open_corpus
 from verl_ext.retrieval import RetrieverError, RetrieverSettings, open_local
 from verl_ext.retrieval.local import check_size, needing_extra
-from verl_ext.retrieval.settings import DEFAULT_ENCODER
+from verl_ext.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
 
 _CORPUS = "a JSONL file of passages, or a question file that carries its own"
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_index(subparsers)
     _add_serve(subparsers)
+    difficulty.add_command(subparsers)
     args = parser.parse_args(argv)
     try:
         args.run(args)
@@ -43,7 +45,10 @@ def _add_index(subparsers: Any) -> None:
     parser.add_argument("corpus", type=Path, help=_CORPUS)
     parser.add_argument("-o", "--out", type=Path, help="the index's folder (default: the corpus's name, with .index)")
     parser.add_argument("--kind", choices=get_args(Kind), type=str.lower, default="flat", help="default: flat")
-    parser.add_argument("--encoder", help=f"an E5 model (default: the folder's, or {DEFAULT_ENCODER})")
+    parser.add_argument(
+        "--encoder", help=f"an E5 model (default: the folder's; with --vectors, Search-R1's; or {DEFAULT_ENCODER})"
+    )
+    parser.add_argument("--vectors", type=Path, help="a flat faiss file, such as Search-R1's, to copy the vectors from")
     parser.add_argument("--device", default="cpu", help=_DEVICE)
     parser.set_defaults(run=_index)
 
@@ -53,11 +58,15 @@ def _index(args: argparse.Namespace) -> None:
         from verl_ext.retrieval.build import build_index
         from verl_ext.retrieval.encoder import Encoder
 
-    corpus = open_corpus(args.corpus.expanduser().resolve())
-    folder = (args.out or args.corpus.with_suffix(".index")).expanduser()
-    recorded = Manifest.read(folder).encoder if (folder / MANIFEST).exists() else DEFAULT_ENCODER
-    build_index(corpus, Encoder(args.encoder or recorded, args.device), folder, args.kind)
-    print(f"{folder} is a {args.kind} index of {len(corpus):,} passages.")
+    if not args.corpus.is_file():
+        raise InputError(f"{args.corpus} is not a file. Give {_CORPUS}.")
+    folder = args.out or args.corpus.with_suffix(".index")
+    default = SEARCH_R1_ENCODER if args.vectors else DEFAULT_ENCODER
+    recorded = Manifest.read(folder).encoder if (folder / MANIFEST).exists() else None
+    encoder = Encoder(args.encoder or recorded or default, args.device)
+    corpus = open_corpus(args.corpus.resolve())
+    build_index(corpus, encoder, folder, args.kind, args.vectors)
+    print(f"{folder} now indexes {len(corpus):,} passages ({args.kind}).")
     print(f"Search it with `retriever: faiss`, `corpus: {args.corpus}` and `index: {folder}` under `env`.")
 
 
@@ -88,7 +97,7 @@ def _serve(args: argparse.Namespace) -> None:
     given = {key: value for key, value in vars(args).items() if key in RetrieverSettings.model_fields}
     given["retriever"] = args.retriever or ("faiss" if args.index or args.encoder else "bm25")
     settings = RetrieverSettings.parse({key: value for key, value in given.items() if value is not None}, "serve")
-    path = args.corpus.expanduser().resolve()
+    path = args.corpus.resolve()
     check_size(path, settings)
     listener, url = listen(args.host, args.port)  # first, since a large index is slow to open
     with listener:

@@ -16,6 +16,7 @@ from filelock import FileLock
 from transformers import AutoModel, AutoTokenizer
 
 from ragen_tasks.errors import InputError
+from support import write_rows
 from support.search import made_up_passages, tiny_encoder, write_corpus
 from verl_ext.cli import main
 from verl_ext.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
@@ -94,7 +95,7 @@ def test_a_flat_index_is_exact(built, device):
 def test_another_kind_reuses_the_vectors_and_its_setting_buys_recall(built, index, kind, setting):
     with patch.object(Encoder, "passages", autospec=True, side_effect=Encoder.passages) as encode:
         assert main(["index", str(built.corpus), "--out", str(index), "--kind", kind]) == 0
-    assert sum(len(call.args[1]) for call in encode.call_args_list) < 10
+    assert not encode.called
     narrow, wide = (opened(built.corpus, index=index, **{setting: value}) for value in (1, 256))
     assert recall(narrow, built) < 0.8 and recall(wide, built) > 0.95
     assert wide.describe()["retriever"] == {"name": "faiss", "index": kind, "encoder": built.encoder, setting: 256}
@@ -116,7 +117,7 @@ def test_encoding_resumes_after_a_kill(built, tmp_path):
 
     with patch.object(Encoder, "passages", autospec=True, side_effect=Encoder.passages) as encode:
         assert main(arguments) == 0
-    assert [len(call.args[1]) for call in encode.call_args_list][1:] == [1024, 52]
+    assert [len(call.args[1]) for call in encode.call_args_list] == [1024, 52]
     assert np.allclose(Manifest.read(tmp_path).vectors(tmp_path), built.vectors, atol=1e-5)
 
 
@@ -172,6 +173,30 @@ def test_search_r1s_index_files_open_but_only_with_their_own_corpus(built, tmp_p
         opened(write_corpus(tmp_path / "short", PASSAGES[1:]), **settings)
 
 
+def test_an_index_file_over_titles_without_quotes_opens_too(built, tmp_path):
+    texts = [f"{title}\n{text}" for title, text in PASSAGES[:20]]
+    index = bare_index(tmp_path / "e5.index", Encoder(built.encoder).passages([Passage("", text) for text in texts]))
+    corpus = write_rows(tmp_path / "c", [{"contents": text} for text in texts])
+    assert opened(corpus, index=index, encoder=built.encoder).search([texts[4]], 1) == [[PASSAGES[4]]]
+
+
+def test_an_index_is_built_from_the_vectors_of_a_flat_file(built, tmp_path, capsys):
+    def index(source, corpus=built.corpus):
+        options = ["--vectors", str(source), "--encoder", built.encoder, "--kind", "ivfpq"]
+        return main(["index", str(corpus), "--out", str(tmp_path / "index"), *options])
+
+    flat = bare_index(tmp_path / "e5_Flat.index", built.vectors)
+    assert index(flat, write_corpus(tmp_path / "reversed", PASSAGES[::-1])) == 2
+    assert index(bare_index(tmp_path / "rounded.index", built.vectors, "SQ8")) == 2
+    errors = capsys.readouterr().err
+    assert "line by line" in errors and "not a flat index" in errors
+    with patch.object(Encoder, "passages", autospec=True, side_effect=Encoder.passages) as encode:
+        assert index(flat) == 0
+    assert sum(len(call.args[1]) for call in encode.call_args_list) < 10
+    flat.unlink()
+    assert recall(opened(built.corpus, index=tmp_path / "index"), built) > 0.95
+
+
 @pytest.mark.parametrize("part", [slice(100_000), slice(100_000, None)], ids=["part_aa", "part_ab"])
 def test_one_part_of_an_index_file_is_refused(built, tmp_path, part):
     (tmp_path / "part").write_bytes(bare_index(tmp_path / "whole", built.vectors).read_bytes()[part])
@@ -184,7 +209,7 @@ def test_a_small_corpus_is_encoded_on_first_use_and_only_then(built, tmp_path):
     opened(write_corpus(tmp_path / "first", passages), encoder=built.encoder)
     with patch.object(Encoder, "passages", autospec=True, side_effect=Encoder.passages) as encode:
         retriever = opened(write_corpus(tmp_path / "copy", passages), encoder=built.encoder)
-    assert all(len(call.args[1]) < 10 for call in encode.call_args_list)
+    assert not encode.called
     [hits] = retriever.rank([passages[7].text], 100)
     assert len(hits) == 80 and {hits[0].row, hits[1].row} == {7, 47}
 

@@ -36,7 +36,7 @@ _HOW_TO_GET_A_CORPUS = (
     "server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; docs/retrieval.md has the "
     "commands to fetch, index and serve it."
 )
-_LOOK_AHEAD = 128
+_PLAIN_RAG_BATCH = 128
 
 
 class RagSpec(TaskSpec):
@@ -60,7 +60,9 @@ class RagTask(Task[RagEpisode]):
         self.max_observation_chars = spec.env.max_result_chars
         self._pools: dict[str, LocalRetriever] = {}
         self._searched: dict[str, Any] = {}
-        self._upcoming: dict[str, list[Instance]] = {}
+        # For plain RAG: the batch that each question belongs to, and what has been found for it.
+        self._batch_of: dict[str, list[str]] = {}
+        self._given: dict[tuple[Retriever, str], list[Passage]] = {}
 
     def instances(self, split: Split) -> list[Instance]:
         env, name = self._env, self.spec.task
@@ -85,21 +87,22 @@ class RagTask(Task[RagEpisode]):
         else:
             self._searched = self._pool(str(path.absolute())).describe()
             questions = [question | {"pool": str(path.absolute())} for question in questions]
+            texts = [text for question in questions for _, text in question.get("supporting", ())]
+            if missing := texts.count(""):
+                logger.warning(
+                    "%s lacks %d of its %d supporting passages, so its own passages are a poor corpus. Set env.corpus.",
+                    *(path, missing, len(texts)),
+                )
         if env.mode == "plain_rag":
-            batches = (questions[start : start + _LOOK_AHEAD] for start in range(0, len(questions), _LOOK_AHEAD))
-            self._upcoming = {question["id"]: batch for batch in batches for question in batch}
+            texts = [question["question"] for question in questions]
+            batches = (texts[start : start + _PLAIN_RAG_BATCH] for start in range(0, len(texts), _PLAIN_RAG_BATCH))
+            self._batch_of = {text: batch for batch in batches for text in batch}
         return questions
 
     def start(self, instance: Instance, rollout: int) -> RagEpisode:
-        env, retriever, given = self._env, None, None
-        if env.mode != "no_retrieval":
-            retriever = self._retriever_of(instance)
-        if retriever and env.mode == "plain_rag":
-            # Episodes start one by one. Asking for the neighbours too leaves their passages in the retriever's cache.
-            batch = self._upcoming.pop(instance["id"], [])
-            for neighbour in batch:
-                self._upcoming.pop(neighbour["id"], None)
-            given = retriever.search([q["question"][:MAX_QUERY_CHARS] for q in (instance, *batch)], env.top_k)[0]
+        env = self._env
+        retriever = None if env.mode == "no_retrieval" else self._retriever_of(instance)
+        given = self._search_ahead(retriever, instance["question"]) if retriever and env.mode == "plain_rag" else None
         return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given)
 
     def step(self, episodes: Sequence[RagEpisode], replies: Sequence[str | None]) -> None:
@@ -152,6 +155,16 @@ class RagTask(Task[RagEpisode]):
             make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
             for i in range(env.train_size if split == "train" else env.validation_size)
         ]
+
+    def _search_ahead(self, retriever: Retriever, question: str) -> list[Passage]:
+        """Plain RAG needs its passages when an episode starts. Those start singly, so search for the next ones too."""
+        if question not in self._batch_of:
+            return retriever.search([question[:MAX_QUERY_CHARS]], self._env.top_k)[0]
+        if (retriever, question) not in self._given:
+            batch = self._batch_of[question]
+            found = retriever.search([text[:MAX_QUERY_CHARS] for text in batch], self._env.top_k)
+            self._given.update(zip(((retriever, text) for text in batch), found, strict=True))
+        return self._given[retriever, question]
 
     def _retriever_of(self, instance: Instance) -> Retriever:
         if "passages" in instance:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from tqdm import tqdm
 
 from ragen_tasks.errors import InputError
 from verl_ext.retrieval.corpus import Corpus
-from verl_ext.retrieval.dense import check_encoder
+from verl_ext.retrieval.dense import DenseIndex
 from verl_ext.retrieval.encoder import Encoder
-from verl_ext.retrieval.store import MANIFEST, VECTORS, Kind, Manifest, replacing, structure_path
+from verl_ext.retrieval.settings import RetrieverSettings
+from verl_ext.retrieval.store import MANIFEST, PROBE, VECTORS, Kind, Manifest, replacing, structure_path
 
 ENCODE_ROWS = 1024  # passages in memory at a time, and the most that a kill loses
 ADD_ROWS = 32_768
@@ -25,17 +27,34 @@ _POINTS_PER_LIST = 40  # faiss asks for 39 to place a centroid
 _LOCK = "build.lock"
 
 
-def build_index(corpus: Corpus, encoder: Encoder, folder: Path, kind: Kind = "flat") -> None:
-    """Make `folder` an index of `kind`, going on from whatever an earlier call left there, of any kind."""
+def build_index(
+    corpus: Corpus, encoder: Encoder, folder: Path, kind: Kind = "flat", source: Path | None = None
+) -> None:
+    """Make `folder` an index of `kind`, going on from whatever an earlier call left there, of any kind.
+
+    `source` is a flat faiss file that already holds the vectors, to copy them from.
+    """
     if kind == "ivfpq" and len(corpus) < MIN_IVFPQ_PASSAGES:
         raise InputError(f"{len(corpus)} passages are too few to train IVF-PQ on. Use --kind flat.")
+    if source and not source.is_file():
+        raise InputError(f"{source} is not a file. Give --vectors a flat faiss index, such as e5_Flat.index.")
+    given = DenseIndex(corpus, source, RetrieverSettings(), encoder) if source else None
+    if given and given.vectors is None:
+        raise InputError(f"{source} is not a flat index. Give --vectors one, or search this file as it is.")
+
+    def vectors(rows: slice) -> np.ndarray:
+        if given and given.vectors is not None:
+            return given.vectors[rows]
+        return encoder.passages([corpus[row] for row in range(len(corpus))[rows]])
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / MANIFEST).exists() and {path.name for path in folder.iterdir()} - {_LOCK, "index.partial"}:
+        others = {path.name for path in folder.iterdir()} - {_LOCK, PROBE, "index.partial"}
+        if others and MANIFEST not in others:
             raise InputError(f"{folder} holds other files. Give --out a new folder.")
         with FileLock(folder / _LOCK, timeout=0):
             manifest = _begin(corpus, encoder, folder)
-            _encode(corpus, encoder, folder, manifest)
+            _store(vectors, folder, manifest)
             if kind != "flat":
                 build_structure(manifest.vectors(folder), kind, structure_path(folder, kind))
             manifest.model_copy(update={"kind": kind}).write(folder)
@@ -55,12 +74,13 @@ def build_structure(vectors: np.ndarray, kind: str, path: Path) -> None:
             progress.update(index.ntotal - progress.n)
             if index.ntotal == len(vectors) or time.monotonic() - saved >= CHECKPOINT_SECONDS:
                 with replacing(path) as partial, partial.open("wb") as file:
-                    faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+                    faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
                 saved = time.monotonic()
 
 
 def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
     if not (folder / MANIFEST).exists():
+        encoder.probe().astype("<f4").tofile(folder / PROBE)
         Manifest(
             encoder=encoder.name,
             dimension=encoder.dimension,
@@ -70,24 +90,24 @@ def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
         ).write(folder)
     manifest = Manifest.read(folder)
     manifest.check_corpus(corpus, folder)
-    check_encoder(encoder, corpus, manifest, folder)
+    manifest.check_encoder(encoder.name, encoder.probe(), folder)
     return manifest
 
 
-def _encode(corpus: Corpus, encoder: Encoder, folder: Path, manifest: Manifest) -> None:
-    stored = manifest.stored_rows(folder)
-    if stored == len(corpus):
+def _store(vectors: Callable[[slice], np.ndarray], folder: Path, manifest: Manifest) -> None:
+    stored, total = manifest.stored_rows(folder), manifest.passages
+    if stored == total:
         return
-    done = stored - stored % ENCODE_ROWS  # a kill may have torn the last block
-    progress = tqdm(desc="Encoding", total=len(corpus), initial=done, unit=" passages")
+    done = min(stored, total) // ENCODE_ROWS * ENCODE_ROWS  # a kill may have torn the last block
+    progress = tqdm(desc="Vectors", total=total, initial=done, unit=" passages")
     with (folder / VECTORS).open("ab") as file, progress:
         file.truncate(done * 4 * manifest.dimension)
-        for start in range(done, len(corpus), ENCODE_ROWS):
-            passages = [corpus[row] for row in range(start, min(start + ENCODE_ROWS, len(corpus)))]
-            file.write(encoder.passages(passages).astype("<f4").tobytes())
+        for start in range(done, total, ENCODE_ROWS):
+            block = vectors(slice(start, start + ENCODE_ROWS))
+            file.write(block.astype("<f4").tobytes())
             file.flush()
             os.fsync(file.fileno())
-            progress.update(len(passages))
+            progress.update(len(block))
 
 
 def _trained(vectors: np.ndarray, kind: str) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import tarfile
 import weakref
@@ -40,6 +41,7 @@ class Corpus(Sequence[Passage]):
         self._offsets = np.load(table / "offsets.npy", mmap_mode="r")
         self._file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
+        self._bytes = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
         self._opened_as = self._state()
 
     def __len__(self) -> int:
@@ -63,10 +65,9 @@ class Corpus(Sequence[Passage]):
     def _row(self, row: int) -> dict[str, Any]:
         row = range(len(self))[row]
         start, end = self._offsets[row : row + 2].tolist()
-        line = os.pread(self._file, end - start, start)
         if self._state() != self._opened_as:
             raise RetrieverError(f"{self.path} changed while it was being searched. Start again.")
-        return _parse(line.decode(), self.name)
+        return _parse(self._bytes[start:end].decode(), self.name)
 
     def _state(self) -> tuple[int, int]:
         stat = os.fstat(self._file)

@@ -8,21 +8,21 @@ import faiss
 import numpy as np
 
 from ragen_tasks.errors import InputError
-from verl_ext.retrieval.base import Hit
+from verl_ext.retrieval.base import Hit, Passage
 from verl_ext.retrieval.corpus import Corpus
 from verl_ext.retrieval.encoder import Encoder
 from verl_ext.retrieval.neighbours import (
     CANDIDATES,
+    Search,
     approximate_search,
     exact_search,
     flat_vectors,
     nearest,
     read_faiss,
 )
-from verl_ext.retrieval.settings import RetrieverSettings
+from verl_ext.retrieval.settings import SEARCH_R1_ENCODER, RetrieverSettings
 from verl_ext.retrieval.store import Manifest, structure_path
 
-SEARCH_R1_ENCODER = "intfloat/e5-base-v2"
 _QUERY_BATCH = 512
 _PROBES = 5
 
@@ -31,22 +31,23 @@ class DenseIndex:
     """An index at `path` that has been checked against its corpus and encoder."""
 
     def __init__(self, corpus: Corpus, path: Path, settings: RetrieverSettings, encoder: Encoder | None = None) -> None:
-        self._vectors: np.ndarray | None = None
+        self.vectors: np.ndarray | None = None  # the exact ones, where the index has them; valid while it lives
         self._faiss: Any = None
+        self._search: Search
         if path.is_dir():
             manifest = Manifest.read(path)
             manifest.check_corpus(corpus, path)
             kind = self._open_folder(path, manifest)
             self._encoder = encoder or Encoder(settings.encoder or manifest.encoder, settings.device)
-            check_encoder(self._encoder, corpus, manifest, path)
+            manifest.check_encoder(self._encoder.name, self._encoder.probe(), path)
         else:
             kind = self._open_file(path, corpus)
             self._encoder = encoder or Encoder(settings.encoder or SEARCH_R1_ENCODER, settings.device)
 
         self._spare = CANDIDATES.get(kind, 1)
         self._description: dict[str, Any] = {"name": "faiss", "index": kind, "encoder": self._encoder.name}
-        if kind == "flat" and self._vectors is not None:
-            self._search = exact_search(self._vectors, settings.device)
+        if kind == "flat" and self.vectors is not None:
+            self._search = exact_search(self.vectors, settings.device)
         else:
             self._search, tuning = approximate_search(self._faiss, settings.nprobe, settings.ef_search)
             self._description |= tuning
@@ -61,7 +62,7 @@ class DenseIndex:
         return self._description
 
     def _nearest(self, queries: np.ndarray, top_k: int) -> list[list[Hit]]:
-        return nearest(self._search, queries, top_k, self._vectors, self._spare)
+        return nearest(self._search, queries, top_k, self.vectors, self._spare)
 
     def _open_folder(self, folder: Path, manifest: Manifest) -> str:
         if manifest.kind not in (None, "flat"):
@@ -69,7 +70,7 @@ class DenseIndex:
         counts = {manifest.stored_rows(folder), self._faiss.ntotal if self._faiss else manifest.passages}
         if manifest.kind is None or counts != {manifest.passages}:
             raise InputError(f"The index {folder} is unfinished. Run its `verl-ext index` command again to go on.")
-        self._vectors = manifest.vectors(folder)
+        self.vectors = manifest.vectors(folder)
         return manifest.kind
 
     def _open_file(self, path: Path, corpus: Corpus) -> str:
@@ -83,7 +84,7 @@ class DenseIndex:
             raise InputError(f"The index {path} has ids of its own. Its rows must be the corpus's lines, in order.")
         if not isinstance(self._faiss, faiss.IndexFlat):
             return type(self._faiss).__name__
-        self._vectors = flat_vectors(self._faiss)
+        self.vectors = flat_vectors(self._faiss)
         return "flat"
 
     def _probe(self, path: Path, corpus: Corpus) -> None:
@@ -92,33 +93,15 @@ class DenseIndex:
         fix = "Set `encoder` (--encoder) and `corpus` to those that it was built from."
         if index.d != encoder.dimension:
             raise InputError(f"{path} has {index.d} dimensions, but {encoder.name} gives {encoder.dimension}. {fix}")
-        rows = _spread(len(corpus))
-        fresh = encoder.passages([corpus[row] for row in rows])
+        rows = np.linspace(0, len(corpus) - 1, min(len(corpus), _PROBES), dtype=int).tolist()
+        # Search-R1 and FlashRAG encode `contents` as it stands, with or without quotes around the title.
+        spelt = [Passage("", corpus.document(row)["contents"]) if corpus[row].title else corpus[row] for row in rows]
+        fresh = encoder.passages(spelt)
         if isinstance(index, faiss.IndexFlat | faiss.IndexHNSWFlat):
-            # The title's quotes, or half precision, may differ from what we encode.
+            # Its builder may have cut long passages elsewhere.
             agrees = np.allclose((index.reconstruct_batch(rows) * fresh).sum(axis=1), 1, atol=0.03)
         else:  # its vectors are rounded, but most passages still find themselves
             found = zip(rows, self._nearest(fresh, 1), strict=True)
             agrees = sum(corpus[hit.row] == corpus[row] for row, hits in found for hit in hits) > len(rows) / 2
         if not agrees:
             raise InputError(f"{path} does not hold what {encoder.name} makes of {corpus.name}, line by line. {fix}")
-
-
-def check_encoder(encoder: Encoder, corpus: Corpus, manifest: Manifest, folder: Path) -> None:
-    """Judge by the vectors, since a model can move to another name, and another model can take its name."""
-    agrees = encoder.dimension == manifest.dimension
-    if agrees and (rows := _spread(manifest.stored_rows(folder))):
-        fresh = encoder.passages([corpus[row] for row in rows])
-        agrees = np.allclose((manifest.vectors(folder)[rows] * fresh).sum(axis=1), 1, atol=1e-3)
-    elif agrees:
-        agrees = encoder.name == manifest.encoder
-    if not agrees:
-        raise InputError(
-            f"The index {folder} was built with the encoder {manifest.encoder}, and {encoder.name} gives other "
-            "vectors now. Use the encoder that built it, or index the corpus into a new folder."
-        )
-
-
-def _spread(count: int) -> list[int]:
-    """A few rows from the first to the last."""
-    return np.linspace(0, count - 1, min(count, _PROBES), dtype=int).tolist()

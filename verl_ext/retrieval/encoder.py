@@ -42,6 +42,10 @@ class Encoder:
     def passages(self, passages: Sequence[Passage]) -> np.ndarray:
         return self._encode([f"passage: {passage.contents}" for passage in passages])
 
+    def probe(self) -> np.ndarray:
+        """A vector by which an index recognises this encoder. Stored indexes depend on its text."""
+        return self.queries(["Which river flows through Vienna, and how long was it in 1984?"])[0]
+
     @torch.inference_mode()
     def _encode(self, texts: list[str]) -> np.ndarray:
         ids = self._tokenizer(texts, truncation=True, max_length=MAX_TOKENS)["input_ids"]

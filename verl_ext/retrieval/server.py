@@ -20,6 +20,7 @@ from verl_ext.retrieval.local import LocalRetriever
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_TOP_K = 100
 MAX_HITS = 65_536  # queries x topk
+_EXAMPLE = 'Send {"queries": ["text"], "topk": 3}.'
 
 
 class _Search(BaseModel):
@@ -71,10 +72,11 @@ async def _read(request: Request, default_top_k: int) -> _Search:
             raise HTTPException(413, f"A request may have {MAX_REQUEST_BYTES:,} bytes. Send fewer queries.")
     try:
         search = _Search.model_validate(json.loads(body))
-    except (ValueError, RecursionError) as error:
-        problem = error.errors()[0] if isinstance(error, ValidationError) else {"loc": ("JSON",), "msg": error}
-        place = ".".join(map(str, problem["loc"])) or "body"
-        raise HTTPException(422, f'{place}: {problem["msg"]}. Send {{"queries": ["text"], "topk": 3}}.') from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise HTTPException(422, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. {_EXAMPLE}") from None
+    except (ValueError, RecursionError):
+        raise HTTPException(422, f"The body is not JSON. {_EXAMPLE}") from None
     if len(search.queries) * (search.topk or default_top_k) > MAX_HITS:
         raise HTTPException(413, f"Queries times topk may be {MAX_HITS:,} at most. Send fewer queries.")
     search.queries = [valid_unicode(query[:MAX_QUERY_CHARS]) for query in search.queries]

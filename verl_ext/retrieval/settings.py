@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from ragen_tasks.errors import Settings
 
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
+SEARCH_R1_ENCODER = "intfloat/e5-base-v2"  # the default for a bare faiss file
 
 
 class RetrieverSettings(Settings):
@@ -18,11 +19,11 @@ class RetrieverSettings(Settings):
     index: Path | None = None
     encoder: str | None = None
     device: str = "cpu"
-    nprobe: int = Field(64, ge=1, le=2**20)
-    ef_search: int = Field(128, ge=1, le=2**20)
+    nprobe: int = Field(default=64, ge=1, le=2**20)
+    ef_search: int = Field(default=128, ge=1, le=2**20)
 
     # For a URL.
-    timeout: float = Field(60, gt=0, le=86_400)
+    timeout: float = Field(default=60, gt=0, le=86_400)
 
     @field_validator("retriever")
     @classmethod

@@ -1,6 +1,7 @@
 """The folder that `verl-ext index` writes.
 
 index.json    the manifest
+probe.f32     the encoder's vector for a fixed query, by which it is recognised
 vectors.f32   one little-endian float32 vector a passage, in the corpus's order
 hnsw.faiss    or ivfpq.faiss: what finds candidates, for an index that is not flat
 """
@@ -19,7 +20,7 @@ from verl_ext.retrieval.corpus import Corpus
 
 Kind = Literal["flat", "hnsw", "ivfpq"]
 
-MANIFEST, VECTORS = "index.json", "vectors.f32"
+MANIFEST, PROBE, VECTORS = "index.json", "probe.f32", "vectors.f32"
 
 
 class Manifest(Settings):
@@ -54,6 +55,15 @@ class Manifest(Settings):
             raise InputError(
                 f"The index {folder} was built from other passages ({self.passages:,} in {self.corpus}) than "
                 f"{corpus.name} holds now ({len(corpus):,}). Give that corpus, or index this one into a new folder."
+            )
+
+    def check_encoder(self, name: str, probe: np.ndarray, folder: Path) -> None:
+        """Judge by a vector, since a model can move to another name, and another model can take its name."""
+        recorded = np.fromfile(folder / PROBE, dtype="<f4") if (folder / PROBE).is_file() else np.empty(0)
+        if recorded.shape != probe.shape or not recorded @ probe > 0.999:  # half precision stays above this
+            raise InputError(
+                f"The index {folder} was built with the encoder {self.encoder}, and {name} gives other vectors now. "
+                "Use the encoder that built it, or delete the index and build it again."
             )
 
     def stored_rows(self, folder: Path) -> int:
