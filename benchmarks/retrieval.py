@@ -7,6 +7,7 @@ INDEX is a folder from `verl-ext index CORPUS`. Each build and search is measure
 
 import argparse
 import multiprocessing
+import random
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +22,7 @@ from verl_ext.retrieval import BM25Retriever, Corpus, Passage
 from verl_ext.retrieval.store import VECTORS, Manifest, structure_path
 
 TOP_K, BATCH, SINGLES = 5, 128, 20
-SWEEPS = {"flat": [None], "hnsw": [32, 128, 512], "ivfpq": [16, 64, 256]}  # ef_search, nprobe
+SWEEPS = {"flat": [None], "ivfpq": [16, 64, 256], "hnsw": [32, 128, 512]}  # nprobe, ef_search
 
 
 def alone(function, *args):
@@ -129,6 +130,8 @@ def main():
     manifest.check_corpus(corpus, args.index)
     labelled = [(path.stem, question) for path in args.questions for question in read_questions(path)]
     texts = [question["question"] for _, question in labelled]
+    if args.generate:
+        texts = random.Random(0).sample(texts, min(512, len(texts)))
     queries = alone(encode, manifest.encoder, texts)
 
     if args.generate:
@@ -137,9 +140,7 @@ def main():
             folder.mkdir(parents=True)
             generate(np.array(manifest.vectors(args.index)), args.generate, folder / VECTORS)
         print("| Index | Exact top 5 found | ms singly | ms in a batch | Private MB |")
-        for name, _, agreement, cost in compare(
-            folder / VECTORS, np.random.default_rng(0).permutation(queries)[:512], folder
-        ):
+        for name, _, agreement, cost in compare(folder / VECTORS, queries, folder):
             print(f"| {name} | {agreement:.3f} | {cost} |", flush=True)
         return
 

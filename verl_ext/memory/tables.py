@@ -136,4 +136,8 @@ def _header(path: Path, file: StringIO, columns: Collection[str]) -> tuple[int, 
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise InputError(f"{path}, line {line} has two columns named {twice[0]!r}. Rename or remove one.")
                 return line, delimiter, names
-    raise InputError(f"{path} is not Parquet, JSON or JSON Lines, nor CSV with a header such as: question,answer")
+    file.seek(0)
+    raise InputError(
+        f"{path} begins with {file.readline(60).strip()!r}, so it is not Parquet, JSON or JSON Lines, nor CSV with a "
+        "header such as: question,answer"
+    )
