@@ -56,7 +56,7 @@ def write_array(path, rows):
         {
             "prompt": [{"role": "user", "content": "Q? Think step by step."}],
             "extra_info": {"question": "Q?"},
-            "reward_model": {"ground_truth": ["1984"]},
+            "reward_model": {"ground_truth": '["1984"]'},
         },
     ],
 )

@@ -16,7 +16,7 @@ _WHAT_POPS = {
     "stretch": ("your latest search and what followed it", "the steps since your latest plan or summary"),
     "one": ("your latest step", "your latest step"),
 }
-_HALF_A_TAG = re.compile(r"&(?:lt;[^\s>]*|#91;[^\s\]]*|lt?|#9?1?)?$")  # the start of what `as_text` has escaped
+_HALF_A_TAG = re.compile(r"&(?:lt;[^\s>]{,49}|#91;[^\s\]]{,49}|lt?|#9?1?)?$")  # as `as_text` escapes one
 
 
 def opening(question: str, max_turns: int, pop_rule: PopRule, actions: Collection[Action]) -> str:

@@ -11,7 +11,7 @@ from ragen_tasks.episode import Instance
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from verl_ext.memory.evidence import own_passages, supporting_passages
-from verl_ext.memory.tables import Cell, read_rows
+from verl_ext.memory.tables import read_rows
 from verl_ext.retrieval import Corpus
 from verl_ext.retrieval.cache import cached_folder, file_stamp
 
@@ -109,7 +109,8 @@ def _field(row: Any, *keys: str) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
-    if isinstance(value, Cell) and _LIST_OF_TEXTS.fullmatch(value.strip()):
+    """A list that went through CSV, or a column of strings, arrives as text."""
+    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
         return list(_unquoted(value))
     return value if isinstance(value, list) else [] if value is None else [value]
 

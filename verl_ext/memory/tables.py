@@ -21,10 +21,6 @@ _SPACE = re.compile(r"\s*")
 _PACKED = {b"\x1f\x8b": "is compressed. Unpack it", b"PK\x03\x04": "is a workbook or zip archive. Save it as CSV UTF-8"}
 
 
-class Cell(str):
-    """Text from a CSV file, which may spell a list."""
-
-
 def read_rows(path: Path, columns: Collection[str]) -> Rows:
     """In a CSV file, the header is the first line that names one of `columns` and something else."""
     try:
@@ -117,7 +113,7 @@ def _csv(path: Path, text: str, columns: Collection[str]) -> Rows:
                 any(cell.strip() for cell in cells)
                 and [cell.strip().lower() for cell in cells[: len(header)]] != header
             ):
-                yield place, {name: Cell(cell) for name, cell in zip(header, cells, strict=False) if cell.strip()}
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if cell.strip()}
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line + 1} is not valid CSV ({error}). Put quotes around the cell, and double those in it."

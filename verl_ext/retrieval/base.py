@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ragen_tasks.errors import ServerError
+
 #: A longer query is cut, so that no reply of a model can pass a server's limit.
 MAX_QUERY_CHARS = 2000
 
@@ -22,7 +24,7 @@ class Hit(NamedTuple):
     score: float
 
 
-class RetrieverError(RuntimeError):
+class RetrieverError(ServerError):
     """A search failed for good. That is never the policy's fault."""
 
 

@@ -15,7 +15,7 @@ from verl_ext.retrieval.base import Hit
 Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 #: How many candidates for each hit an index with rounded vectors puts forward, to be scored exactly.
-CANDIDATES = {"flat": 2, "hnsw": 4, "ivfpq": 20}
+CANDIDATES = {"flat": 4, "hnsw": 4, "ivfpq": 20}
 BLOCK_ROWS = 131_072
 
 
