@@ -1,4 +1,4 @@
-"""Trains on real questions through `main_ppo`, with faiss and the cross-encoder, with and without rejection.
+"""Trains on real questions through `main_ppo`, with faiss and the cross-encoder, and counts what rejection saves.
 
     PYTHONPATH=tests python benchmarks/rejection.py QUESTIONS CORPUS INDEX --out outputs/rejection
 
@@ -53,24 +53,22 @@ def main():
         "data.train_batch_size=8",
         "actor_rollout_ref.rollout.n=8",
         "actor_rollout_ref.actor.optim.lr=1e-4",
+        "trainer.val_before_train=false",
         f"trainer.total_training_steps={args.steps}",
     ]
     print(f"{len(questions)} questions; {args.steps} steps of 8 questions x 8 rollouts")
     for estimator in ("grpo", "gae"):
-        tokens = {}
-        for rule in ("upper_bound", "none"):
-            (folder := args.out / f"{estimator}-{rule}").mkdir()
-            run = main_ppo(folder, *shared, f"algorithm.adv_estimator={estimator}", f"ext.rejection.rule={rule}")
-            (folder / "output.txt").write_text(run.output)
-            if run.code:
-                raise SystemExit(f"The run failed. See {folder}/output.txt.")
-            steps, tokens[rule] = [run.steps[step + 1] for step in range(args.steps)], run.tokens
-            gap = max(step["ext/logprob_gap_max"] for step in steps)
-            means = ", ".join(f"{name} {fmean(step[f'ext/{name}'] for step in steps):.3f}" for name in MEANS)
-            print(f"{estimator}, {rule}: largest gap {gap:.1e}, {means}", flush=True)
-        for name, whole in tokens["none"].items():
-            kept = tokens["upper_bound"][name]
-            print(f"{estimator}, tokens in the {name} pass: {kept:,} of {whole:,} ({kept / whole:.2f})", flush=True)
+        (folder := args.out / estimator).mkdir()
+        run = main_ppo(folder, *shared, f"algorithm.adv_estimator={estimator}")
+        (folder / "output.txt").write_text(run.output)
+        if run.code:
+            raise SystemExit(f"The run failed. See {folder}/output.txt.")
+        steps = [run.steps[step + 1] for step in range(args.steps)]
+        means = ", ".join(f"{name} {fmean(step[f'ext/{name}'] for step in steps):.3f}" for name in MEANS)
+        print(f"{estimator}: largest gap {max(step['ext/logprob_gap_max'] for step in steps):.1e}, {means}")
+        whole = sum(episode["row_tokens"] for step in run.episodes for episode in step.values())
+        for name, tokens in run.tokens.items():
+            print(f"  {name}: {tokens:,} of the batches' {whole:,} tokens ({tokens / whole:.2f})", flush=True)
 
 
 if __name__ == "__main__":
