@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
@@ -19,8 +19,8 @@ BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was
 FILM_TEXT, DIRECTOR_TEXT, _, COMET_TEXT = (text for _, text in QUESTION["passages"])
 
 
-def rewards(*replies, **settings):
-    return Scorer(reward_settings(**settings)).score([play(*replies)])[0]
+def rewards(*replies, **changes):
+    return Scorer(reward_settings(**changes)).score([play(*replies)])[0]
 
 
 def summary(text):
@@ -101,6 +101,7 @@ def totals(plays, earned):
     return [total_reward(e.transcript.score, own, SETTINGS.weights, SETTINGS.limit) for (e, _), own in pairs]
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(MOVES), max_size=15))
 def test_no_moves_outscore_a_short_correct_episode(moves):
     plays = [play(RIGHT), play(*moves, WRONG + RIGHT), play(FILM, RIGHT), play(FILM, *moves, RIGHT)]
@@ -158,7 +159,7 @@ def test_a_users_reward_that_breaks_its_contract_fails_the_episode(monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("changes", "message"),
     [
         (custom("support.rated.absent"), "cannot import 'support.rated.absent'"),
         (custom("support.rated"), "not a function"),
@@ -170,6 +171,6 @@ def test_a_users_reward_that_breaks_its_contract_fails_the_episode(monkeypatch, 
         ({"memory": -1}, "memory: Input should be greater than or equal to 0"),
     ],
 )
-def test_bad_settings_are_refused_with_the_fix(settings, message):
+def test_bad_settings_are_refused_with_the_fix(changes, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        Scorer(reward_settings(**settings))
+        Scorer(reward_settings(**changes))

@@ -1,5 +1,7 @@
 """Scripted episodes over a few passages, and reward settings."""
 
+from functools import cache
+
 from ragen_tasks.spec import load_spec
 from verl_ext.rewards.settings import RewardSettings
 
@@ -18,9 +20,14 @@ FILM, DIRECTOR, TURNIPS, COMETS = (f"<search>{q}</search>" for q in ("harbour", 
 RIGHT, WRONG = "<conclusion>Tromvik</conclusion>", "<conclusion>Oslo</conclusion>"
 
 
-def play(*replies, instance=QUESTION, **env):
+@cache
+def _task():
+    return load_spec("agentic_rag_mini", {"max_turns": 20}).open()
+
+
+def play(*replies, instance=QUESTION):
     """The episode and its instance, as a scorer takes them."""
-    task = load_spec("agentic_rag_mini", {"max_turns": 20, "env": env}).open()
+    task = _task()
     episode = task.start(instance, 0)
     for reply in replies:
         if not episode.done:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,11 @@ from verl_ext.memory.task import RagTask
 from verl_ext.rewards import llm
 from verl_ext.trainer.agent_loop import EpisodeLoop
 from verl_ext.trainer.sampling import Prompter
+
+
+@cache
+def composed(*overrides):
+    return compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +44,7 @@ def run(tokenizer):
             end = next((i for i in range(len(ids)) if any(s in tokenizer.decode(ids[:i]) for s in stops)), len(ids))
             return SimpleNamespace(token_ids=ids[:end], log_probs=[-1.0] * end, stop_reason="stop", extra_fields={})
 
-        config = compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
+        config = composed(*overrides)
         loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), tokenizer)
         place = {"uid": "u", "session_id": 0, "index": 0, "global_steps": step} | (
             {"training": True} if training else {}
@@ -109,7 +115,7 @@ def test_an_episode_that_its_task_fails_is_not_scored(run, monkeypatch):
 def test_a_game_is_rated_for_format_has_new_chance_at_each_step_and_is_closed_if_abandoned(run, monkeypatch):
     instance = load_spec("ragen_bandit").open().instances("validation")[0]
     bandit, pull = "ext.tasks=[ragen_bandit]", "<answer>Dragon</answer>"
-    rows = [run([pull], bandit, instance=instance, step=step) for step in range(1, 7)]
+    rows = [run([pull], bandit, instance=instance, step=step) for step in range(1, 25)]
     assert {row.played["outcome"] for row in rows} == {0, 1} and rows[0].played["rewards"] == {"format": [1]}
 
     closed = []
