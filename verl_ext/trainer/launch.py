@@ -65,6 +65,8 @@ def _use_cpu(config: DictConfig, ranks: int) -> None:
         ray_init.num_gpus = ranks
         ray_init.num_cpus = ray_init.num_cpus or 3 * ranks + 3
         ray_init.address = "local"
+        # The dashboard starts many processes at once. On a few busy cores, Ray's own start then times out.
+        ray_init.setdefault("include_dashboard", False)
         ray_init.runtime_env.env_vars = {
             "VERL_PLATFORM": "cpu",
             "VERL_DISABLE_FLASH_ATTN_CE": "1",
