@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ragen_tasks.errors import InputError
 from support.rated import COMETS, FILM, QUESTION, TURNIPS, play, reward_settings
@@ -35,6 +37,8 @@ def test_a_huge_passage_is_cut_and_a_marker_in_one_is_text(scorer):
 
 
 def test_a_model_that_is_no_reranker_is_refused(tiny_agent, tmp_path):
-    for folder, message in ((tiny_agent, "no trained head"), (tmp_path, "Cannot load the judge")):
+    headless = shutil.copytree(tiny_agent, tmp_path / "headless")
+    AutoConfig.from_pretrained(headless, num_labels=1).save_pretrained(headless)
+    for folder, message in {tiny_agent: "one score", headless: "no weights for score", tmp_path: "Cannot load"}.items():
         with pytest.raises(InputError, match=message):
             Scorer(reward_settings(judge="cross_encoder", judge_model=str(folder)))

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
+from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.game import GameEpisode
 from ragen_tasks.spec import load_spec
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
@@ -121,3 +122,29 @@ def test_a_game_is_rated_for_format_has_new_chance_at_each_step_and_is_closed_if
     closed = []
     monkeypatch.setattr(GameEpisode, "close", lambda episode: closed.append(episode))
     assert "no reply" in run([[]], bandit, instance=instance).failure and len(closed) == 1
+
+
+def test_a_reward_that_is_not_a_number_fails_its_episode(run, monkeypatch):
+    monkeypatch.setattr(Transcript, "score", float("nan"))
+    assert "paid the reward nan" in run([RIGHT]).failure
+
+
+def test_no_more_episodes_are_open_than_the_task_allows(tokenizer, monkeypatch):
+    monkeypatch.setattr(RagTask, "max_open_episodes", 2)
+    playing, counts = set(), []
+
+    async def generate(request_id, prompt_ids, sampling_params):
+        playing.add(request_id)
+        await asyncio.sleep(0)
+        counts.append(len(playing))
+        playing.remove(request_id)
+        return SimpleNamespace(token_ids=[], stop_reason="aborted")
+
+    async def five():
+        config = SimpleNamespace(config=composed("ext.env.seed=1"))  # a task that no other test has opened
+        loop = EpisodeLoop(config, SimpleNamespace(generate=generate), tokenizer)
+        row = {"data_source": "agentic_rag_mini", "instance": json.dumps(QUESTION), "index": 0, "global_steps": 1}
+        await asyncio.gather(*(loop.run({}, session_id=i, **row) for i in range(5)))
+
+    asyncio.run(five())
+    assert (len(counts), max(counts)) == (5, 2)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from cachetools import LRUCache
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ragen_tasks.errors import InputError
 from verl_ext.retrieval import Passage
@@ -25,16 +25,20 @@ class CrossEncoderJudge(LocalJudge):
     """Rates each passage against the question, on the CPU: Ray gives the processes that play episodes no GPU."""
 
     def __init__(self, model: str) -> None:
-        fix = f"Set ext.rewards.judge_model to a reranker with one output, such as {DEFAULT_MODEL}."
         try:
+            if AutoConfig.from_pretrained(model).num_labels != 1:  # before its weights, which may be an LLM's
+                raise ValueError("it does not give one score.")
             self._tokenizer = AutoTokenizer.from_pretrained(model, split_special_tokens=True)  # "[SEP]" stays text
             self._model, loading = AutoModelForSequenceClassification.from_pretrained(
                 model, dtype=torch.float32, output_loading_info=True
             )
+            if loading["missing_keys"]:  # transformers has made them up
+                raise ValueError(f"it has no weights for {min(loading['missing_keys'])}.")
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot load the judge {model}: {error}\n{fix}") from None
-        if self._model.config.num_labels != 1 or loading["missing_keys"]:  # transformers would make a head up
-            raise InputError(f"The judge {model} has no trained head that gives one score. {fix}")
+            raise InputError(
+                f"Cannot load the judge {model}: {error}\n"
+                f"Set ext.rewards.judge_model to a reranker with one output, such as {DEFAULT_MODEL}."
+            ) from None
         self._cache: LRUCache[Pair, float] = LRUCache(maxsize=16384)
 
     def relevance(self, cases: Sequence[Case]) -> list[list[float]]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cache, lru_cache
@@ -161,6 +162,8 @@ class EpisodeLoop(AgentLoopBase):
         transcript, data = episode.transcript, self.config.data
         if not calls:
             raise ValueError(f"Instance {transcript.instance!r} does not fit in ext.max_context_tokens.")
+        if not math.isfinite(transcript.score):
+            raise ValueError(f"Instance {transcript.instance!r} paid the reward {transcript.score}.")
         row = pack((prompt, reply.ids) for prompt, reply in calls)
         start, length = len(calls[0][0]), len(row.input_ids)
         if length > data.max_prompt_length + data.max_response_length:
