@@ -36,7 +36,7 @@ def main():
     for name in ("questions", "corpus", "index"):
         parser.add_argument(name, type=lambda text: Path(text).resolve())
     parser.add_argument("--out", type=lambda text: Path(text).resolve(), required=True, help="a new folder")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     args = parser.parse_args()
 
     args.out.mkdir(parents=True)

@@ -137,7 +137,8 @@ def unmasked_paper(tiny_run, tmp_path_factory):
     """Two things in one run, as each takes minutes: the paper's preset, and the control without the mask."""
     folder = tmp_path_factory.mktemp("paper")
     overrides = ["ext.rewards.judge=lexical", "ext.pop_mask=off", "trainer.total_training_steps=1"]
-    run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper")
+    overrides.append("ext.max_failed_share=0.2")  # with 7 episodes left in each group, keeping 16 must split one
+    run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper", FAIL_EPISODES="1:7")
     assert run.code == 0, run.output
     return run
 
@@ -149,7 +150,7 @@ def test_without_the_mask_the_gap_opens_after_the_first_pop(unmasked_paper):
 
 def test_under_the_papers_rule_a_part_of_a_group_keeps_the_whole_groups_statistics(unmasked_paper, tiny_agent):
     run = unmasked_paper
-    assert min(Counter(run.episodes[0][key]["group"] for key in run.updates[0]["rows"]).values()) < 8
+    assert min(Counter(run.episodes[0][key]["group"] for key in run.updates[0]["rows"]).values()) < 7
     check_advantages(run, tiny_agent, lambda key, row: z_score(run, key))
 
 
