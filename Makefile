@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 TORCH := 2.13.0
 
-.PHONY: setup test lint demo
+.PHONY: setup test test-vllm lint demo
 
 setup: $(VENV)/.installed
 
@@ -23,6 +24,14 @@ $(VENV)/.installed: pyproject.toml ragen_tasks/harness/startup.py ragen_tasks/ha
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+# Opt-in: a real vLLM on a CPU, in an environment of its own.
+$(VLLM_VENV)/.installed: scripts/vllm-cpu-env
+	PYTHON=$(PYTHON) scripts/vllm-cpu-env $(VLLM_VENV)
+
+test-vllm: $(VLLM_VENV)/.installed
+	TORCH_COMPILE_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
+	    scripts/local-ray $(VLLM_VENV)/bin/pytest tests/harness/test_vllm.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

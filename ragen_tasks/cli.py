@@ -2,12 +2,10 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
-
-from rich.console import Console
-from rich.table import Table
 
 from ragen_tasks import terminal
 from ragen_tasks.conformance import check_task
@@ -22,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, ServerError) as error:
         print(f"ragen-tasks: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as under `| head`; Python would try to flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,12 +66,9 @@ def _settings(text: str) -> dict[str, Any]:
 
 
 def _show(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        table.add_column(header, no_wrap=header != headers[-1], overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000).print(table)
+    widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
+    for row in (headers, *rows):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _list(_: argparse.Namespace) -> None:

@@ -52,6 +52,7 @@ def _outcomes(rollouts: Sequence[Transcript], asked: int) -> dict[str, float | N
     ks = sorted({*(2**power for power in range(asked.bit_length())), asked} - {1})
     return {
         "success_rate": successes / n,
+        **({f"success_rate_{rollouts[0].grade}": successes / n} if rollouts[0].grade else {}),
         **{f"pass@{k}": pass_at(k, n, successes) for k in ks if k <= n},
         "rollout_entropy": entropy(plans) if n > 1 else None,
         "reward_std": stdev(rollout.score for rollout in rollouts) if n > 1 else None,

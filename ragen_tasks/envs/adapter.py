@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -61,7 +62,7 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         if seed != instance_seed:
             self.env.unwrapped.np_random = np.random.default_rng(seed)
         self._reward = 0.0
-        return self._text(observation), info
+        return self._text(observation), _understood(info)
 
     def step(self, action: str) -> tuple[str, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(
@@ -69,7 +70,7 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         )
         self._reward = round(self._reward + float(reward), 10)
         success = self._success.holds(self._reward, bool(terminated), info)
-        return self._text(observation), reward, terminated, truncated, {**info, "success": success}
+        return self._text(observation), reward, terminated, truncated, {**_understood(info), "success": success}
 
     def _text(self, observation: Any) -> str:
         if self._observation == "render":
@@ -90,3 +91,11 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
             return template.format(*parts, **(observation if isinstance(observation, Mapping) else {}))
         except (LookupError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"observation: {template!r} does not fit {observation!r} ({error!r}).") from None
+
+
+def _understood(info: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that an episode reads. An environment that was not written for us may mean something else by them."""
+    kinds = {"valid": bool | np.bool_, "refusal": str, "rules": str, "legend": str, "metrics": Mapping}
+    kept = {key: info[key] for key, kind in kinds.items() if isinstance(info.get(key), kind)}  # type: ignore[arg-type]
+    figures = kept.pop("metrics", {}).items()
+    return {**kept, "metrics": {str(name): float(value) for name, value in figures if isinstance(value, Real)}}

@@ -52,6 +52,7 @@ class Transcript(BaseModel):
     task: str
     instance: str
     rollout: int
+    grade: str | None = None  # the instance's difficulty, in a graded set
     system: str | None = None
     prompt: str
     history: Window | None = None

@@ -12,6 +12,7 @@ from ragen_tasks.envs.sokoban.generator import BoardGenerator
 from ragen_tasks.envs.sokoban.search import Position, Room
 from ragen_tasks.envs.sokoban.xsb import read_levels
 from ragen_tasks.episode import Instance, Split
+from ragen_tasks.episode.game import GameEpisode
 from ragen_tasks.errors import Settings
 from ragen_tasks.games.grid import GridSpec, GridTask
 from ragen_tasks.games.tabular import MAX_STATES
@@ -46,6 +47,11 @@ class SokobanTask(GridTask[SokobanSpec]):
     def instances(self, split: Split) -> list[Instance]:
         levels = self.spec.env.levels
         return self.read_instances(levels) if levels and split == "validation" else super().instances(split)
+
+    def start(self, instance: Instance, rollout: int) -> GameEpisode:
+        episode = super().start(instance, rollout)
+        episode.transcript.grade = instance.get("grade")
+        return episode
 
     def read_instances(self, path: Path) -> list[Instance]:
         numbered = enumerate(read_levels(path), start=1)

@@ -10,7 +10,8 @@ from ragen_tasks.episode.game import GameTask
 from ragen_tasks.seeds import derive_seed, rollout_seed
 
 PLAYS = 32  # for each instance
-SEARCH_PLAYS = 30_000
+TRIALS, MAX_CLIMBS = 256, 100  # plays that weigh one blind plan, and plans tried
+MAX_STEPS = 400_000  # of the environment, in all the climbs
 MAX_PLANS = 1024
 
 
@@ -41,21 +42,20 @@ class Sampler:
         return _estimate("random", [self.at_random(instance) for instance in instances], f"{PLAYS} plays an instance")
 
     def blind_baseline(self, instances: Sequence[Instance]) -> Baseline:
-        """Climb from plan to plan on one rollout, and score the last on others, so that it gains nothing by luck."""
-        rng = random.Random(0)
+        """Climb from plan to plan on some rollouts, and score the last on others, so that it gains nothing by luck."""
+        rng, budget = random.Random(0), self._budget
+        trials = [(instance, PLAYS + n) for instance in instances for n in range(max(TRIALS // len(instances), 1))]
 
         def worth(plan: list[str]) -> int:
-            return sum(self._wins([(instance, PLAYS, plan) for instance in instances]))
+            return sum(self._wins([(instance, rollout, plan) for instance, rollout in trials]))
 
-        plan, most = list[str](), -1
-        for attempt in range(max(min(SEARCH_PLAYS // len(instances), 10 * self._budget * len(self._actions)), 2)):
-            candidate = rng.choices(self._actions, k=self._budget)
-            if plan and attempt % 4:  # mostly, keep all but a stretch of the best so far
-                at = rng.randrange(self._budget)
+        most, plan = max((worth([action] * budget), [action] * budget) for action in self._actions[:MAX_CLIMBS])
+        for attempt in range(min(MAX_CLIMBS, MAX_STEPS // (len(trials) * budget))):
+            candidate, at = rng.choices(self._actions, k=budget), rng.randrange(budget)
+            if attempt % 4:  # mostly, keep all but a stretch of the best so far
                 candidate = [*plan[:at], *candidate[: rng.randint(1, 3)], *plan[at + rng.randint(0, 3) :], *candidate]
-                del candidate[self._budget :]
-            if (wins := worth(candidate)) >= most:
-                plan, most = candidate, wins
+            if (wins := worth(candidate[:budget])) >= most:
+                plan, most = candidate[:budget], wins
         rates = [fmean(self._wins([(instance, n, plan) for n in range(PLAYS)])) for instance in instances]
         return _estimate("best blind", rates, f"by hill climbing, {PLAYS} plays an instance: {' '.join(plan)}")
 

@@ -1,10 +1,14 @@
 """The stock `lm_eval` command, from a folder outside the checkout."""
 
 import json
+import sqlite3
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 import zipfile
+from contextlib import closing
 from email import message_from_bytes
 
 import pytest
@@ -12,6 +16,7 @@ import pytest
 from ragen_tasks.episode import Transcript
 from support import BIN, ROOT, read_rows
 from support.chat_server import serve
+from support.evaluation import evaluate, random_player
 from support.policies import sokoban_solver
 
 
@@ -30,6 +35,40 @@ def test_a_solver_that_reads_only_the_prompt_wins_every_board(tmp_path):
         json.dumps(b["messages"]) for b in server.bodies
     )
     assert sum(len(t.turns[0].actions) for t in transcripts) / 256 == pytest.approx(3.95, abs=0.005)  # optimal length
+
+
+def test_a_killed_run_resumes_without_paying_again(tmp_path):
+    enough, killed = threading.Event(), threading.Event()
+
+    def policy(body):
+        if len(server.bodies) > 40 and not killed.is_set():  # in the second turn
+            enough.set()
+            killed.wait(120)
+        return random_player(body)
+
+    with serve(policy) as server:
+        options = {"model": "local-chat-completions", "model_args": f"base_url={server.url}"}
+        cached = {**options, "use_cache": str(tmp_path / "cache")}
+        code = f"from support.evaluation import evaluate; evaluate(**{cached})"
+        with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT / "tests") as process:
+            reached = enough.wait(120) and wait_for_rows(tmp_path / "cache_rank0.db", 40)
+            process.kill()
+        killed.set()
+        assert reached
+        _, resumed = evaluate(**cached)
+        paid = [body["seed"] for body in server.bodies]
+        assert resumed == evaluate(**options)[1]
+    assert len(paid) - 1 == len(set(paid)) == sum(len(transcript.turns) for transcript in resumed)  # one was in flight
+    assert len({transcript.turns[0].reply for transcript in resumed}) == 32
+
+
+def wait_for_rows(database, count):
+    for _ in range(1200):
+        with closing(sqlite3.connect(database)) as connection:
+            if connection.execute("SELECT count(*) FROM unnamed").fetchone()[0] >= count:
+                return True
+        time.sleep(0.1)
+    return False
 
 
 def run_python(code, cwd, python=sys.executable):

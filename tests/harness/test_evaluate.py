@@ -1,77 +1,18 @@
+"""Tasks, flags and results in lm-eval, whatever the backend."""
+
 import json
+import logging
 import random
-import statistics
-import threading
+import re
 from unittest.mock import patch
 
-import lm_eval
 import pytest
-from lm_eval.api.model import LM
-from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
 
-from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness import register
-from support.chat_server import serve
+from support import ROOT, write_rows
+from support.evaluation import Recorder, evaluate, evaluate_all, over_http, random_answer
 from support.policies import sokoban_solver, world_solver
-
-
-def evaluate(model, task="ragen_sokoban", ragen=None, include_path=None, limit=2, **options):
-    """The task's scores, config and transcripts."""
-    metadata = {"ragen": ragen or {}, "api_key": "secret"}
-    manager = TaskManager(include_defaults=False, include_path=include_path, metadata=metadata)
-    with patch("lm_eval.evaluator.add_env_info"):  # it runs pip, which takes seconds
-        results = lm_eval.simple_evaluate(model=model, tasks=[task], task_manager=manager, limit=limit, **options)
-    samples = results["samples"][task]
-    transcripts = [Transcript.model_validate_json(text) for sample in samples for text in sample["filtered_resps"]]
-    return {**results["results"][task], "config": results["configs"][task], "samples": samples}, transcripts
-
-
-def over_http(policy, model="local-chat-completions", model_args="", **options):
-    with serve(policy) as server:
-        return *evaluate(model, model_args=f"base_url={server.url},{model_args}", **options), server.bodies
-
-
-def random_player(body):
-    return f"<answer>{' || '.join(random.Random(body['seed']).choices(['Up', 'Down', 'Left', 'Right'], k=10))}</answer>"
-
-
-class Recorder(LM):
-    """A backend with no tokenizer and no chat template."""
-
-    loglikelihood = loglikelihood_rolling = None
-
-    def __init__(self, reply):
-        super().__init__()
-        self.reply, self.batches = reply, []
-
-    def generate_until(self, requests):
-        self.batches.append([request.args for request in requests])
-        return [self.reply] * len(requests)
-
-
-@pytest.mark.parametrize("template", [False, True])
-@pytest.mark.parametrize("concurrent", [1, 4])
-def test_chat_api_with_and_without_the_template_flag(template, concurrent):
-    scores, transcripts, bodies = over_http(
-        sokoban_solver, model_args=f"num_concurrent={concurrent}", apply_chat_template=template
-    )
-    assert (scores["success_rate,none"], len(transcripts)) == (1, 32)
-    assert {(body["temperature"], body["max_tokens"]) for body in bodies} == {(0.5, 400)}
-    assert scores["config"]["metadata"]["ragen"]["prompt_format"] == "messages"
-    assert "secret" not in json.dumps(scores["config"])
-
-
-@pytest.mark.parametrize("concurrent", [1, 4])
-def test_null_empty_and_malformed_replies_cost_one_turn_each(concurrent):
-    def policy(body):
-        turn = len(body["messages"]) // 2
-        return [None, "", "<answer>\ud800", "<think><answer>Up</answer>"][turn] if turn < 4 else sokoban_solver(body)
-
-    scores, transcripts, _ = over_http(policy, model_args=f"num_concurrent={concurrent}", ragen={"rollouts": 1})
-    assert scores["success_rate,none"] == 1
-    assert [[turn.well_formed for turn in t.turns] for t in transcripts] == [[False] * 4 + [True]] * 2
 
 
 def test_all_live_episodes_go_in_one_batch_a_turn():
@@ -84,70 +25,10 @@ def test_all_live_episodes_go_in_one_batch_a_turn():
     assert kwargs["until"] == ["\n\nUser:"]
 
 
-def test_each_request_has_its_own_seed_whatever_the_concurrency():
-    scores, serial, bodies = over_http(random_player, limit=4)
-    assert len({body["seed"] for body in bodies}) == len(bodies)
-    assert over_http(random_player, limit=4, model_args="num_concurrent=8")[1] == serial
-    assert over_http(random_player, limit=4, fewshot_random_seed=5)[1] != serial
-
-    rates = [statistics.mean(t.success for t in serial[i : i + 16]) for i in range(0, 64, 16)]
-    assert scores["success_rate,none"] == pytest.approx(statistics.mean(rates))
-    assert scores["success_rate_stderr,none"] == pytest.approx(statistics.stdev(rates) / 2)
-
-
-def test_seeded_requests_still_run_concurrently():
-    together = threading.Barrier(4, timeout=20)
-
-    def policy(body):
-        together.wait()
-        return sokoban_solver(body)
-
-    assert over_http(policy, model_args="num_concurrent=4,max_retries=1")[0]["success_rate,none"] == 1
-
-
-@pytest.mark.parametrize("template", [False, True])
-def test_hf_gets_the_chat_template_and_unshaped_sampling(tiny_agent, template):
-    model = HFLM(str(tiny_agent), device="cpu", batch_size=4)
-    with patch.object(model.model, "generate", wraps=model.model.generate) as generate:
-        _, transcripts = evaluate(model, ragen={"rollouts": 2, "max_tokens": 8}, apply_chat_template=template)
-    assert [len(t.turns) for t in transcripts] == [5] * 4
-    first = generate.call_args_list[0].kwargs
-    assert model.tokenizer.decode(first["input_ids"][0]).endswith("<|im_end|>\n<|im_start|>assistant\n")
-    assert [first[key] for key in ("temperature", "top_k", "top_p", "repetition_penalty")] == [0.5, 0, 1, 1]
-
-
-def test_gen_kwargs_change_the_recorded_settings_and_temperature_zero_is_greedy(tiny_agent):
-    model = HFLM(str(tiny_agent), device="cpu")
-    scores, [a, b] = evaluate(model, ragen={"rollouts": 2}, limit=1, gen_kwargs="temperature=0,max_new_tokens=6")
-    settings = scores["config"]["metadata"]["ragen"]["settings"]
-    assert (settings["temperature"], settings["max_tokens"], a.turns) == (0, 6, b.turns)
-    assert "cut off after 6 tokens" in a.prompt
-
-
-@pytest.mark.parametrize(("dtype", "batch_size"), [("bfloat16", 1), ("float32", 2)])
-def test_slow_defaults_are_pointed_out(tiny_agent, caplog, dtype, batch_size):
-    model = HFLM(str(tiny_agent), device="cpu", dtype=dtype, batch_size=batch_size)
-    evaluate(model, ragen={"rollouts": 1, "max_tokens": 1})
-    assert [hint in caplog.text for hint in ("add --batch_size", "add dtype=float32")] == [batch_size == 1] * 2
-
-
-@pytest.mark.parametrize("gen_kwargs", [{"until": ["</answer>"]}, {"seed": 1}, {"temperature": -1}])
+@pytest.mark.parametrize("gen_kwargs", [{"until": ["</answer>"]}, {"seed": 1}, {"temperature": -1}, {"n": 2}])
 def test_gen_kwargs_that_would_spoil_the_score_are_refused(gen_kwargs):
     with pytest.raises(InputError, match="--gen_kwargs"):
         evaluate(Recorder(""), gen_kwargs=gen_kwargs)
-
-
-def test_a_prompt_that_the_backend_would_cut_ends_its_episode(tiny_agent, caplog):
-    _, [transcript], bodies = over_http(
-        lambda body: "x " * 300,
-        "local-completions",
-        f"model={tiny_agent},tokenizer_backend=huggingface,max_length=2048",
-        ragen={"rollouts": 1},
-        limit=1,
-    )
-    assert transcript.stop_reason is StopReason.CONTEXT_OVERFLOW
-    assert 0 < len(bodies) == len(transcript.turns) < 5
-    assert "raise max_length in --model_args" in caplog.text
 
 
 def test_reasoning_that_the_template_opened_and_the_model_never_closed_is_no_answer():
@@ -192,3 +73,144 @@ def test_the_made_up_worlds_are_solved_by_searching_and_backtracking():
     scores, transcripts, _ = over_http(world_solver, task="agentic_rag_mini", limit=None, model_args="num_concurrent=8")
     assert scores["success_rate,none"] == 1
     assert sum(turn.actions == ["backtrack"] for t in transcripts for turn in t.turns) > 30
+
+
+@pytest.mark.parametrize(
+    ("task", "floor", "ceiling"),
+    [
+        ("ragen_bandit", 0.5, 1),
+        ("ragen_sokoban", 0.376, 1),
+        ("ragen_sokoban_paper", 0.190, 1),
+        ("ragen_frozenlake", 0.309, 0.730),
+        ("ragen_frozenlake_paper", 0.212, 0.477),
+    ],
+)
+def test_a_random_policy_scores_the_exact_floor(task, floor, ceiling):
+    rng = random.Random(0)
+    scores, _ = evaluate(Recorder(lambda prompt: random_answer(prompt, rng)), task, limit=None)
+    assert (round(scores["success_floor"], 3), round(scores["success_ceiling"], 3)) == (floor, ceiling)
+    # Given the instances, which is tighter than the reported error.
+    error = sum(row["success_floor"] * (1 - row["success_floor"]) / 16 for row in scores["samples"]) ** 0.5 / 256
+    assert abs(scores["success_rate"] - scores["success_floor"]) < 3 * error < 3.5 * scores["success_rate_stderr"]
+    assert (scores["record"]["departures"], scores["malformed_rate"], scores["invalid_action_rate"]) == ({}, 0, 0)
+    assert scores["success_rate"] < scores["pass@2"] < scores["pass@16"]
+
+
+def test_what_cannot_be_computed_is_left_out():
+    scores, _ = evaluate(Recorder("No."), ragen={"rollouts": 1})
+    metrics = {name for name in scores["samples"][0]["metrics"] if not name.startswith("success_")}
+    assert metrics == {"response_length", "malformed_rate", "overflow_rate", "failure_rate"}
+    scores, _ = evaluate(Recorder("No."))
+    assert (scores["rollout_entropy"], scores["reward_std"]) == (0, 0)
+
+
+def test_the_hard_set_is_scored_by_grade_too():
+    def solve_short_ones(body):
+        plan = sokoban_solver({"messages": body["messages"][:1]}).partition("<answer>")[2].split("<")[0].split("||")
+        turn = len(body["messages"]) // 2
+        return f"<answer>{'||'.join(plan[10 * turn :])}</answer>" if len(plan) <= 27 else "No."
+
+    scores, _, _ = over_http(solve_short_ones, task="ragen_sokoban_hard", ragen={"rollouts": 1}, limit=8)
+    grades = [scores[f"success_rate_{moves}_moves"] for moves in ("18_to_22", "23_to_27", "28_to_32", "33_to_45")]
+    assert (scores["success_rate"], grades) == (0.5, [1, 1, 0, 0])
+
+
+def test_departures_are_announced_and_recorded(caplog):
+    caplog.set_level(logging.INFO, "lm_eval.ragen")
+    ragen = {"rollouts": 3, "env": {"coordinates": True}, "max_failed_share": 0.5}
+    options = {"gen_kwargs": "temperature=1,top_p=0.9", "system_instruction": "Be brief."}
+    scores, _ = evaluate(Recorder(""), ragen=ragen, **options)
+    assert {key: tuple(change.values()) for key, change in scores["record"]["departures"].items()} == {
+        "rollouts": (16, 3),
+        "temperature": (0.5, 1),
+        "gen_kwargs.top_p": (None, 0.9),
+        "env.coordinates": (False, True),
+        "limit": (None, 2),
+        "system_instruction": (None, "Be brief."),
+    }
+    assert "ragen_sokoban: 6 episodes, in at most 30 calls." in caplog.text
+    assert "rollouts 3, not 16" in caplog.text
+    assert "secret" not in json.dumps(scores["config"])
+
+
+def test_the_task_hash_follows_the_settings():
+    hashes = [evaluate(Recorder(""), ragen={"temperature": t})[0]["samples"][0]["doc_hash"] for t in (0.5, 0.5, 1)]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_cached_requests_never_replay_old_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_eval.caching.cache.PATH", str(tmp_path))
+    for rollouts in (1, 3):
+        assert len(evaluate(Recorder(""), ragen={"rollouts": rollouts}, cache_requests=True)[1]) == 2 * rollouts
+
+
+def test_any_backend_resumes_and_a_larger_run_reuses_a_smaller_one(tmp_path):
+    def run(rollouts, **options):
+        model = Recorder(lambda prompt: str(random.SystemRandom().random()))
+        ragen = {"rollouts": rollouts, "max_turns": 2}
+        _, transcripts = evaluate(model, ragen=ragen, limit=1, use_cache=str(tmp_path / "cache"), **options)
+        return [turn.reply for transcript in transcripts for turn in transcript.turns], sum(map(len, model.batches))
+
+    (few, paid), (more, paid_then) = run(2), run(3)
+    assert (paid, paid_then, more[:4], len(set(more))) == (4, 2, few, 6)
+    assert run(2, fewshot_random_seed=1)[1] == run(2, gen_kwargs="temperature=1")[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("group", "suffix", "rollouts"), [("ragen", "", 16), ("ragen_paper", "_paper", 16), ("ragen_quick", "", 1)]
+)
+def test_groups(group, suffix, rollouts):
+    ragen = {group: {"max_turns": 1}}
+    results = evaluate_all(Recorder("<answer>Up</answer>"), [group], ragen)
+    members = results["group_subtasks"][group]
+    assert members[:3] == [f"ragen_{game}{suffix}" for game in ("bandit", "sokoban", "frozenlake")]
+    records = [results["configs"][name]["metadata"]["ragen"] for name in members]
+    assert {(record["settings"]["rollouts"], record["settings"]["max_turns"]) for record in records} == {(rollouts, 1)}
+    assert ("rollouts" in records[0]["departures"]) == (rollouts == 1)
+    for metric in ("success_rate,none", "success_floor,none"):
+        total = sum(results["results"][name][metric] for name in members)
+        assert results["groups"][group][metric] == pytest.approx(total / len(members))
+
+
+def test_a_stock_task_in_the_same_run_is_untouched(tmp_path):
+    data = write_rows(tmp_path / "sums.jsonl", [{"q": "1+1=", "a": "2"}, {"q": "1+2=", "a": "3"}])
+    stock = {
+        "task": "sums",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "doc_to_text": "q",
+        "doc_to_target": "a",
+        "generation_kwargs": {"until": ["."]},
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    model = Recorder(lambda prompt: "<answer>Up</answer>" if "Sokoban" in prompt else "2")
+    results = evaluate_all(model, ["ragen_sokoban", stock], use_cache=str(tmp_path / "cache"))["results"]
+    assert (results["ragen_sokoban"]["success_rate,none"], results["sums"]["exact_match,none"]) == (0.5, 0.5)
+    assert model.batches[-1][0] == ("1+1=", {"until": ["."]})
+
+
+def test_a_yaml_needs_no_class_and_finds_its_files_however_it_is_named(tmp_path):
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+
+    (tmp_path / "levels.xsb").write_text("#####\n#@$.#\n#####\n")
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: ragen_sokoban\nenv: {levels: levels.xsb}")
+    model = Recorder("<answer>Right</answer>")
+    assert evaluate(model, "mine", include_path=tmp_path)[0]["success_rate"] == 1
+    command_line = EvaluatorConfig(tasks=[str(tmp_path / "mine.yaml")])
+    with patch("lm_eval.tasks.TaskManager"):  # it would index every stock task
+        command_line.process_tasks()
+    assert evaluate_all(model, command_line.tasks)["results"]["mine"]["success_rate,none"] == 1
+
+
+def test_the_example_tasks():
+    def bisect(prompt):
+        low = max(map(int, re.findall(r"higher than (\d+)", prompt)), default=0)
+        high = min(map(int, re.findall(r"lower than (\d+)", prompt)), default=101)
+        return f"<answer>{(low + high) // 2}</answer>"
+
+    options = {"include_path": ROOT / "examples/tasks", "limit": None}
+    assert evaluate(Recorder(bisect), "guess_number", {"rollouts": 1}, **options)[0]["success_rate"] == 1
+    scores, _ = evaluate(Recorder("<answer>stick</answer>"), "blackjack", {"rollouts": 4}, **options)
+    assert scores["success_floor"] < scores["success_rate"] == pytest.approx(0.38, abs=0.05)
+    assert scores["reward_std"] > 0  # the dealer's draws differ between rollouts

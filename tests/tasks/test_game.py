@@ -19,7 +19,7 @@ def play(*replies, instance=CORRIDOR, **settings):
 
 
 def test_every_recorded_episode():
-    task = load_spec("ragen_sokoban", {"max_actions_per_turn": 5, "max_actions": 10, "max_turns": 99}).open()
+    task = load_spec("ragen_sokoban_paper", {"max_turns": 99}).open()
     recordings = reference_rows("ragen/sokoban_episodes.jsonl")
     assert len(recordings) == 40
     for recording in recordings:
@@ -49,6 +49,35 @@ def test_the_prompt_states_the_true_limits():
     assert "<answer>Up</answer>" in prompt
 
 
+def test_the_legend_follows_the_symbols():
+    board = {**CORRIDOR, "board": ["#######", "#+$ $*.", "#######"]}
+    prompt = load_spec("ragen_sokoban_vocab").open().start(board, 0).transcript.prompt
+    assert "W wall, . floor, G target, B box, C box on a target, A you, @ you on a target." in prompt
+    assert "\nW@B.BCG\n" in prompt
+    assert not set("#_√") & set(prompt)
+
+
+def test_coordinates():
+    episode = play("<answer>Right</answer>", env={"coordinates": True})
+    assert "\nTargets: (1, 5)\nBoxes: (1, 3)\nYou: (1, 2)\n" in episode.messages()[-1]["content"]
+
+
+def test_without_thinking_no_message_asks_for_it():
+    assert "think" not in str(play("<answer>Up</answer>", think=False).messages()).lower()
+
+
+@pytest.mark.parametrize("history", [0, 1, 2, 3])
+def test_history_keeps_the_rules_and_the_last_turns(history):
+    replies = ["<answer>Right</answer>", "<answer>Right</answer>", "<answer>Left</answer>"]
+    whole, episode = play(*replies).messages(), play(*replies, history=history)
+    first, *rest = episode.messages()
+    assert rest == whole[len(whole) - 2 * history :]
+    assert first["content"].startswith("You are playing Sokoban.")
+    assert first["content"].endswith(whole[-1 - 2 * history]["content"])
+    assert first["content"].count("#######\n#") == 1
+    assert Transcript.model_validate_json(episode.transcript.model_dump_json()).context() == [first, *rest]
+
+
 def test_a_win_stops_the_turn_and_is_the_environments_verdict():
     transcript = play("<answer>right||right||right||left</answer>").transcript
     assert (transcript.success, transcript.stop_reason) == (True, StopReason.FINISHED)
@@ -58,7 +87,7 @@ def test_a_win_stops_the_turn_and_is_the_environments_verdict():
 
 def test_actions_past_the_turns_limit_are_dropped_and_unknown_words_use_a_slot():
     [turn] = play(f"<answer>{'Up || ' * 8} jump || Right || Right</answer>").transcript.turns
-    assert (turn.actions, turn.penalty) == (["Up"] * 8 + ["Right"], -0.1)
+    assert (turn.actions, turn.invalid_actions, turn.penalty) == (["Up"] * 8 + ["Right"], 1, -0.1)
 
 
 @pytest.mark.parametrize(("budget", "reason"), [(2, StopReason.ACTION_LIMIT), (3, StopReason.FINISHED)])

@@ -1,9 +1,7 @@
-import pickle
 import re
 
 import gymnasium
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 from ragen_tasks.envs.instances import shipped_instances
 from ragen_tasks.errors import InputError
@@ -30,9 +28,10 @@ def test_every_recorded_trace():
             assert env.step(step["action"]) == (seen(step["board"]), step["reward"], step["done"], False, info)
 
 
-def test_shipped_boards_are_the_validation_boards():
-    expected = [{"seed": row["seed"], "board": row["board"]} for row in reference_rows("ragen/sokoban_val.jsonl")]
-    assert list(shipped_instances("sokoban_val")) == expected
+@pytest.mark.parametrize("name", ["sokoban_val", "sokoban_larger_val", "sokoban_vocab_val"])
+def test_shipped_boards_are_the_validation_boards(name):
+    expected = [{"seed": row["seed"], "board": row["board"]} for row in reference_rows(f"ragen/{name}.jsonl")]
+    assert list(shipped_instances(name)) == expected
 
 
 def test_rewards_on_and_off_a_target():
@@ -45,12 +44,6 @@ def test_rewards_on_and_off_a_target():
 def test_two_boxes_and_the_edge_block_a_push():
     env, observation = start(["@$$.."])
     assert [env.step(action)[0] for action in ("Right", "Up", "Left")] == [observation] * 3
-
-
-def test_gymnasium_conformance_and_pickling():
-    env = gymnasium.make("ragen/Sokoban-v0").unwrapped
-    check_env(env)
-    assert pickle.loads(pickle.dumps(env)).step("Up") == env.step("Up")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A Sokoban position and its moves."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ragen_tasks.envs.grids import Cell
@@ -44,13 +45,10 @@ class Board(NamedTuple):
         return cls(len(rows), max(map(len, rows)), where(" .$*@+"), targets, boxes, *players)
 
     def to_xsb(self) -> list[str]:
-        return ["".join(self._mark((r, c)) for c in range(self.width)) for r in range(self.height)]
-
-    def _mark(self, cell: Cell) -> str:
-        if cell not in self.floor:
-            return "#"
-        off_and_on_target = "@+" if cell == self.player else "$*" if cell in self.boxes else " ."
-        return off_and_on_target[cell in self.targets]
+        rows = list(_empty_room(self.height, self.width, self.floor, self.targets))
+        for (r, c), off_and_on_target in [(self.player, "@+"), *((box, "$*") for box in self.boxes)]:
+            rows[r] = rows[r][:c] + off_and_on_target[(r, c) in self.targets] + rows[r][c + 1 :]
+        return rows
 
     def move(self, direction: str) -> "Board":
         """The position after a move; this one if the move is blocked."""
@@ -72,3 +70,9 @@ class Board(NamedTuple):
     @property
     def solved(self) -> bool:
         return self.boxes == self.targets
+
+
+@lru_cache(maxsize=1024)
+def _empty_room(height: int, width: int, floor: frozenset[Cell], targets: frozenset[Cell]) -> tuple[str, ...]:
+    marks = dict.fromkeys(floor, " ") | dict.fromkeys(targets, ".")
+    return tuple("".join(marks.get((r, c), "#") for c in range(width)) for r in range(height))

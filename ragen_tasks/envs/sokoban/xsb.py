@@ -12,9 +12,10 @@ from ragen_tasks.errors import InputError
 
 MAX_FILE_BYTES = 20_000_000
 
-_FLOORS = str.maketrans("-_\N{NO-BREAK SPACE}", "   ")
+_SPELLINGS = str.maketrans("-_\N{NO-BREAK SPACE}pPbB", "   @+$*")  # the letters are those of .sok files
 _NOT_A_CELL = re.compile(r"[^# .$*@+]")
 _RUN_LENGTH = re.compile(r"[\d|()# .$*@+]+")
+_COMMENT_BLOCK = re.compile(r"(?ims)^comment: *$(?:(?!^comment:).)*?^comment[-_]end:")
 
 
 def read_levels(path: Path) -> list[Rows]:
@@ -25,7 +26,7 @@ def read_levels(path: Path) -> list[Rows]:
     levels = []
     for is_row, lines in itertools.groupby(_lines(path), key=lambda line: line[1] is not None):
         numbers, rows = zip(*lines, strict=True)
-        if is_row and "".join(rows).strip("# "):  # walls alone are an ornament
+        if is_row and any(row.strip().strip("#") for row in rows):  # solid lines alone are an ornament
             try:
                 levels.append(_level(list(rows)))
             except InputError as error:
@@ -43,23 +44,24 @@ def _lines(path: Path) -> Iterator[tuple[int, str | None]]:
         text = path.read_text(encoding="utf-8-sig", errors="replace")  # only titles and comments go beyond ASCII
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            yield number, _row(line)
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
+    lines = _COMMENT_BLOCK.sub(lambda block: "\n" * block[0].count("\n"), text).split("\n")
+    cells = [line.lstrip("\ufeff").partition(";")[0].translate(_SPELLINGS).rstrip() for line in lines]
+    is_row = ["#" in row and not _NOT_A_CELL.search(row) for row in cells]
+    for index, row in enumerate(cells):
+        within_rows = 0 < index < len(cells) - 1 and is_row[index - 1] and is_row[index + 1]
+        if not is_row[index] and (fault := _spoilt_row(row, within_rows)):
+            raise InputError(f"{path}, line {index + 1}: {fault}")
+        yield index + 1, row if is_row[index] else None
 
 
-def _row(line: str) -> str | None:
-    row = line.lstrip("\ufeff").partition(";")[0].translate(_FLOORS).rstrip()
-    stray = _NOT_A_CELL.search(row)
-    if stray is None:
-        return row if "#" in row or {"$", "@", "+"} & set(row) else None
+def _spoilt_row(row: str, within_rows: bool) -> str | None:
+    """What is wrong with a line that is no row, if it looks meant as one and not as a title or a comment."""
+    strays = list(_NOT_A_CELL.finditer(row))
     if _RUN_LENGTH.fullmatch(row) and re.search(r"\d#|#\|", row):
-        raise InputError("this level is run-length encoded. Save it with every cell written out.")
+        return "this level is run-length encoded. Save it with every cell written out."
     between_walls = row.lstrip().startswith("#") and row.endswith("#")
-    if between_walls and (len(_NOT_A_CELL.findall(row)) <= 2 or "\t" in row) and re.search("[$.@+*\t]", row):
-        raise InputError(f"{stray[0]!r} in column {stray.start() + 1} is not one of XSB's '# .$*@+', '-' and '_'.")
+    if between_walls and within_rows and not re.search("[a-z]{2}", row):
+        return f"{strays[0][0]!r} in column {strays[0].start() + 1} is not one of XSB's '# .$*@+', '-' and '_'."
     return None
 
 
