@@ -13,6 +13,7 @@ from ragen_tasks.spec import TaskSpec, shipped_tasks
 logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
 
 MANY_CUT, ENOUGH_REPLIES = 0.2, 16
+HOPELESS_CALLS = 10  # a run ends if so many fail before one is answered
 
 
 class Watch:
@@ -21,13 +22,18 @@ class Watch:
     def __init__(self, spec: TaskSpec, backend: Backend, episodes: int) -> None:
         self._spec, self._backend, self._episodes = spec, backend, episodes
         self._ends: Counter[StopReason | None] = Counter()
-        self._replies = self._cut = 0
+        self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
         self._failure: str | None = None
         self.bar = tqdm(desc=spec.task, total=episodes * spec.max_turns, unit="call", disable=backend.lm.rank != 0)
 
     def replied(self, reply: Reply) -> None:
         self.bar.update()
+        if reply.failure:
+            self._failed_calls += 1
+            if self._failed_calls >= HOPELESS_CALLS and not self._replies:
+                raise ServerError(f"{self._spec.task}: the first {HOPELESS_CALLS} calls failed: {reply.failure}")
+            return
         self._replies += 1
         self._cut += bool(reply.cut)
         if self._replies >= ENOUGH_REPLIES:

@@ -28,7 +28,7 @@ def keys_and_short_waits(monkeypatch):
 
 
 def second_board(body):
-    return "#O####" not in body["messages"][0]["content"]
+    return "#XP###" not in body["messages"][0]["content"]
 
 
 @pytest.mark.parametrize("template", [False, True])
@@ -167,7 +167,7 @@ def test_an_instance_with_no_rollout_left_is_in_no_mean():
         (Raw(401, f"Wrong key {KEY}"), 2, r"Wrong key \*\*\* Check the key"),
         (Raw(429, {"error": {"code": "insufficient_quota"}}), 2, "refuses this run"),
         (Raw(503, "Down."), 2, "2 of 32 episodes failed.*HTTP 503: Down"),
-        (Raw(503, "Down."), 64, "10 calls in a row failed.*HTTP 503: Down"),
+        (Raw(503, "Down."), 64, "first 10 calls failed: HTTP 503: Down"),
     ],
 )
 def test_a_server_that_keeps_failing_stops_the_run_with_the_cause(response, limit, message):

@@ -74,7 +74,8 @@ def _level(rows: Rows) -> Rows:
     around = set(itertools.product(range(-1, height + 1), range(-1, width + 1)))
     outside = reachable([(-1, -1)], around - walls)
     # A box on a target outside the walls is an ornament too.
-    if any(mark in ".$@+" and (r, c) in outside for r, row in enumerate(rows) for c, mark in enumerate(row)):
+    pieces = {(r, c) for r, row in enumerate(rows) for c, mark in enumerate(row) if mark in ".$@+"}
+    if not pieces or pieces & outside:
         raise InputError(
             "walls do not enclose it. Look for a gap in them, or for a blank line or a stray character within it."
         )

@@ -5,7 +5,8 @@ import json
 import random
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent import futures
+from itertools import islice
 from typing import Any
 
 import requests
@@ -17,7 +18,6 @@ from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
 from ragen_tasks.seeds import derive_seed
 
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0  # seconds between tries, where the server names none
-MAX_FAILURES_IN_A_ROW = 10
 
 _BUSY = (429, 529)
 _WRONG_SETUP = (401, 403, 404, 405)
@@ -44,7 +44,6 @@ class ApiBackend(Backend):
         self._takes_seed = "AnthropicChat" not in families(lm)
         if not self._takes_seed:
             self.kwargs["until"] = ["\n\nHuman:"]  # lm-eval's default; given none, it sends a null that is refused
-        self._failures_in_a_row = 0
 
     def identity(self) -> dict[str, Any]:
         return {"class": type(self.lm).__name__, "url": self.lm.base_url, "model": self.lm.model, "seed": self.lm._seed}
@@ -67,18 +66,21 @@ class ApiBackend(Backend):
         return advice
 
     def generate(self, calls: Sequence[Call]) -> Replies:
-        given_up, pool = threading.Event(), ThreadPoolExecutor(max(self.lm._concurrent, 1))
+        """A call leaves only when an earlier reply has been taken, so a kill loses none but those in flight."""
+        width, waiting = max(self.lm._concurrent, 1), enumerate(calls)
+        given_up, pool = threading.Event(), futures.ThreadPoolExecutor(width)
+        flying: dict[futures.Future[Reply], int] = {}
         try:
-            futures = {pool.submit(self._ask, call, given_up): index for index, call in enumerate(calls)}
-            for future in as_completed(futures):
-                reply = future.result()
-                self._failures_in_a_row = self._failures_in_a_row + 1 if reply.failure else 0
-                if self._failures_in_a_row >= max(MAX_FAILURES_IN_A_ROW, 2 * self.lm._concurrent):
-                    raise ServerError(f"{self._failures_in_a_row} calls in a row failed. The last: {reply.failure}")
-                yield futures[future], reply
+            while True:
+                for index, call in islice(waiting, width - len(flying)):
+                    flying[pool.submit(self._ask, call, given_up)] = index
+                if not flying:
+                    return
+                for future in futures.wait(flying, return_when=futures.FIRST_COMPLETED).done:
+                    yield flying.pop(future), future.result()
         finally:
             given_up.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(wait=False)
 
     def _ask(self, call: Call, given_up: threading.Event) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
