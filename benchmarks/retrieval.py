@@ -19,6 +19,9 @@ import numpy as np
 from verl_ext.memory.evidence import support_recall
 from verl_ext.memory.questions import read_questions
 from verl_ext.retrieval import BM25Retriever, Corpus, Passage
+from verl_ext.retrieval.build import build_structure
+from verl_ext.retrieval.encoder import Encoder
+from verl_ext.retrieval.neighbours import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
 from verl_ext.retrieval.store import VECTORS, Manifest, structure_path
 
 TOP_K, BATCH, SINGLES = 5, 128, 20
@@ -26,7 +29,7 @@ SWEEPS = {"flat": [None], "ivfpq": [16, 64, 256], "hnsw": [32, 128, 512]}  # npr
 
 
 def alone(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *args).result()
 
 
@@ -46,8 +49,6 @@ def timed(search, queries):
 
 
 def encode(encoder, questions):
-    from verl_ext.retrieval.encoder import Encoder
-
     found, single, batched = timed(Encoder(encoder).queries, questions)
     print(f"Encoding a query: {single:.1f} ms singly, {batched:.1f} ms in a batch; {private_mb():.0f} private MB")
     return np.array(found)
@@ -65,16 +66,12 @@ def mapped(path, dimension):
 
 
 def build(vectors, dimension, kind, path):
-    from verl_ext.retrieval.build import build_structure
-
     start = time.process_time()
     build_structure(mapped(vectors, dimension), kind, path)
     print(f"Building {kind}: {time.process_time() - start:.0f} s, {path.stat().st_size / 1e6:.1f} MB")
 
 
 def dense(vectors, kind, path, queries):
-    from verl_ext.retrieval.neighbours import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
-
     before = private_mb()
     vectors, index = mapped(vectors, queries.shape[1]), None if kind == "flat" else read_faiss(path)
     rows = []

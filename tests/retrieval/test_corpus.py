@@ -7,7 +7,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks.errors import InputError
@@ -39,6 +39,8 @@ def test_layouts_read_alike_from_the_file_and_from_its_server(tmp_path, row, pas
 
 
 @settings(max_examples=40)
+@example(list("éabc"), "\r\n", "utf-8-sig", False)
+@example(list("éabc"), "\r", "utf-8", True)
 @given(
     st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=5),
     st.sampled_from(["\n", "\r\n", "\r", "\n \n\n"]),

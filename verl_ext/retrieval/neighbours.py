@@ -38,6 +38,10 @@ def flat_vectors(index: Any) -> np.ndarray:
 def exact_search(vectors: np.ndarray, device: str) -> Search:
     """By faiss where the vectors lie, or by torch over a copy on `device`, which a GPU holds in half precision."""
     if device == "cpu":
+        # faiss multiplies matrices only past this many query numbers, by default 128,000. That pays from four queries
+        # on, and is nine times as fast for 128.
+        tuning = faiss.cvar  # type: ignore[attr-defined]
+        tuning.distance_compute_blas_threshold = min(tuning.distance_compute_blas_threshold, 4 * vectors.shape[1])
         return lambda queries, k: faiss.knn(queries, vectors, k, metric=faiss.METRIC_INNER_PRODUCT)
 
     dtype = torch.float32 if torch.device(device).type == "cpu" else torch.float16
