@@ -3,11 +3,13 @@
 import asyncio
 import json
 import socket
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
+from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.game import GameEpisode
 from ragen_tasks.spec import load_spec
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
@@ -17,6 +19,11 @@ from verl_ext.memory.task import RagTask
 from verl_ext.rewards import llm
 from verl_ext.trainer.agent_loop import EpisodeLoop
 from verl_ext.trainer.sampling import Prompter
+
+
+@cache
+def composed(*overrides):
+    return compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +45,7 @@ def run(tokenizer):
             end = next((i for i in range(len(ids)) if any(s in tokenizer.decode(ids[:i]) for s in stops)), len(ids))
             return SimpleNamespace(token_ids=ids[:end], log_probs=[-1.0] * end, stop_reason="stop", extra_fields={})
 
-        config = compose_config("+ext=agentic_rag", "ext.device=cpu", "ext.max_tokens=200", *overrides)
+        config = composed(*overrides)
         loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), tokenizer)
         place = {"uid": "u", "session_id": 0, "index": 0, "global_steps": step} | (
             {"training": True} if training else {}
@@ -109,9 +116,35 @@ def test_an_episode_that_its_task_fails_is_not_scored(run, monkeypatch):
 def test_a_game_is_rated_for_format_has_new_chance_at_each_step_and_is_closed_if_abandoned(run, monkeypatch):
     instance = load_spec("ragen_bandit").open().instances("validation")[0]
     bandit, pull = "ext.tasks=[ragen_bandit]", "<answer>Dragon</answer>"
-    rows = [run([pull], bandit, instance=instance, step=step) for step in range(1, 7)]
+    rows = [run([pull], bandit, instance=instance, step=step) for step in range(1, 25)]
     assert {row.played["outcome"] for row in rows} == {0, 1} and rows[0].played["rewards"] == {"format": [1]}
 
     closed = []
     monkeypatch.setattr(GameEpisode, "close", lambda episode: closed.append(episode))
     assert "no reply" in run([[]], bandit, instance=instance).failure and len(closed) == 1
+
+
+def test_a_reward_that_is_not_a_number_fails_its_episode(run, monkeypatch):
+    monkeypatch.setattr(Transcript, "score", float("nan"))
+    assert "paid the reward nan" in run([RIGHT]).failure
+
+
+def test_no_more_episodes_are_open_than_the_task_allows(tokenizer, monkeypatch):
+    monkeypatch.setattr(RagTask, "max_open_episodes", 2)
+    playing, counts = set(), []
+
+    async def generate(request_id, prompt_ids, sampling_params):
+        playing.add(request_id)
+        await asyncio.sleep(0)
+        counts.append(len(playing))
+        playing.remove(request_id)
+        return SimpleNamespace(token_ids=[], stop_reason="aborted")
+
+    async def five():
+        config = SimpleNamespace(config=composed("ext.env.seed=1"))  # a task that no other test has opened
+        loop = EpisodeLoop(config, SimpleNamespace(generate=generate), tokenizer)
+        row = {"data_source": "agentic_rag_mini", "instance": json.dumps(QUESTION), "index": 0, "global_steps": 1}
+        await asyncio.gather(*(loop.run({}, session_id=i, **row) for i in range(5)))
+
+    asyncio.run(five())
+    assert (len(counts), max(counts)) == (5, 2)
