@@ -1,0 +1,1 @@
+from support.search import scratch_cache  # noqa: F401
