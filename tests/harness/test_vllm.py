@@ -43,6 +43,22 @@ def test_greedy_episodes_equal_hfs_and_top_k_entropy_bounds_its_exact_one(model,
     assert ours["record"]["token_entropy_method"] == "top-k lower bound"
 
 
+def test_replies_end_at_the_end_token_or_where_the_model_speaks_for_the_user(model, monkeypatch):
+    def only(*tokens):
+        return {"ragen": {**SHORT, "max_tokens": 200}, "gen_kwargs": {"allowed_token_ids": list(tokens)}}
+
+    [letter] = model.tokenizer.encode("a")
+    _, transcripts = evaluate(model, **only(letter, model.eot_token_id))
+    for turn in (turn for transcript in transcripts for turn in transcript.turns):
+        assert turn.reply == "a" * (turn.reply_tokens - (not turn.cut))
+    assert not all(transcript.turns[0].cut for transcript in transcripts)
+
+    monkeypatch.setattr(model.tokenizer, "chat_template", None)
+    monkeypatch.setattr("ragen_tasks.harness.backends.base.PLAIN_STOP", "aa")
+    scores, transcripts = evaluate(model, **only(letter))
+    assert (set(replies(transcripts)), scores["response_tokens"], scores["cut_rate"]) == ({("", "")}, 4, 0)
+
+
 def test_rollouts_differ_and_the_seed_repeats_them(model):
     first, again, other = (replies(evaluate(model, ragen=SHORT, fewshot_random_seed=seed)[1]) for seed in (1, 1, 2))
     assert first == again

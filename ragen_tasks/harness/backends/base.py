@@ -109,8 +109,11 @@ class Backend:
     def _encode(self, text: str) -> list[int] | None:
         return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None
 
+    def decode(self, ids: list[int]) -> str:
+        return self.lm.tokenizer.decode(ids, skip_special_tokens=self._skips_special_tokens)
+
     @cached_property
-    def skips_special_tokens(self) -> bool:
+    def _skips_special_tokens(self) -> bool:
         """Replies are decoded without special tokens, as in training, unless a tag that we need is one."""
         tokenizer, tags = self.lm.tokenizer, (END_THINK, "</answer>", self._think_end or "")
         spelt = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)

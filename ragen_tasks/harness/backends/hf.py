@@ -77,14 +77,11 @@ class HfBackend(Backend):
         return [self._reply(*row) for row in zip(calls, rows[:, context.shape[1] :].tolist(), steps, strict=True)]
 
     def _reply(self, call: Call, ids: list[int], entropies: list[float] | None) -> Reply:
-        def decode(count: int) -> str:
-            return self.lm.tok_decode(ids[:count], skip_special_tokens=self.skips_special_tokens)
-
         end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
-        text, count, cut = decode(end), min(end + 1, len(ids)), end == len(ids)
+        text, count, cut = self.decode(ids[:end]), min(end + 1, len(ids)), end == len(ids)
         for stop in self.kwargs["until"]:
             if stop in text:
-                count = next(n for n in range(1, end + 1) if stop in decode(n))
+                count = next(n for n in range(1, end + 1) if stop in self.decode(ids[:n]))
                 text, cut = text.partition(stop)[0], False
         entropy = None if entropies is None else sum(entropies[:count])
         return Reply(self._whole_reply(call, text, cut), len(call.prompt_ids or ()), count, cut, entropy, ids[:count])

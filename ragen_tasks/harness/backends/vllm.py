@@ -25,8 +25,7 @@ class VllmBackend(Backend):
 
     def generate(self, calls: Sequence[Call]) -> Replies:
         lm = self.lm
-        wanted = {"skip_special_tokens": self.skips_special_tokens, **self.kwargs}
-        kwargs, stops, _ = lm.modify_gen_kwargs(wanted, eos=lm.tokenizer.decode(lm.eot_token_id) or None)
+        kwargs, stops, _ = lm.modify_gen_kwargs(self.kwargs, eos=lm.tokenizer.decode(lm.eot_token_id) or None)
         size = lm.batch_size
         if size == "auto":  # data-parallel replicas start anew for each batch
             size = 4 * SAVE_EVERY if lm.cache_hook.dbdict is not None and lm.data_parallel_size <= 1 else len(calls)
@@ -44,5 +43,11 @@ class VllmBackend(Backend):
         cut, entropy = output.finish_reason == "length", None
         if output.logprobs and self.kwargs.get("logprobs"):
             entropy = sum(coarse_entropy(token.logprob for token in step.values()) for step in output.logprobs)
-        text = self._whole_reply(call, output.text, cut)
-        return Reply(text, len(call.prompt_ids or ()), len(output.token_ids), cut, entropy)
+        # vLLM's own text drops an unfinished character, so the next prompt would not be the one of `hf` or of training.
+        ends_in_a_token = not cut and not isinstance(output.stop_reason, str)
+        text = self.decode(list(output.token_ids)[: -1 if ends_in_a_token else None])
+        if isinstance(output.stop_reason, str):
+            text = text.partition(output.stop_reason)[0]
+        return Reply(
+            self._whole_reply(call, text, cut), len(call.prompt_ids or ()), len(output.token_ids), cut, entropy
+        )
