@@ -66,9 +66,9 @@ def mapped(path, dimension):
 
 
 def build(vectors, dimension, kind, path):
-    start = time.process_time()
+    start, verb = time.process_time(), "Finishing" if path.exists() else "Building"
     build_structure(mapped(vectors, dimension), kind, path)
-    print(f"Building {kind}: {time.process_time() - start:.0f} s, {path.stat().st_size / 1e6:.1f} MB")
+    print(f"{verb} {kind}: {time.process_time() - start:.0f} s, {path.stat().st_size / 1e6:.1f} MB")
 
 
 def dense(vectors, kind, path, queries):
@@ -107,7 +107,7 @@ def compare(vectors, queries, folder):
     exact = None
     for kind in SWEEPS:
         path = structure_path(folder, kind)
-        if kind != "flat" and not path.exists():
+        if kind != "flat":
             alone(build, vectors, queries.shape[1], kind, path)
         for name, found, cost in alone(dense, vectors, kind, path, queries):
             exact = exact or found

@@ -19,7 +19,7 @@ class RetrieverSettings(Settings):
     index: Path | None = None
     encoder: str | None = None
     device: str = "cpu"
-    nprobe: int = Field(default=64, ge=1, le=2**20)
+    nprobe: int = Field(default=256, ge=1, le=2**20)
     ef_search: int = Field(default=128, ge=1, le=2**20)
 
     # For a URL.
