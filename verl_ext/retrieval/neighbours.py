@@ -40,7 +40,7 @@ def exact_search(vectors: np.ndarray, device: str) -> Search:
     if device == "cpu":
         # faiss multiplies matrices only past this many query numbers, by default 128,000. That pays from four queries
         # on, and is nine times as fast for 128.
-        tuning = faiss.cvar  # type: ignore[attr-defined]
+        tuning = faiss.cvar
         tuning.distance_compute_blas_threshold = min(tuning.distance_compute_blas_threshold, 4 * vectors.shape[1])
         return lambda queries, k: faiss.knn(queries, vectors, k, metric=faiss.METRIC_INNER_PRODUCT)
 
