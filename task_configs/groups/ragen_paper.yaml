@@ -4,6 +4,7 @@ task:
   - ragen_bandit_paper
   - ragen_sokoban_paper
   - ragen_frozenlake_paper
+  - ragen_webshop_paper
 aggregate_metric_list:
   - {metric: success_rate, weight_by_size: false}
   - {metric: success_floor, weight_by_size: false}

@@ -4,6 +4,7 @@ task:
   - ragen_bandit
   - ragen_sokoban
   - ragen_frozenlake
+  - ragen_webshop
 rollouts: 1
 aggregate_metric_list:
   - {metric: success_rate, weight_by_size: false}

@@ -1,0 +1,51 @@
+"""Scripted shoppers. Each gives the page actions that it would take for a goal."""
+
+from ragen_tasks.envs.webshop.env import MAX_QUERY_CHARS
+from ragen_tasks.envs.webshop.goals import Goal
+from ragen_tasks.envs.webshop.labels import label_key, shown
+from ragen_tasks.envs.webshop.pages import BUY, NEXT, PAGE_SIZE, option_labels
+from ragen_tasks.envs.webshop.records import Product
+from ragen_tasks.envs.webshop.reward import asked_options, option_matches
+from ragen_tasks.envs.webshop.shop import Shop
+
+
+def first_hit(shop: Shop, goal: Goal) -> list[str]:
+    """Search for the whole instruction, and buy the first result with no options."""
+    query = _query(goal.instruction)
+    found = [shop.catalogue.product(row).asin for row in shop.index.search(query)[:1]]
+    return [f"search[{query}]", *_clicks(*found, BUY)]
+
+
+def oracle(shop: Shop, goal: Goal) -> list[str]:
+    """Know the product, find it by its title or else by the instruction, and select what the goal asks for."""
+    row = shop.catalogue.row(goal.asin)
+    if row is None:
+        return first_hit(shop, goal)
+    product = shop.catalogue.product(row)
+    routes = []
+    for query in map(_query, (product.title, goal.instruction, f"{product.title} {product.description}")):
+        if row in (hits := shop.index.search(query)):
+            routes.append([f"search[{query}]", *_clicks(*[NEXT] * (hits.index(row) // PAGE_SIZE))])
+            if len(routes[-1]) == 1:
+                break
+    if not routes:
+        return first_hit(shop, goal)
+    return [*min(routes, key=len), *_clicks(product.asin, *_selections(product, goal), BUY)]
+
+
+def _selections(product: Product, goal: Goal) -> list[str]:
+    labels, selected = option_labels(product), dict[str, str]()
+    for name, value in asked_options(goal):
+        free = [choice for choice in labels if choice.name not in selected and name in (None, choice.name)]
+        exact = [choice for choice in free if label_key(choice.value) == label_key(value)]
+        for choice in (exact or [choice for choice in free if option_matches(choice.value, name, value)])[:1]:
+            selected[choice.name] = labels[choice]
+    return list(selected.values())
+
+
+def _query(text: str) -> str:
+    return shown(text)[:MAX_QUERY_CHARS].strip()
+
+
+def _clicks(*labels: str) -> list[str]:
+    return [f"click[{shown(label)}]" for label in labels]

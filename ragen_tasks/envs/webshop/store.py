@@ -1,0 +1,79 @@
+"""The store: a catalogue with its index and goals, built once in the cache and then shared by every process.
+
+    stores-v1/<hash of the sources' paths>/<hash of their sizes and times>/
+
+A store appears whole, by a rename. Its manifest lists the size of each file, so a damaged one is built again.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+from ragen_tasks.envs.webshop.cache import cache_folder, writing_in
+from ragen_tasks.envs.webshop.catalogue import write_catalogue
+from ragen_tasks.envs.webshop.goals import GoalWriter
+from ragen_tasks.envs.webshop.records import read_products
+from ragen_tasks.envs.webshop.search import IndexWriter
+from ragen_tasks.errors import InputError
+
+#: Raise it when what is stored changes: the files, the cleaning of products, the terms or the draws.
+FORMAT_VERSION = 1
+
+_MANIFEST = "manifest.json"
+
+
+def stamp(*paths: Path) -> str:
+    """Changes when any of the files does. Reading gigabytes to find that out would take too long."""
+    try:
+        return _hash([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in (path.stat() for path in paths)])
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+
+
+def ensure_store(listings: Path, annotations: Path) -> Path:
+    """The folder of the store for these files as they are now."""
+    home = cache_folder() / f"stores-v{FORMAT_VERSION}" / _hash([str(listings), str(annotations)])
+    folder = home / stamp(listings, annotations)
+    if not _is_whole(folder):
+        with writing_in(home):
+            if not _is_whole(folder):
+                _replace_stores(folder, listings, annotations)
+    return folder
+
+
+def _replace_stores(folder: Path, listings: Path, annotations: Path) -> None:
+    for stale in folder.parent.glob("*/"):  # of earlier contents, or of a killed build; readers keep their mapped files
+        shutil.rmtree(stale, ignore_errors=True)
+    partial = folder.with_suffix(".partial")
+    partial.mkdir()
+    try:
+        _build(partial, listings, annotations)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _build(folder: Path, listings: Path, annotations: Path) -> None:
+    index, goals = IndexWriter(), GoalWriter(listings)
+    for product in write_catalogue(folder, read_products(listings, annotations)):
+        index.add(product)
+        goals.add(product)
+    goals.write(folder)
+    index.write(folder)
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+    manifest = {"format_version": FORMAT_VERSION, "sources": [str(listings), str(annotations)], "sizes": sizes}
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        sizes_hold = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+        return manifest["format_version"] == FORMAT_VERSION and sizes_hold
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,0 +1,8 @@
+# ragen_webshop on instructions that people wrote: 13 in the small catalogue, 500 in the full one.
+task: ragen_webshop_human
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_webshop
+version: 1
+
+instances: test
+env: {goals: human}

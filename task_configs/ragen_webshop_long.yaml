@@ -1,0 +1,8 @@
+# ragen_webshop with 8,192 tokens a turn, for reasoning models.
+task: ragen_webshop_long
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_webshop
+version: 1
+
+max_tokens: 8192
+max_context_tokens: 53248

@@ -1,0 +1,8 @@
+# ragen_webshop with the paper's limits: 9 turns of one action.
+task: ragen_webshop_paper
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: ragen_webshop
+version: 1
+
+max_turns: 9
+max_actions_per_turn: 1
