@@ -2,7 +2,7 @@
 
     python benchmarks/webshop_scale.py 10000 100000 1000000
 
-A million products need about 9 GB in the temporary folder. Each figure comes from a new process. Times are its CPU
+A million products need about 8 GB in the temporary folder. Each figure comes from a new process. Times are its CPU
 time, so that other work on the machine counts for little.
 """
 
@@ -49,7 +49,7 @@ def generate(folder: Path, products: int) -> None:
                     for name, values in options.items()
                     if number % 3
                 },
-                "product_information": {f"detail {at}": "d" * 70 for at in range(24)},
+                "product_information": {f"detail {at}": "d" * 70 for at in range(29)},
             }
             note: dict[str, object] = {"attributes": words[215:220]}
             if number % 5 < 2:
@@ -106,7 +106,8 @@ def main() -> None:
             _apart(generate, Path(data), products)
             figures = _apart(build, Path(data)) | _apart(use, Path(data))
             figures |= {"source GB": _gigabytes(Path(data)), "store GB": _gigabytes(Path(cache))}
-            print(f"{products:,} products:", ", ".join(f"{name} {value:,.2f}" for name, value in figures.items()))
+            shown = (f"{name} {round(value, 2):,}" for name, value in figures.items())
+            print(f"{products:,} products: {', '.join(shown)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,3 +6,4 @@ version: 1
 
 instances: test
 env: {goals: human}
+train_goals: templated  # the small catalogue has no other human ones

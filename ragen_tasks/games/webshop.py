@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ragen_tasks.envs.instances import FIRST_TRAIN_SEED
 from ragen_tasks.envs.webshop.env import WebShopEnv, parse_goal
-from ragen_tasks.envs.webshop.goals import RAGEN_NEEDS, Goal, GoalSet
+from ragen_tasks.envs.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
 from ragen_tasks.envs.webshop.players import first_hit, oracle
 from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
@@ -32,6 +32,7 @@ class WebShopSpec(GameSpec):
     instances: GoalSet  # the validation set
     validation_size: PositiveInt | None = None  # at most this many of it
     train_size: PositiveInt = 4096  # at most
+    train_goals: GoalKind | None = None  # if they are not of the kind under `env`
 
     def open(self) -> "WebShopTask":
         return WebShopTask(self)
@@ -51,13 +52,15 @@ class WebShopTask(GameTask[WebShopSpec]):
         return {"catalogue": self._shop.identity()}
 
     def instances(self, split: Split) -> list[Instance]:
-        goals, numbers = self._shop.goals, self._validation
+        spec, goals, numbers = self.spec, self._shop.goals, self._validation
         if split == "train":
-            others = itertools.islice(goals.apart_from(numbers.values()), self.spec.train_size)
-            numbers = dict(enumerate(others, FIRST_TRAIN_SEED))
+            held_out = goals.rows(list(numbers.values()))
+            if spec.train_goals:
+                goals = open_shop(locate(spec.env.model_copy(update={"goals": spec.train_goals}))).goals
+            numbers = dict(enumerate(itertools.islice(goals.apart_from(held_out), spec.train_size), FIRST_TRAIN_SEED))
             if not numbers:
                 raise InputError(
-                    f"{self.spec.task}: every product with a goal is in its {len(self._validation)} validation goals, "
+                    f"{spec.task}: every product with a goal is in its {len(self._validation)} validation goals, "
                     "so none is left to train on. Lower validation_size, or use a larger catalogue."
                 )
         return [{"id": str(seed), "seed": seed, **goals.goal(number).model_dump()} for seed, number in numbers.items()]

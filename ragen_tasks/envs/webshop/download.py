@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx
+import requests
 from huggingface_hub import constants, hf_hub_url
 from tqdm import tqdm
 
@@ -104,12 +104,12 @@ def _try_mirrors(path: Path) -> str:
         try:
             data = _get(url, path.name, published.size)
             fault = _fault(data, published)
-        except httpx.HTTPStatusError as error:
+        except requests.HTTPError as error:
             fault = f"HTTP status {error.response.status_code}"
-        except httpx.RemoteProtocolError:
+        except requests.exceptions.ChunkedEncodingError:
             fault = "the transfer was cut short"
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            fault = f"no connection ({error or type(error).__name__})"
+        except requests.RequestException as error:
+            fault = f"no answer ({type(error).__name__})"
         if fault is None:
             partial = path.with_suffix(".partial")
             partial.write_bytes(data)
@@ -122,10 +122,10 @@ def _try_mirrors(path: Path) -> str:
 def _get(url: str, name: str, size: int) -> bytes:
     """The body, up to a little more than `size`."""
     data = bytearray()
-    with httpx.stream("GET", url, follow_redirects=True, timeout=TIMEOUT) as response:
+    with requests.get(url, stream=True, timeout=TIMEOUT) as response:
         response.raise_for_status()
         with tqdm(desc=f"Downloading {name}", total=size, unit="B", unit_scale=True) as progress:
-            for chunk in response.iter_bytes():
+            for chunk in response.iter_content(1 << 16):
                 data += chunk
                 progress.update(len(chunk))
                 if len(data) > size:

@@ -6,9 +6,9 @@ import math
 import random
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
@@ -22,7 +22,9 @@ from ragen_tasks.errors import InputError, Settings
 NO_CAP = 1_000_000.0
 MAX_GOALS = 100_000_000
 
+GoalKind = Literal["templated", "human"]
 GoalSet = Literal["ragen", "test", "dev"]
+Numbers = list[int] | np.ndarray
 
 #: Where each set lies in its shuffle of the goals, and the seed of its first goal.
 _SETS: dict[GoalSet, tuple[slice, int]] = {
@@ -55,7 +57,7 @@ class Goals(ABC):
     def goal(self, number: int) -> Goal: ...
 
     @abstractmethod
-    def rows(self, numbers: np.ndarray) -> np.ndarray:
+    def rows(self, numbers: Numbers) -> np.ndarray:
         """The catalogue rows of these goals' products."""
 
     def numbers(self, name: GoalSet) -> dict[int, int]:
@@ -63,9 +65,8 @@ class Goals(ABC):
         part, first_seed = _SETS[name]
         return dict(enumerate((self._ragen if name == "ragen" else self._order[part]).tolist(), first_seed))
 
-    def apart_from(self, numbers: Iterable[int]) -> Iterator[int]:
-        """The goals that share no product with these. It goes from the end, where WebShop's training goals are."""
-        held_out = self.rows(np.fromiter(numbers, np.int64))
+    def apart_from(self, held_out: np.ndarray) -> Iterator[int]:
+        """The goals whose products are in other rows. It goes from the end, where WebShop's training goals are."""
         for end in range(len(self), 0, -4096):
             some = self._order[max(end - 4096, 0) : end][::-1]
             yield from some[~np.isin(self.rows(some), held_out)].tolist()
@@ -95,7 +96,7 @@ class GoalWriter:
     def __init__(self, source: Path) -> None:
         self._source = source
         self._rng = random.Random(0)
-        self._rng.getrandbits(32)  # the reference has used this much by now, so the draws are those that it has seeded
+        self._rng.getrandbits(32)  # with this, the draws are those of the reference after `random.seed(0)`
         self._prices, self._ends = array("d"), array("q", [0])
         self._with_instruction = array("q")
 
@@ -116,9 +117,9 @@ class GoalWriter:
         for row in self._with_instruction:
             caps[row] = _draw_cap(self._prices[row], self._rng)
         order, ragen = _shuffles(self._ends[-1])
-        arrays: dict[str, Any] = {"prices": self._prices, "caps": caps, "ends": self._ends, "order": order}
-        for name, values in {**arrays, "ragen": ragen}.items():
-            np.save(folder / f"{name}.npy", values)
+        arrays = {"prices": self._prices, "caps": caps, "ends": self._ends, "order": order, "ragen": ragen}
+        for name, values in arrays.items():
+            np.save(folder / f"{name}.npy", np.asarray(values))
 
 
 class TemplatedGoals(Goals):
@@ -129,11 +130,11 @@ class TemplatedGoals(Goals):
         self._catalogue = catalogue
         self._caps, self._ends = map_array(folder / "caps.npy"), map_array(folder / "ends.npy")
 
-    def rows(self, numbers: np.ndarray) -> np.ndarray:
-        return self._ends.searchsorted(numbers.astype(np.int64), side="right") - 1
+    def rows(self, numbers: Numbers) -> np.ndarray:
+        return self._ends.searchsorted(np.asarray(numbers, np.int64), side="right") - 1
 
     def goal(self, number: int) -> Goal:
-        [row] = self.rows(np.array([number])).tolist()
+        [row] = self.rows([number]).tolist()
         product, cap = self._catalogue.product(row), float(self._caps[row])
         rest, options = number - int(self._ends[row]), dict[str, str]()
         for name, values in sorted(product.options.items(), reverse=True):
@@ -152,7 +153,7 @@ class TemplatedGoals(Goals):
 class HumanGoals(Goals):
     """The instructions that are about this catalogue and ask for an attribute, in the order of their products."""
 
-    def __init__(self, path: Path, catalogue: Catalogue, prices: Sequence[float] | np.ndarray) -> None:
+    def __init__(self, path: Path, catalogue: Catalogue, prices: np.ndarray) -> None:
         found = [(catalogue.row(asin), asin, wish) for asin, wish in read_human_instructions(path)]
         usable = [(row, asin, wish) for row, asin, wish in found if row is not None and wish.instruction_attributes]
         usable.sort(key=lambda entry: entry[0])
@@ -171,8 +172,8 @@ class HumanGoals(Goals):
         self.sha256 = hashlib.sha256(json.dumps([dict(goal) for goal in self._goals]).encode()).hexdigest()
         super().__init__(*_shuffles(len(usable)))
 
-    def rows(self, numbers: np.ndarray) -> np.ndarray:
-        return self._rows[numbers]
+    def rows(self, numbers: Numbers) -> np.ndarray:
+        return self._rows[np.asarray(numbers, np.int64)]
 
     def goal(self, number: int) -> Goal:
         return self._goals[number]

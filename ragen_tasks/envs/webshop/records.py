@@ -76,8 +76,8 @@ class _Listing(_Record):
 
 
 def _option_value(entry: Any, name: str) -> str:
-    value = _clean_keys(entry).get("value") if isinstance(entry, dict) else entry
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    value = (entry.get("value") or _clean_keys(entry).get("value")) if isinstance(entry, dict) else entry
+    if type(value) not in (str, int, float):
         raise ValueError(f'each entry of {name!r} must be like {{"value": "Small"}}, not {entry!r}')
     return str(value).strip().lower().replace("/", " | ")
 

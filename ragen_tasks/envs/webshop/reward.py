@@ -1,6 +1,6 @@
 """WebShop's reward for a purchase.
 
-    reward = type x (attributes met + options met + [price <= cap]) / (attributes asked + options asked + 1)
+reward = type x (attributes met + options met + [price <= cap]) / (attributes asked + options asked + 1)
 """
 
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from rapidfuzz import fuzz, utils
 from ragen_tasks.envs.webshop.goals import Goal
 from ragen_tasks.envs.webshop.labels import label_key
 from ragen_tasks.envs.webshop.records import Product
-from ragen_tasks.envs.webshop.words import COLOURS, title_words
+from ragen_tasks.envs.webshop.words import COLOURS, likely_nouns
 
 _WITHOUT_LATIN_1 = dict.fromkeys(range(128, 256))
 _PATH_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
@@ -79,8 +79,8 @@ def type_score(wanted: Product, bought: Product) -> float:
     """Whether the purchase is the right kind of thing: 0, 0.1, 0.5 or 1."""
     if bought.asin == wanted.asin:
         return 1.0
-    words = title_words(wanted.title)
-    overlap = len(set(words) & set(title_words(bought.title))) / len(words) if words else 0.2
+    words = likely_nouns(wanted.title)
+    overlap = len(set(words) & set(likely_nouns(bought.title))) / len(words) if words else 0.2
     if overlap < 0.1:
         return 0.1 if overlap else 0.0
     related = wanted.query == bought.query or len(_path(wanted) & _path(bought)) >= 2

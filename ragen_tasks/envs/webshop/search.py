@@ -34,15 +34,17 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-@lru_cache(maxsize=1 << 18)
-def _term(word: str) -> str | None:
+def _stemmer() -> Stemmer.Stemmer:
+    return Stemmer.Stemmer("porter", 0)  # threads must not share one
+
+
+def _term(word: str, stemmer: Stemmer.Stemmer) -> str | None:
     """What the index holds for a word; for a stop word, nothing."""
     word = word[:-2] if word.endswith(("'s", "\u2019s")) else word
     if word in _STOP_WORDS:
         return None
     if len(word) <= 2:
         return word
-    stemmer = Stemmer.Stemmer("porter", 0)  # one cannot be shared by threads
     stem = stemmer.stemWord(word)
     # Lucene has two rules that Porter added later, by which "assembly" finds "assemble".
     if stem.endswith("bli"):
@@ -50,8 +52,16 @@ def _term(word: str) -> str | None:
     return stem[:-1] if stem.endswith("logi") else stem
 
 
-def _terms(text: str) -> Iterator[str]:
-    return filter(None, map(_term, _words(text)))
+class _Numbering(dict[str, int]):
+    """From a word to the number of its term, which is worked out once. A stop word has 0."""
+
+    def __init__(self) -> None:
+        self.terms = {"": 0}
+        self._stemmer = _stemmer()
+
+    def __missing__(self, word: str) -> int:
+        number = self[word] = self.terms.setdefault(_term(word, self._stemmer) or "", len(self.terms))
+        return number
 
 
 class _Document(list[int]):
@@ -70,14 +80,14 @@ class IndexWriter:
     """Collects the terms of products, at four bytes each. bm25s reads it as a list of documents."""
 
     def __init__(self) -> None:
-        self._vocabulary = {"": 0}  # never empty, which bm25s cannot index
+        self._numbering = _Numbering()
         self._terms, self._ends = array("I"), array("Q", [0])
 
     def add(self, product: Product) -> None:
         options = (text for name, values in product.options.items() for text in (name, *values))
         text = " ".join([product.title, product.description, *product.bullets[:1], *options])
-        numbers = self._vocabulary
-        self._terms.extend([numbers.setdefault(term, len(numbers)) for term in _terms(text)] or [0])
+        numbers = list(filter(None, map(self._numbering.__getitem__, _words(text))))
+        self._terms.fromlist(numbers or [0])  # no query has 0; it keeps the mean length above nothing
         self._ends.append(len(self._terms))
 
     def __len__(self) -> int:
@@ -92,10 +102,10 @@ class IndexWriter:
         shrinkage = sum(_rounded(end - start) for start, end in itertools.pairwise(self._ends)) / len(self._terms)
         k1 = K1 * (1 - B + B * shrinkage)
         index = bm25s.BM25(k1=k1, b=K1 * B * shrinkage / k1, method="lucene", csc_backend="scipy")
-        index.index(Tokenized(ids=self, vocab=self._vocabulary), show_progress=len(self) > 50_000)
+        index.index(Tokenized(ids=self, vocab=self._numbering.terms), show_progress=len(self) > 50_000)
         index.vocab_dict = {}  # the key table stands in for it
         index.save(folder)
-        KeyTable.write(folder / "terms.npy", self._vocabulary)
+        KeyTable.write(folder / "terms.npy", self._numbering.terms)
 
 
 class Index:
@@ -107,7 +117,9 @@ class Index:
 
     def scores(self, query: str) -> np.ndarray:
         """For each product. A repeated word counts each time."""
-        return self._bm25.get_scores_from_ids(self._terms.find(_terms(query)))
+        stemmer = _stemmer()
+        terms = filter(None, (_term(word, stemmer) for word in _words(query)))
+        return self._bm25.get_scores_from_ids(self._terms.find(terms))
 
     def _search(self, query: str) -> tuple[int, ...]:
         scores = self.scores(query)

@@ -41,7 +41,8 @@ class Shop:
     @cached_property
     def practice_goals(self) -> list[int]:
         """The numbers of goals that share no product with RAGEN's validation goals."""
-        return list(itertools.islice(self.goals.apart_from(self.goals.numbers("ragen").values()), MAX_PRACTICE_GOALS))
+        held_out = self.goals.rows(list(self.goals.numbers("ragen").values()))
+        return list(itertools.islice(self.goals.apart_from(held_out), MAX_PRACTICE_GOALS))
 
     def identity(self) -> dict[str, Any]:
         """Equal for two shops that play the same."""

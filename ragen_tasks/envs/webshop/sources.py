@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ragen_tasks.envs.webshop.download import DATA_VARIABLE, download, how_to_get
+from ragen_tasks.envs.webshop.goals import GoalKind
 from ragen_tasks.errors import InputError, Settings
 
 MINI = Path(__file__).parent / "mini"
@@ -20,7 +21,7 @@ class ShopSettings(Settings):
     data_dir: Path | None = None
     #: `auto` is `small`, but in a folder that has only the full catalogue. `mini` is `auto`, in the made-up folder.
     catalogue: Literal["auto", "small", "full", "mini"] = "auto"
-    goals: Literal["templated", "human"] = "templated"
+    goals: GoalKind = "templated"
 
 
 class Sources(NamedTuple):
@@ -57,4 +58,6 @@ def _files(folder: Path, setting: str) -> dict[str, Path]:
         inner = files["small"].iterdir() if "small" in files and files["small"].is_dir() else ()
         return {path.name.lower(): path for path in inner} | files
     except OSError as error:
-        raise InputError(f"{setting}: cannot list {folder}: {error.strerror}. Give the folder of {_SMALL[0]}.") from None
+        raise InputError(
+            f"{setting}: cannot list {folder}: {error.strerror}. Give the folder of {_SMALL[0]}."
+        ) from None

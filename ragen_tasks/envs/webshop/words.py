@@ -1,23 +1,25 @@
-"""The word lists of the reward."""
+"""The words that the reward looks for: colours in options, and nouns in titles."""
 
 import re
 
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+
 _HUES = "red orange yellow green blue purple violet indigo pink brown black white grey gray"
 _SHADES = """
-    beige ivory cream khaki tan taupe camel coffee chocolate charcoal navy teal turquoise aqua mint olive lime
+    beige ivory cream khaki tan taupe camel coffee chocolate charcoal navy teal turquoise aqua mint olive lime blush
     burgundy maroon wine rose coral peach apricot magenta fuchsia lavender lilac plum mustard gold silver bronze copper
 """
-_TONES = "dark light heather"
+_TONES_AND_PRINTS = "dark light heather camo christmas"
 
 #: In alphabetical order, which decides what a value with several colours stands for.
-COLOURS = tuple(sorted(f"{_HUES} {_SHADES} {_TONES}".split()))
+COLOURS = tuple(sorted(f"{_HUES} {_SHADES} {_TONES_AND_PRINTS}".split()))
 
-_FUNCTION_WORDS = """
-    a an and are as at be but by for from in into is it no not of on or per that the this to up with without you your
-"""
-_NOT_NOUNS = frozenset(_FUNCTION_WORDS.split())
 _WORD = re.compile(r"[^\W_]+")
+_ADJECTIVE = re.compile(r".{4,}(?:able|ible|ous|ful)")
+_NOT_NOUNS = frozenset([*STOPWORDS_EN_PLUS, "upon", "without", "per", "full", "new"]) - {"t"}  # as in T-shirt
 
 
-def title_words(title: str) -> list[str]:
-    return [word for word in _WORD.findall(title.lower()) if word not in _NOT_NOUNS and not word.isdigit() and len(word) > 1]
+def likely_nouns(title: str) -> list[str]:
+    """With repeats. WebShop asks a tagger, which takes most capitalised words of a title for nouns."""
+    words = _WORD.findall(title.lower())
+    return [word for word in words if word.isalpha() and word not in _NOT_NOUNS and not _ADJECTIVE.fullmatch(word)]

@@ -1,0 +1,1 @@
+from support.shop import offline_shop  # noqa: F401

@@ -1,0 +1,126 @@
+import json
+
+import pytest
+
+from ragen_tasks.envs.webshop.sources import MINI
+from ragen_tasks.episode.game import reply_with
+from ragen_tasks.errors import InputError
+from ragen_tasks.spec import load_spec, shipped_tasks
+from support.shop import evaluate_over_http, listing, shopper, write_shop
+
+TITLES = {row["asin"]: row["name"] for row in json.loads((MINI / "items_shuffle.json").read_text(encoding="utf-8"))}
+PARTS = ("reward", "reward_type", "reward_attributes", "reward_options", "reward_price", "purchased")
+
+
+def own_task(folder, **settings):
+    return load_spec("ragen_webshop_test", {"env": {"data_dir": folder}}, settings).open()
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_tasks() if "webshop" in name])
+def test_every_variant_can_be_solved_and_trains_on_other_products(name):
+    task = load_spec(name).open()
+    validation, train = task.instances("validation"), task.instances("train")
+    assert {goal["asin"] for goal in train}.isdisjoint(goal["asin"] for goal in validation)
+    floors, ceilings = zip(*task.bounds([*validation[:32], *train[:32]]), strict=True)
+    assert (set(floors), set(ceilings)) == ({0, 1}, {1})
+
+
+def test_the_made_up_shop_is_the_same_on_every_machine():
+    """A change here changes scores: raise the versions of the tasks and of the store."""
+    task = load_spec("ragen_webshop_mini").open()
+    assert task.resources()["catalogue"]["sha256"].startswith("cea5508a17017709")
+    assert task.instances("validation")[0] == {
+        "id": "0",
+        "seed": 0,
+        "asin": "MABF7TN13R",
+        "instruction": "Find me wide fit, non slip, arch support sneakers with color: black | white, and size: 7, and price lower than 90.00 dollars",
+        "attributes": ["wide fit", "non slip", "arch support"],
+        "options": {"color": "black | white", "size": "7"},
+        "price_upper": 90.0,
+    }
+    first_hit, oracle = task.baselines(task.instances("validation"))
+    assert (first_hit.scores["success_rate"], round(first_hit.scores["reward"], 3)) == (4 / 64, 0.646)
+    assert oracle.scores == dict.fromkeys(("success_rate", *PARTS), 1)
+
+
+def test_goals_and_their_caps(tmp_path):
+    mug = listing("MUG", "Mug", {"Size": ["S", "L"], "Color": ["Red"]}, pricing="$970")
+    plates = [listing(f"P{n}", "Plate", pricing="$20") for n in range(40)]
+    task = own_task(write_shop(tmp_path, [mug, listing("VASE", "Vase", pricing="$980"), *plates]))
+    goals = task.instances("validation")
+    assert {goal["price_upper"] for goal in goals if goal["asin"][0] == "P"} == {40, 50, 60}
+    assert sorted((goal["instruction"], goal["price_upper"]) for goal in goals if goal["asin"][0] != "P") == [
+        ("Find me a gift", 1_000_000),
+        ("Find me a gift with color: red, and size: l, and price lower than 990.00 dollars", 990),
+        ("Find me a gift with color: red, and size: s, and price lower than 990.00 dollars", 990),
+    ]
+
+
+def test_human_goals_skip_other_catalogues_and_wishes_without_attributes(tmp_path):
+    wish = {"instruction": "a red mug.", "instruction_attributes": ["handmade"], "instruction_options": ["red"]}
+    wishes = {"GONE": [wish], "MUG": [wish, wish | {"instruction_attributes": []}]}
+    write_shop(tmp_path, [listing("MUG", "Mug", {"Color": ["Blue", "Dark-Red", "Red"]}, pricing="$975")])
+    identities = []
+    for text in ("a red cup.", "a red mug."):
+        (tmp_path / "items_human_ins.json").write_text(json.dumps(wishes).replace("a red mug.", text))
+        task = own_task(tmp_path, env={"goals": "human"})
+        identities.append(task.resources())
+    [goal] = task.instances("validation")
+    assert (goal["instruction"], goal["options"]) == ("a red mug, and price lower than 990.00 dollars", ["red"])
+    assert task.bounds([goal]) == [(0, 1)]
+    assert identities[0] != identities[1]
+
+
+def test_a_small_catalogue_says_how_to_split_it(tmp_path):
+    write_shop(tmp_path, [listing(asin, "Mug") for asin in "ABC"])
+    with pytest.raises(InputError, match="gives 3 goals, too few for `instances: ragen`"):
+        own_task(tmp_path, instances="ragen").instances("validation")
+    with pytest.raises(InputError, match="Lower validation_size"):
+        own_task(tmp_path).instances("train")
+    assert [len(own_task(tmp_path, validation_size=1, train_size=n).instances("train")) for n in (1, 9)] == [1, 2]
+
+
+def test_ragens_task_on_another_catalogue_warns(caplog):
+    load_spec("ragen_webshop").open().instances("validation")
+    assert "does not give RAGEN's goals" in caplog.text
+
+
+def test_the_oracle_turns_pages_and_is_held_to_the_action_limit(tmp_path):
+    write_shop(
+        tmp_path, [listing(f"A{n:02}", "Mug", query="mugs", pricing="$5" if n == 24 else "$99") for n in range(25)]
+    )
+    for actions, ceiling in ((5, 1), (4, 0)):  # search, next, next, open, buy
+        task = own_task(tmp_path, max_actions=actions)
+        assert task.bounds([goal for goal in task.instances("validation") if goal["asin"] == "A24"]) == [(0, ceiling)]
+
+
+def test_a_refusal_is_shown_although_later_actions_ran():
+    task = load_spec("ragen_webshop_mini").open()
+    episode = task.start(task.instances("validation")[0], rollout=0)
+    episode.step(reply_with(["click[buy now]", "search[tea]"]))
+    [turn] = episode.transcript.turns
+    assert (turn.actions, turn.invalid_actions) == (["search[tea]"], 1)
+    assert 'Invalid action "click[buy now]"' in turn.observation
+
+
+def test_lm_eval_averages_the_parts_with_no_purchase_as_zero():
+    task = load_spec("ragen_webshop_paper").open()
+    goals = task.instances("validation")
+    buy = shopper(goals, TITLES, actions_a_turn=1)
+
+    def policy(body):
+        return (
+            "<answer>search[tea]</answer>" if goals[0]["instruction"] in body["messages"][0]["content"] else buy(body)
+        )
+
+    results = evaluate_over_http(policy, "ragen_webshop_paper", {"rollouts": 2}, limit=4)
+    scores = results["results"]["ragen_webshop_paper"]
+    assert [scores[f"{name},none"] for name in ("success_rate", *PARTS)] == [3 / 4] * 7
+    assert results["configs"]["ragen_webshop_paper"]["metadata"]["ragen"]["resources"] == task.resources()
+
+
+@pytest.mark.parametrize(("group", "suffix"), [("ragen", ""), ("ragen_paper", "_paper"), ("ragen_quick", "")])
+def test_the_groups_play_all_four_tasks(group, suffix):
+    results = evaluate_over_http(lambda body: "<answer>Up</answer>", group, {"rollouts": 1}, limit=1)
+    games = ("bandit", "sokoban", "frozenlake", "webshop")
+    assert set(results["results"]) == {group, *(f"ragen_{game}{suffix}" for game in games)}
