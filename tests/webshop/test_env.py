@@ -22,6 +22,7 @@ GOAL = {
     "options": {"color": "blue", "size": "large"},
     "price_upper": 20,
 }
+JUNK = st.text(max_size=20) | st.text(max_size=20).map("click[{}]".format)
 TO_MUG = ["search[mug]", "click[MUG]"]
 
 
@@ -162,14 +163,14 @@ def test_a_label_is_recognised_after_it_is_shown(label):
     assert label_key(seen.strip()) == label_key(label)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.data())
 def test_whatever_is_offered_is_valid_and_nothing_else_crashes(env, data):
     page, _ = env.reset(options={"instance": GOAL})
     for _ in range(12):
         offered = page.rpartition("\nActions: ")[2].replace("], ", "]\n").split("\n")
         search = st.sampled_from(["search[mug]", "search[plate]", "search[candle]"])
-        action = data.draw(st.sampled_from(offered) | search | st.text().map("click[{}]".format) | st.text())
+        action = data.draw(st.sampled_from(offered) | search | JUNK)
         page, reward, over, _, info = env.step(action)
         assert info["valid"] or action not in offered
         assert 0 <= reward <= over

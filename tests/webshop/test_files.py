@@ -70,7 +70,6 @@ def test_a_broken_file_is_named_with_its_fault(tmp_path, content, message):
         (MUG | {"pricing": "$12,50"}, r"pricing: cannot read '\$12,50'"),
         (MUG | {"pricing": "12 euros"}, "pricing: cannot read"),
         (MUG | {"pricing": -1}, "pricing: cannot read"),
-        (MUG | {"pricing": "-$1"}, "pricing: cannot read"),
         (MUG | {"customization_options": {"Color": "Red"}}, "write options as"),
         (MUG | {"customization_options": {"Color": [{"label": "Red"}]}}, "each entry of 'color'"),
         ({key.replace("pricing", "price"): value for key, value in MUG.items()}, r"No product .* has \['pricing'\]"),

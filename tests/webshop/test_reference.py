@@ -78,7 +78,7 @@ def test_rewards_equal_the_recorded_ones_but_for_the_known_causes(products):
     for case in reference_rows("webshop/reward_cases.jsonl"):
         goal, parts = Goal(instruction="", **case["goal"]), case["parts"]
         ours = score(goal, products[goal.asin], products[case["bought"]], case["chosen"].values(), case["price"])
-        assert (ours.reward_attributes, ours.reward_price) == pytest.approx((parts["r_att"], parts["r_price"]))
+        assert (ours.reward_attributes, ours.reward_price) == pytest.approx((parts["r_att"], int(parts["r_price"])))
         assert ours.reward == 1 or case["reward"] < 1
         if ours.reward == pytest.approx(case["reward"], abs=1e-6):
             causes.append("none")
@@ -87,7 +87,7 @@ def test_rewards_equal_the_recorded_ones_but_for_the_known_causes(products):
         else:
             assert ours.reward_options > parts["r_option"]
             causes.append("exact option" if set(case["chosen"].items()) & set(goal.options.items()) else "colours")
-    assert [causes.count(cause) for cause in ("none", "nouns", "exact option", "colours")] == [391, 5, 4, 0]
+    assert [causes.count(cause) for cause in ("none", "nouns", "exact option", "colours")] == [392, 5, 3, 0]
 
 
 def test_every_purchase_that_the_reference_scores_1_scores_1(folder, products):
@@ -116,6 +116,10 @@ def test_every_purchase_that_the_reference_scores_1_scores_1(folder, products):
         overlap = len({*words} & {*nouns[bought.asin]}) / len(words) if words else 0.2
         paths = [{part.strip() for part in product.category.split("\u203a")} for product in (wanted, bought)]
         return overlap > 0.2 or (overlap >= 0.1 and (wanted.query == bought.query or len(paths[0] & paths[1]) >= 2))
+
+    rows = reference_rows("webshop/val_goals.jsonl")  # the rule as written here fails the goals that the reference does
+    met = [all(any(their_match(v, *ask) for v in r["options"].values()) for ask in r["options"].items()) for r in rows]
+    assert met == [row["target_reward"] == 1 for row in rows]
 
     # For each option that a goal can ask for, the values that it can have.
     wishes = [

@@ -33,7 +33,8 @@ def test_the_made_up_shop_is_the_same_on_every_machine():
         "id": "0",
         "seed": 0,
         "asin": "MABF7TN13R",
-        "instruction": "Find me wide fit, non slip, arch support sneakers with color: black | white, and size: 7, and price lower than 90.00 dollars",
+        "instruction": "Find me wide fit, non slip, arch support sneakers "
+        "with color: black | white, and size: 7, and price lower than 90.00 dollars",
         "attributes": ["wide fit", "non slip", "arch support"],
         "options": {"color": "black | white", "size": "7"},
         "price_upper": 90.0,

@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from ragen_tasks.envs.webshop.stream import read_list, read_object
 from ragen_tasks.errors import InputError, Settings
@@ -16,6 +16,8 @@ MAX_ASIN_CHARS = 10
 
 _AMOUNT = re.compile(r"\$\s*(\d[\d,.]*\d|\.?\d+)")
 _NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?:\.\d+)?|\.\d+")
+
+_Asked = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]  # every text holds the empty one
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +46,11 @@ class _Listing(_Record):
     asin: str
     name: str
     full_description: str = ""
-    small_description: list[str] = []
-    pricing: list[float] = [DEFAULT_PRICE]
+    small_description: list[str] = Field(default_factory=list)
+    pricing: list[float] = Field([DEFAULT_PRICE])
     product_category: str = ""
     query: str = ""
-    customization_options: dict[str, list[str]] = {}
+    customization_options: dict[str, list[str]] = Field(default_factory=dict)
 
     @field_validator("small_description", mode="before")
     @classmethod
@@ -85,7 +87,7 @@ def _option_value(entry: Any, name: str) -> str:
 class _Annotation(_Record):
     attributes: list[str]
     instruction: str | None = None
-    instruction_attributes: list[str] = []
+    instruction_attributes: list[_Asked] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _be_whole(self) -> "_Annotation":
@@ -96,7 +98,7 @@ class _Annotation(_Record):
 
 class HumanInstruction(_Record):
     instruction: str = Field(min_length=1)
-    instruction_attributes: list[str]
+    instruction_attributes: list[_Asked]
     instruction_options: list[str]
 
 

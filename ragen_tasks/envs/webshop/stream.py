@@ -23,13 +23,13 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 def read_list(path: Path) -> Iterator[tuple[str, Any]]:
     """Each member of a list, with its place for error messages."""
-    for window in _members(path, "[]"):
+    for window in _members(path, "[", "]"):
         yield window.place(), window.value()
 
 
 def read_object(path: Path) -> Iterator[tuple[str, str, Any]]:
     """The place, key and value of each member of an object."""
-    for window in _members(path, "{}"):
+    for window in _members(path, "{", "}"):
         if window.peek() != '"':
             raise window.malformed("expected a key in double quotes")
         place, key = window.place(), window.value()
@@ -37,9 +37,8 @@ def read_object(path: Path) -> Iterator[tuple[str, str, Any]]:
         yield place, key, window.value()
 
 
-def _members(path: Path, brackets: str) -> Iterator["_Window"]:
+def _members(path: Path, opening: str, closing: str) -> Iterator["_Window"]:
     """The window, once at the start of each member. The caller reads the member."""
-    opening, closing = brackets
     try:
         size = path.stat().st_size
         with (

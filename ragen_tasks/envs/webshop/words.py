@@ -1,4 +1,7 @@
-"""The words that the reward looks for: colours in options, and nouns in titles."""
+"""The words that the reward looks for: colours in options, and nouns in titles.
+
+Both lists are our own. tests/webshop/test_reference.py holds them to WebShop's verdicts on its small catalogue.
+"""
 
 import re
 
@@ -15,8 +18,9 @@ _TONES_AND_PRINTS = "dark light heather camo christmas"
 COLOURS = tuple(sorted(f"{_HUES} {_SHADES} {_TONES_AND_PRINTS}".split()))
 
 _WORD = re.compile(r"[^\W_]+")
-_ADJECTIVE = re.compile(r".{4,}(?:able|ible|ous|ful)")
-_NOT_NOUNS = frozenset([*STOPWORDS_EN_PLUS, "upon", "without", "per", "full", "new"]) - {"t"}  # as in T-shirt
+_ADJECTIVE = re.compile(r".{4,}(?:able|ible|ous|ful|arian)")
+_OTHER_WORDS = "upon without per full new double based"
+_NOT_NOUNS = frozenset([*STOPWORDS_EN_PLUS, *_OTHER_WORDS.split()]) - {"t"}  # as in T-shirt
 
 
 def likely_nouns(title: str) -> list[str]:
