@@ -2,12 +2,10 @@
 
 import json
 import re
-from unittest.mock import patch
 
 import pytest
 
 from ragen_tasks.envs.webshop.sources import MINI
-from support.chat_server import serve
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,14 +59,3 @@ def shopper(goals, titles, actions_a_turn):
         return f"<think>I know what I want.</think><answer>{' || '.join(actions[:actions_a_turn])}</answer>"
 
     return reply
-
-
-def evaluate_over_http(policy, task, settings, limit=None):
-    """lm-eval's results for a chat policy."""
-    import lm_eval
-    from lm_eval.tasks import TaskManager
-
-    manager = TaskManager(include_defaults=False, metadata={"ragen": settings})
-    with serve(policy) as server, patch("lm_eval.evaluator.add_env_info"):  # it runs pip, which takes seconds
-        model_args = f"base_url={server.url},num_concurrent=8"
-        return lm_eval.simple_evaluate("local-chat-completions", model_args, [task], task_manager=manager, limit=limit)

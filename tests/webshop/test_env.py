@@ -115,6 +115,12 @@ def test_verbs_and_labels_match_in_any_letter_case(env):
     assert play(env, "SEARCH[MUG]", " Click [ mug ] ", "click[BLUE]", "click[Size: Large]", "click[BUY  NOW]")[1] == 1
 
 
+def test_an_accent_matches_in_either_unicode_form(tmp_path):
+    write_shop(tmp_path, [listing("MUG", "Cafe\u0301s", {"Color": ["Cre\u0300me"]})])
+    env = gymnasium.make("ragen/WebShop-v0", data_dir=tmp_path)
+    assert play(env, "search[caf\xe9s]", "click[mug]", "click[cr\xe8me]")[4]["valid"]
+
+
 @pytest.mark.parametrize(
     ("actions", "why"),
     [

@@ -13,7 +13,8 @@ from ragen_tasks.envs.webshop.shop import open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
 from ragen_tasks.spec import load_spec
 from support import reference_path, reference_rows
-from support.shop import evaluate_over_http, shopper
+from support.evaluation import over_http
+from support.shop import shopper
 
 
 @pytest.fixture(scope="module")
@@ -148,8 +149,7 @@ def test_an_oracle_scores_1_on_all_goals_through_lm_eval(folder, products):
     titles = {asin: product.title.replace("||", " ") for asin, product in products.items()}
     policy = shopper(reference_rows("webshop/val_goals.jsonl"), titles, actions_a_turn=10)
     settings = {"rollouts": 1, "env": {"data_dir": str(folder)}}
-    results = evaluate_over_http(policy, "ragen_webshop", settings)
-    scores = results["results"]["ragen_webshop"]
-    assert results["n-samples"]["ragen_webshop"]["effective"] == 256
-    assert [scores[f"{name},none"] for name in ("success_rate", "reward", "success_ceiling")] == [1, 1, 1]
-    assert (scores["success_floor,none"], scores["invalid_action_rate,none"]) == (4 / 256, 0)
+    scores, transcripts, _ = over_http(policy, task="ragen_webshop", ragen=settings, limit=None)
+    assert len(transcripts) == 256
+    assert [scores[name] for name in ("success_rate", "reward", "success_ceiling")] == [1, 1, 1]
+    assert (scores["success_floor"], scores["invalid_action_rate"]) == (4 / 256, 0)

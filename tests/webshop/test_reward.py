@@ -44,7 +44,7 @@ def test_similarity(one, other, alike):
         ("white | black", "color", "white", False),
         ("large", "size", "x-large", True),
         ("x-large", "size", "large", False),
-        ("green1", None, "green2", True),  # a human goal's value is taken for its colour too
+        ("green1", None, "Green2", True),  # a human goal's value is taken for its colour too
         ("blue", None, "grey", False),
     ],
 )

@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+from ragen_tasks.conformance import check_task
 from ragen_tasks.envs.webshop.sources import MINI
 from ragen_tasks.episode.game import reply_with
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec, shipped_tasks
-from support.shop import evaluate_over_http, listing, shopper, write_shop
+from support.evaluation import Recorder, evaluate_all, over_http
+from support.shop import listing, shopper, write_shop
 
 TITLES = {row["asin"]: row["name"] for row in json.loads((MINI / "items_shuffle.json").read_text(encoding="utf-8"))}
 PARTS = ("reward", "reward_type", "reward_attributes", "reward_options", "reward_price", "purchased")
@@ -18,6 +20,7 @@ def own_task(folder, **settings):
 
 @pytest.mark.parametrize("name", [name for name in shipped_tasks() if "webshop" in name])
 def test_every_variant_can_be_solved_and_trains_on_other_products(name):
+    assert [finding for finding in check_task(load_spec(name)) if finding.fault] == []
     task = load_spec(name).open()
     validation, train = task.instances("validation"), task.instances("train")
     assert {goal["asin"] for goal in train}.isdisjoint(goal["asin"] for goal in validation)
@@ -114,14 +117,13 @@ def test_lm_eval_averages_the_parts_with_no_purchase_as_zero():
             "<answer>search[tea]</answer>" if goals[0]["instruction"] in body["messages"][0]["content"] else buy(body)
         )
 
-    results = evaluate_over_http(policy, "ragen_webshop_paper", {"rollouts": 2}, limit=4)
-    scores = results["results"]["ragen_webshop_paper"]
-    assert [scores[f"{name},none"] for name in ("success_rate", *PARTS)] == [3 / 4] * 7
-    assert results["configs"]["ragen_webshop_paper"]["metadata"]["ragen"]["resources"] == task.resources()
+    scores, _, _ = over_http(policy, task="ragen_webshop_paper", ragen={"rollouts": 2}, limit=4)
+    assert [scores[name] for name in ("success_rate", *PARTS)] == [3 / 4] * 7
+    assert scores["record"]["resources"] == task.resources()
 
 
 @pytest.mark.parametrize(("group", "suffix"), [("ragen", ""), ("ragen_paper", "_paper"), ("ragen_quick", "")])
 def test_the_groups_play_all_four_tasks(group, suffix):
-    results = evaluate_over_http(lambda body: "<answer>Up</answer>", group, {"rollouts": 1}, limit=1)
+    results = evaluate_all(Recorder("<answer>Up</answer>"), [group], {"rollouts": 1}, limit=1)
     games = ("bandit", "sokoban", "frozenlake", "webshop")
     assert set(results["results"]) == {group, *(f"ragen_{game}{suffix}" for game in games)}

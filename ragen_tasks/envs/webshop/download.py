@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import requests
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants
 from tqdm import tqdm
 
 from ragen_tasks.envs.webshop.cache import cache_folder, writing_in
@@ -97,19 +96,10 @@ def _try_mirrors(path: Path) -> str:
     """Write the file, or say what went wrong at each mirror."""
     if constants.HF_HUB_OFFLINE:
         return "  HF_HUB_OFFLINE is set.\n"
-    faults, published = "", PUBLISHED[path.name]
+    faults, endpoint = "", (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
     for repository, revision in MIRRORS:
-        endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-        url = hf_hub_url(repository, path.name, repo_type="dataset", revision=revision, endpoint=endpoint)
-        try:
-            data = _get(url, path.name, published.size)
-            fault = _fault(data, published)
-        except requests.HTTPError as error:
-            fault = f"HTTP status {error.response.status_code}"
-        except requests.exceptions.ChunkedEncodingError:
-            fault = "the transfer was cut short"
-        except requests.RequestException as error:
-            fault = f"no answer ({type(error).__name__})"
+        url = f"{endpoint}/datasets/{repository}/resolve/{revision}/{path.name}"
+        data, fault = _get(url, path.name)
         if fault is None:
             partial = path.with_suffix(".partial")
             partial.write_bytes(data)
@@ -119,18 +109,26 @@ def _try_mirrors(path: Path) -> str:
     return faults
 
 
-def _get(url: str, name: str, size: int) -> bytes:
-    """The body, up to a little more than `size`."""
-    data = bytearray()
-    with requests.get(url, stream=True, timeout=TIMEOUT) as response:
-        response.raise_for_status()
-        with tqdm(desc=f"Downloading {name}", total=size, unit="B", unit_scale=True) as progress:
-            for chunk in response.iter_content(1 << 16):
-                data += chunk
-                progress.update(len(chunk))
-                if len(data) > size:
-                    break
-    return bytes(data)
+def _get(url: str, name: str) -> tuple[bytes, str | None]:
+    """The body, and what is wrong with it. Reading stops once it is longer than the published file."""
+    import requests  # slow to import, and most runs download nothing
+
+    data, published = bytearray(), PUBLISHED[name]
+    try:
+        with requests.get(url, stream=True, timeout=TIMEOUT) as response:
+            if not response.ok:
+                return b"", f"HTTP status {response.status_code}"
+            with tqdm(desc=f"Downloading {name}", total=published.size, unit="B", unit_scale=True) as progress:
+                for chunk in response.iter_content(1 << 16):
+                    data += chunk
+                    progress.update(len(chunk))
+                    if len(data) > published.size:
+                        break
+    except requests.exceptions.ChunkedEncodingError:
+        return b"", "the transfer was cut short"
+    except requests.RequestException as error:
+        return b"", f"no answer ({type(error).__name__})"
+    return bytes(data), _fault(bytes(data), published)
 
 
 def _fault(data: bytes, published: Published) -> str | None:

@@ -1,6 +1,7 @@
 """How the shop's text is shown, and how a label is recognised when a model writes it back."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 from ragen_tasks.episode.text import valid_unicode
@@ -16,8 +17,8 @@ def shown(text: str) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def label_key(label: str) -> str:
-    """Equal for all spellings of a label: in any letter case and spacing, and with or without a prompt's escapes."""
+    """Equal for all spellings of a label: in any letter case, spacing and Unicode form, and with a prompt's escapes."""
     key = valid_unicode(label).casefold()
     for spelling, mark in _SAME.items():
         key = key.replace(spelling, mark)
-    return " ".join(re.sub(r"([|<>])", r" \1 ", key).split())
+    return " ".join(re.sub(r"([|<>])", r" \1 ", unicodedata.normalize("NFC", key)).split())

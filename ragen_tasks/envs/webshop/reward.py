@@ -72,7 +72,7 @@ def option_matches(chosen: str, name: str | None, asked: str) -> bool:
 
 
 def _as_colour(value: str) -> str:
-    return next((colour for colour in COLOURS if colour in value), value)
+    return next((colour for colour in COLOURS if colour in value.lower()), value)
 
 
 def type_score(wanted: Product, bought: Product) -> float:

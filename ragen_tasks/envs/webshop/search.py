@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from functools import lru_cache
@@ -31,7 +32,7 @@ logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG itself
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 def _stemmer() -> Stemmer.Stemmer:
