@@ -7,19 +7,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-import pytest
-
 from support import write_rows
 from verl_ext.retrieval import Passage
 
 WORDS = [f"w{number}" for number in range(500)]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def scratch_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VERL_EXT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 def made_up_passages(count, seed=0):

@@ -1,20 +1,7 @@
-"""WebShop for tests: no download, no real cache, and shops made to order."""
+"""Shops made to order."""
 
 import json
 import re
-
-import pytest
-
-from ragen_tasks.envs.webshop.sources import MINI
-
-
-@pytest.fixture(scope="session", autouse=True)
-def offline_shop(tmp_path_factory):
-    """Every WebShop task plays the made-up catalogue, in this process and its children, unless a test names another."""
-    with pytest.MonkeyPatch.context() as variables:
-        variables.setenv("RAGEN_WEBSHOP_DIR", str(MINI))
-        variables.setenv("RAGEN_CACHE_DIR", str(tmp_path_factory.mktemp("ragen_cache")))
-        yield
 
 
 def listing(asin, name, options=None, **fields):

@@ -1,1 +1,0 @@
-from support.shop import offline_shop  # noqa: F401
