@@ -90,11 +90,13 @@ def test_a_prompt_that_the_backend_would_cut_ends_its_episode(tiny_agent, caplog
 
 @pytest.mark.parametrize("model", CHAT_BACKENDS)
 def test_a_busy_server_is_waited_for_beyond_max_retries(model):
-    busy = iter([Raw(429, {"error": {"message": "Slow down."}}, [("Retry-After", "0")])] * 4 + [Raw(529, "")])
-    scores, transcripts, bodies = over_http(
-        lambda body: next(busy, None) or sokoban_solver(body), model, "model=m,max_retries=1", ragen={"rollouts": 2}
+    busy = iter(
+        [Raw(429, {"error": {"message": "Slow down."}}, [("Retry-After", "0")])] * 4 + [Raw(529, ""), Raw(500, "")]
     )
-    assert (scores["success_rate"], scores["failure_rate"], len(bodies)) == (1, 0, 5 + 4)
+    scores, transcripts, bodies = over_http(
+        lambda body: next(busy, None) or sokoban_solver(body), model, "model=m,max_retries=2", ragen={"rollouts": 2}
+    )
+    assert (scores["success_rate"], scores["failure_rate"], len(bodies)) == (1, 0, 6 + 4)
     assert transcripts[0].turns[0].reply == sokoban_solver({"messages": transcripts[0].context(0)})
 
 
