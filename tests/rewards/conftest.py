@@ -1,1 +1,0 @@
-from support.search import scratch_cache  # noqa: F401
