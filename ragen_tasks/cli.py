@@ -104,12 +104,20 @@ def _baselines(arguments: argparse.Namespace) -> None:
         raise InputError("--limit must be at least 1.")
     names = [name for asked in arguments.tasks for name in shipped_groups().get(asked, [asked])]
     specs = [load_spec(name, arguments.set) for name in dict.fromkeys(names)]
-    found = [baseline for spec in specs for baseline in _baselines_of(spec, arguments.limit)]
+    found: list[dict[str, Any]] = []
+    faults = []
+    for spec in specs:
+        try:
+            found += _baselines_of(spec, arguments.limit)
+        except InputError as error:  # one task's missing data should not cost the others' figures
+            faults.append(str(error))
     if arguments.json:
         print(json.dumps(found, indent=2))
-    else:
+    elif found:
         rows = [[row["task"], row["player"], _scores(row["scores"]), row["method"]] for row in found]
         _show(["Task", "Player", "Success", "Method"], rows)
+    if faults:
+        raise InputError("\n".join(faults))
 
 
 def _baselines_of(spec: TaskSpec, limit: int | None) -> list[dict[str, Any]]:

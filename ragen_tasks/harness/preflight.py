@@ -27,11 +27,14 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
     episodes = sum(from_all_ranks(lm, episodes))
     if lm.rank == 0:
         logger.info("%s: %d episodes, in at most %d calls.", spec.task, episodes, episodes * spec.max_turns)
-        departures = run.record["departures"].items()
-        if changes := "; ".join(f"{key} {change['used']!r}, not {change['protocol']!r}" for key, change in departures):
+        if changes := "; ".join(_in_words(key, **change) for key, change in run.record["departures"].items()):
             logger.warning("%s departs from its protocol, as the results will record: %s.", spec.task, changes)
         if spec.grad_norm and spec.rollouts == 1:
             logger.warning("%s: grad_norm is left out, since one rollout has no advantage over others.", spec.task)
         for advice in backend.advice():
             logger.warning("%s: %s", spec.task, advice)
     return backend
+
+
+def _in_words(setting: str, protocol: object, used: object) -> str:
+    return f"{setting} {used!r}" if protocol is None else f"{setting} {used!r}, not {protocol!r}"

@@ -31,6 +31,8 @@ def generated(text, limit, stops):
 
 
 def openai_response(body, text):
+    if body.get("stop") == []:
+        return Raw(400, {"error": {"message": "'stop' must hold 1 to 4 strings."}})
     limit = body.get("max_tokens") or body.get("max_completion_tokens") or 10**9
     text, cut = (None, False) if text is None else generated(text, limit, body.get("stop"))
     prompts = [message["content"] for message in body["messages"]] if "messages" in body else [body["prompt"]]

@@ -34,8 +34,10 @@ def test_baselines_as_json_and_as_a_table(capsys):
     main(["baselines", "ragen_sokoban", "--set", '{"max_actions": 10}', "--json"])
     random, blind, best = (row["scores"]["success_rate"] for row in json.loads(capsys.readouterr().out))
     assert round(random, 3) == 0.19 < blind < best == 1
-    main(["baselines", "ragen_bandit"])
-    assert capsys.readouterr().out.splitlines()[1].split() == ["ragen_bandit", "random", "50.0%", "exact"]
+    assert main(["baselines", "agentic_rag_mini", "ragen_bandit"]) == 2
+    table, errors = capsys.readouterr()
+    assert table.splitlines()[1].split() == ["ragen_bandit", "random", "50.0%", "exact"]
+    assert "agentic_rag_mini has no scripted players" in errors
 
 
 @pytest.mark.parametrize(

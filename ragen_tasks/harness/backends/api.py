@@ -42,8 +42,8 @@ class ApiBackend(Backend):
         self._client = copy.copy(lm)
         self._client._batch_size = 1  # the prompts of one request would share its seed
         self._takes_seed = "AnthropicChat" not in families(lm)
-        if not self._takes_seed:
-            self.kwargs["until"] = ["\n\nHuman:"]  # lm-eval's default; given none, it sends a null that is refused
+        # Given no stops, lm-eval sends [] or [null], which servers may refuse. These are its defaults.
+        self.kwargs["until"] = self.kwargs["until"] or ["<|endoftext|>" if self._takes_seed else "\n\nHuman:"]
 
     def identity(self) -> dict[str, Any]:
         return {"class": type(self.lm).__name__, "url": self.lm.base_url, "model": self.lm.model, "seed": self.lm._seed}
