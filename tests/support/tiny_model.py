@@ -56,6 +56,7 @@ def tiny_tokenizer(texts):
 
 def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES):
     """Clone a policy that picks among `replies` at random, by default on made-up worlds."""
+    torch.set_num_threads(1)  # at this size, threads only wait for each other, and on a busy machine for minutes
     rng = random.Random(0)
     task = task or load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1000, "top_k": 1}}).open()
     transcripts = []
