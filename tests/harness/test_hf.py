@@ -103,16 +103,17 @@ def test_grad_norm_equals_the_gradient_of_the_whole_loss(tiny_agent):
     model.model.lm_head.weight.requires_grad_(False)
     calls = spy_on_calls(model)
     with scores_that_differ():
-        scores, _ = evaluate(model, ragen={**SHORT, "max_turns": 1, "grad_norm": True}, limit=1)
+        scores, _ = evaluate(model, ragen={**SHORT, "max_turns": 1, "temperature": 3, "grad_norm": True}, limit=1)
     assert all(weight.grad is None for weight in model.model.parameters())
     assert not model.model.lm_head.weight.requires_grad
 
     rewards = torch.tensor([0.0, 1, 4, 9])
     model.model.requires_grad_(True)
-    terms = [teacher_forced(model, prompt, reply, 0.5)[range(len(reply)), reply] for prompt, reply in calls]
+    terms = [teacher_forced(model, prompt, reply, 3)[range(len(reply)), reply] for prompt, reply in calls]
     advantages = (rewards - rewards.mean()) / rewards.std()
     (sum(gain * term.sum() for gain, term in zip(advantages, terms, strict=True)) / sum(map(len, terms))).backward()
     expected = torch.nn.utils.get_total_norm([weight.grad for weight in model.model.parameters()])
+    assert expected > 1e-3  # equal replies would cancel
     assert scores["grad_norm"] == pytest.approx(float(expected), rel=1e-4)
     assert scores["grad_norm_stderr"] == "N/A"
 
@@ -176,7 +177,7 @@ def test_two_ranks_with_uneven_work_score_as_one(tiny_agent, tmp_path):
 
     with scores_that_differ():
         alone, _ = evaluate(HFLM(str(tiny_agent), device="cpu"), "agentic_rag_mini", SETTINGS, limit=3)
-    assert alone["grad_norm"] > 0
+    assert alone["grad_norm"] > 1e-3
     for name in ("sample_len", "response_tokens,none", "token_entropy,none", "grad_norm,none"):
         assert direct[name] == pytest.approx(alone[name], rel=1e-4)
     # One rank wins its board at once. The other plays two for five turns, with no action that could be invalid.
