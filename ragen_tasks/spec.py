@@ -78,13 +78,13 @@ def shipped_tasks() -> dict[str, Path]:
 
 def shipped_groups() -> dict[str, list[str]]:
     """The members of each built-in group, by name."""
-    return {path.stem: _read_yaml(path)["task"] for path in sorted(TASK_CONFIGS.glob("groups/*.yaml"))}
+    return {path.stem: read_yaml(path)["task"] for path in sorted(TASK_CONFIGS.glob("groups/*.yaml"))}
 
 
 def load_spec(task: str | Path, *overrides: Mapping[str, Any]) -> TaskSpec:
     """The spec of a built-in task's name or a YAML's path, with `overrides` laid over it in order."""
     path = _locate(task, Path.cwd())
-    return build_spec(_read_yaml(path), path, *overrides)
+    return build_spec(read_yaml(path), path, *overrides)
 
 
 def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping[str, Any]) -> TaskSpec:
@@ -135,7 +135,7 @@ def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path |
         base = _locate(str(config["extends"]), folder)
     except InputError as error:
         raise InputError(f"{path or config.get('task')}: extends: {error}") from None
-    return [*_layers(_read_yaml(base), base, (*children, path)), (own, folder)]
+    return [*_layers(read_yaml(base), base, (*children, path)), (own, folder)]
 
 
 def _resolve(name: str | Path, folder: Path | None) -> Path:
@@ -159,11 +159,21 @@ def _locate(task: str | Path, folder: Path | None) -> Path:
 class _Loader(yaml.SafeLoader):
     """Reads lm-eval's `!function` as text, and imports nothing."""
 
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuse a repeated key, of which PyYAML would silently keep the last."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}. Keep one of them.")
+            seen.add(key.value)
+        return node
+
 
 _Loader.add_constructor("!function", lambda _, node: node.value)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The keys of one file, without those that it extends."""
     try:
         with path.open("rb") as file:
             config = yaml.load(file, _Loader)

@@ -9,7 +9,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
 from ragen_tasks.harness.sampling import LENGTH_ALIASES, generation_kwargs
-from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
+from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, read_yaml, shipped_groups
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
 
@@ -20,7 +20,10 @@ def specs_of(config: Mapping[str, Any]) -> tuple[TaskSpec, TaskSpec]:
     overrides = _overrides(metadata.get("ragen", {}), config["task"])
     source = config.get(YAML_PATH) or metadata.get("config_source", "inline")
     path = None if source == "inline" else Path(source)
-    own = load_yaml(path, resolve_func=False) if path else config
+    # Our reader refuses a repeated key, and lm-eval's follows `include:`.
+    own = config if path is None else read_yaml(path)
+    if path and "include" in own:
+        own = load_yaml(path, resolve_func=False)
     # lm-eval lets a group's keys replace its members', where an `env` should be laid over theirs.
     from_group = {key: value for key, value in config.items() if key not in _NO_SETTINGS and own.get(key) != value}
     return build_spec(own, path), build_spec(own, path, from_group, *overrides)

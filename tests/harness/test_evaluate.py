@@ -203,6 +203,16 @@ def test_a_yaml_needs_no_class_and_finds_its_files_however_it_is_named(tmp_path)
     assert evaluate_all(model, command_line.tasks)["results"]["mine"]["success_rate,none"] == 1
 
 
+def test_include_works_and_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "limits").write_text("max_turns: 2")
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: ragen_sokoban\ninclude: limits")
+    scores, _ = evaluate(Recorder(""), "mine", include_path=tmp_path, limit=1)
+    assert (scores["record"]["settings"]["max_turns"], scores["record"]["departures"].keys()) == (2, {"limit"})
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: ragen_sokoban\nmax_turns: 2\nmax_turns: 3")
+    with pytest.raises(InputError, match="line 4 repeats the key 'max_turns'"):
+        evaluate(Recorder(""), "mine", include_path=tmp_path)
+
+
 def test_the_example_tasks():
     def bisect(prompt):
         low = max(map(int, re.findall(r"higher than (\d+)", prompt)), default=0)

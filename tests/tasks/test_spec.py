@@ -46,6 +46,7 @@ def test_a_relative_path_is_refused_when_the_yamls_folder_is_unknown(tmp_path):
         ("kind: gaem", "Did you mean 'game'?"),
         ("task: mine", "add `extends:`"),
         ("extends: ragen_sokoban", "add `task:`"),
+        ("task: mine\nextends: ragen_sokoban\nenv: {levels: a}\nenv: {}", "line 4 repeats the key 'env'"),
         ("task: [", "not valid YAML"),
         ("", "must hold keys"),
     ],
