@@ -1,7 +1,7 @@
 """Reading users' text files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
+def plain_keys(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with its keys trimmed and in lower case."""
+    return {key.strip().lower(): value for key, value in row.items()}
+
+
 def _check_line(line: str, place: str) -> None:
     if len(line) > MAX_LINE_CHARS:
         raise InputError(f"{place} has over {MAX_LINE_CHARS:,} characters. Put one JSON object on each line.")
@@ -44,4 +49,4 @@ def _parse_object(text: str, place: str) -> dict[str, Any]:
         raise InputError(f"{place} is not valid JSON ({reason}). Put one JSON object on each line.") from None
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}, not an object. Put one JSON object on each line.")
-    return {key.strip().lower(): value for key, value in row.items()}
+    return plain_keys(row)

@@ -52,12 +52,10 @@ class MultiTurnTask(ConfigurableTask):
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
         if key == "generation_kwargs":
-            before, self.spec = (
-                self.spec,
-                self.spec.parse({**dict(self.spec), **sampling_overrides(value)}, "--gen_kwargs"),
-            )
-            value = {**value, **generation_kwargs(self.spec)}
-            if self.spec != before:
+            spec = self.spec.parse({**dict(self.spec), **sampling_overrides(value)}, "--gen_kwargs")
+            value = {**value, **generation_kwargs(spec)}
+            if spec != self.spec:
+                self.spec = spec
                 self.download()
         super().set_config(key, value, update)
 

@@ -3,14 +3,14 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import read_jsonl
+from ragen_tasks.files import plain_keys, read_jsonl
 
 #: Each row, with its place for error messages. Keys are lower-cased and trimmed.
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -52,10 +52,6 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file in UTF-8.") from None
 
 
-def _plain_keys(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in row.items()}
-
-
 def _parquet(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
@@ -64,7 +60,7 @@ def _parquet(path: Path) -> Rows:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                yield f"{path}, row {number}", _plain_keys(row)
+                yield f"{path}, row {number}", plain_keys(row)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Fetch or write it again.") from None
 
@@ -84,7 +80,7 @@ def _json_array(path: Path, text: str) -> Rows:
             place = f"{path}, line {line} (row {number})"
             if not isinstance(row, dict):
                 raise InputError(f"{place} holds a {type(row).__name__}, not an object with a question and an answer.")
-            yield place, _plain_keys(row)
+            yield place, plain_keys(row)
             at = skip_space(at)
             if text.startswith(",", at):
                 at = skip_space(at + 1)

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import MAX_LINE_CHARS
+from ragen_tasks.files import MAX_LINE_CHARS, plain_keys
 from verl_ext.retrieval.base import Passage, RetrieverError
 from verl_ext.retrieval.cache import cached_folder, file_stamp
 
@@ -148,4 +148,4 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', error)}). {_FIX}") from None
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}, not an object. {_FIX}")
-    return {key.strip().lower(): value for key, value in row.items()}
+    return plain_keys(row)
