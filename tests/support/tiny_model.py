@@ -54,7 +54,7 @@ def tiny_tokenizer(texts):
     )
 
 
-def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES):
+def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES, **shape):
     """Clone a policy that picks among `replies` at random, by default on made-up worlds."""
     torch.set_num_threads(1)  # at this size, threads only wait for each other, and on a busy machine for minutes
     rng = random.Random(0)
@@ -76,6 +76,7 @@ def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES):
         max_position_embeddings=4096,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
+        **shape,
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, len(transcripts))
