@@ -95,8 +95,6 @@ E = TypeVar("E", bound=Episode)
 class Task(ABC, Generic[E]):
     """A set of instances, and whatever their episodes share, such as a retriever."""
 
-    #: No observation is longer than this, where the task sets a limit.
-    max_observation_chars: int | None = None
     #: Drivers keep at most this many episodes going, where the task sets a limit.
     max_open_episodes: int | None = None
 

@@ -30,6 +30,7 @@ class Turn(BaseModel):
     reward: float = 0.0
     penalty: float = 0.0  # hidden from the model
     invalid_actions: int = 0  # how many were refused, beside those carried out
+    process_rewards: dict[str, float] = {}  # by kind; only training rates actions
 
     # What the driver knows of the call. None where its backend does not say.
     prompt_tokens: int | None = None

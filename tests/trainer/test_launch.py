@@ -100,7 +100,10 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
         ("data.max_response_length=512", f"Set data.max_response_length={48 + 3 * (2 * 48 + 1500 + 64)},"),
-        ("ext.max_turns=30 algorithm.adv_estimator=gae", "++critic.ppo_infer_max_token_len_per_gpu=49212"),
+        (
+            "ext.max_turns=30 algorithm.adv_estimator=gae critic.ppo_infer_max_token_len_per_gpu=32768",
+            "Set critic.ppo_infer_max_token_len_per_gpu=49212",
+        ),
         (
             "actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096",
             "Set actor_rollout_ref.actor.ppo_max_token_len_per_gpu=6052",

@@ -1,12 +1,11 @@
-"""Choosing between GPUs and the CPU backend, for the resolvers that the configs use."""
+"""Choosing between GPUs and the CPU backend."""
 
-import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 
 class Choice(NamedTuple):
@@ -45,31 +44,3 @@ def local_gpus() -> int:
 def nvidia_device_files() -> bool:
     """Whether the driver shows a GPU, even if this build of torch cannot use it."""
     return any(Path("/dev").glob("nvidia[0-9]*"))
-
-
-def _by_device(on_cuda: Any, on_cpu: Any, *, _root_: DictConfig) -> Any:
-    return on_cpu if choose_device(_root_).device == "cpu" else on_cuda
-
-
-def _per_rank(count: int, *, _root_: DictConfig) -> int:
-    return count * _root_.trainer.n_gpus_per_node * _root_.trainer.nnodes
-
-
-def _kept_instances(*, _root_: DictConfig) -> int:
-    """How many of a step's instances rejection keeps, rounded up until their rows fill every rank's micro-batches."""
-    from verl_ext.rejection import whole_batches
-
-    batch, rejection, parts = _root_.data.train_batch_size, _root_.ext.rejection, _root_.actor_rollout_ref
-    if rejection.rule == "none" or not isinstance(rejection.keep, float):  # the schema reports what is no share
-        return batch
-    micro_batch = 1 if parts.actor.use_dynamic_bsz else parts.actor.ppo_micro_batch_size_per_gpu or 1
-    rows = _per_rank(micro_batch, _root_=_root_)
-    return min(batch, whole_batches(rejection.keep * batch, rows // math.gcd(rows, parts.rollout.n)))
-
-
-def register_resolvers() -> None:
-    """`${ext.by_device:ON_CUDA,ON_CPU}`, `${ext.gpus:}`, `${ext.per_rank:N}` and `${ext.kept_instances:}`."""
-    OmegaConf.register_new_resolver("ext.kept_instances", _kept_instances, replace=True)
-    OmegaConf.register_new_resolver("ext.by_device", _by_device, replace=True)
-    OmegaConf.register_new_resolver("ext.per_rank", _per_rank, replace=True)
-    OmegaConf.register_new_resolver("ext.gpus", lambda: local_gpus() or 8, replace=True)  # 8 is verl's default

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, field_validator
 
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.errors import InputError, Settings, suggest
 from ragen_tasks.spec import TaskSpec, load_spec
 from verl_ext.rewards.settings import RewardSettings
 
@@ -20,8 +20,12 @@ class RejectionSettings(Settings):
 class ExtSettings(Settings):
     tasks: list[str] = Field(min_length=1)
     device: Literal["auto", "cpu", "cuda"]
-    pop_mask: Literal["auto", "tree", "off"]
+    pop_mask: Literal["auto", "tree", "replay", "off"]
     max_failed_share: float = Field(ge=0, lt=1)
+    hang_seconds: float = Field(gt=0)
+    stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
+    bi_level_gae: bool
+    turn_gamma: float = Field(ge=0, le=1)
     rewards: RewardSettings
     rejection: RejectionSettings
 
@@ -42,10 +46,17 @@ class ExtSettings(Settings):
         return cls.parse(values, "ext")
 
     def specs(self) -> list[TaskSpec]:
-        """The tasks, with these settings laid over them."""
+        """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
         limits = self.model_dump(include={"max_turns", "max_tokens", "max_context_tokens"}, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
-        specs = [load_spec(task, {**limits, "env": env or None}) for task in self.tasks]
+        envs = [env] * len(self.tasks)
+        if env and len(self.tasks) > 1:
+            known = [load_spec(task).model_dump().get("env", {}) for task in self.tasks]
+            if unknown := sorted(set(env).difference(*known)):
+                choices = set().union(*known)
+                raise InputError(f"ext.env: no task has the key {unknown[0]!r}. {suggest(unknown[0], choices)}")
+            envs = [{key: value for key, value in env.items() if key in own} for own in known]
+        specs = [load_spec(task, {**limits, "env": own or None}) for task, own in zip(self.tasks, envs, strict=True)]
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."

@@ -57,7 +57,6 @@ class RagTask(Task[RagEpisode]):
 
     def __init__(self, spec: RagSpec) -> None:
         self.spec, self._env = spec, spec.env
-        self.max_observation_chars = spec.env.max_result_chars
         self._pools: dict[str, LocalRetriever] = {}
         self._searched: dict[str, Any] = {}
         # For plain RAG: the batch that each question belongs to, and what has been found for it.

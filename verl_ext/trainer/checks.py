@@ -12,6 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
+from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.guards import unsupported_reason
 from verl_ext.rewards.scorer import Scorer
@@ -22,9 +23,6 @@ from verl_ext.trainer.sampling import Prompter
 from verl_ext.trainer.selection import Selector, has_critic, has_own_grpo
 
 VERL_VERSION = "0.9.1"
-
-#: A generous allowance for the chat markers around one reply and its answer.
-_MARKER_TOKENS = 64
 
 _NO_SEQUENCE_PARALLELISM = ((1,), "sequence parallelism bypasses the pop mask")
 _FSDP_ONLY = (("fsdp", "fsdp2"), "the pop mask is in the FSDP engine")
@@ -80,7 +78,7 @@ def check_run(config: DictConfig) -> Iterator[str]:
                 f"{name}: the first prompt of instance {instance!r} has {prompt} tokens. Shorten it, or allow it: "
                 f"data.max_prompt_length needs {prompt}, and ext.max_context_tokens {prompt + spec.max_tokens}."
             )
-        check_lengths(config, spec, task.max_observation_chars, model.hf_config.get_text_config())
+        check_lengths(config, spec, model.hf_config.get_text_config())
         yield (
             f"{name}: up to {spec.max_turns} turns of {spec.max_tokens} tokens in a context of "
             f"{spec.max_context_tokens}; pop mask: {'off, as a control' if ext.pop_mask == 'off' else 'tree'}."
@@ -133,18 +131,7 @@ def check_rejection(config: DictConfig) -> Iterator[str]:
         yield f"rejection by {rule} keeps {selector.quota * rollouts} of {batch * rollouts} episodes a step."
 
 
-def longest_response(spec: TaskSpec, observation_chars: int | None) -> int:
-    """The most tokens that an episode adds to its first prompt in a packed row.
-
-    Every turn but the last can add its reply as sampled, that reply again where it survives, and an observation,
-    counted at one token a character. No turn adds more than a whole context.
-    """
-    observation = observation_chars or spec.max_context_tokens
-    turn = min(2 * spec.max_tokens + observation + _MARKER_TOKENS, spec.max_context_tokens)
-    return spec.max_tokens + (spec.max_turns - 1) * turn
-
-
-def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int | None, hf_config: Any) -> None:
+def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: Any) -> None:
     """Hold the longest context and the longest row against verl's limits, which otherwise assert mid-run."""
     parts = config.actor_rollout_ref
     model_length = parts.rollout.max_model_len or getattr(hf_config, "max_position_embeddings", None)
@@ -154,7 +141,7 @@ def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int | N
             f"Set ext.max_context_tokens={model_length}."
         )
 
-    response = longest_response(spec, observation_chars)
+    response = longest_response(spec)
     row = config.data.max_prompt_length + response
     needs = {"data.max_response_length": response}
     if parts.actor.use_dynamic_bsz:
@@ -163,8 +150,8 @@ def check_lengths(config: DictConfig, spec: TaskSpec, observation_chars: int | N
     if parts.ref.log_prob_use_dynamic_bsz:
         needs["actor_rollout_ref.ref.log_prob_max_token_len_per_gpu"] = row
     if has_critic(config):  # whatever its other settings say, the critic batches by this number
-        needs["++critic.ppo_infer_max_token_len_per_gpu"] = row
-    fixes = [f"{key}={n}" for key, n in needs.items() if OmegaConf.select(config, key.lstrip("+"), default=32768) < n]
+        needs["critic.ppo_infer_max_token_len_per_gpu"] = row
+    fixes = [f"{key}={n}" for key, n in needs.items() if OmegaConf.select(config, key) < n]
     if fixes:
         raise InputError(
             f"{spec.task}: a row holds popped text too, and can reach {response} tokens after its prompt. "

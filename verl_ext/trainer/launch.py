@@ -36,7 +36,7 @@ def settle_hardware(config: DictConfig) -> str:
 
     The choice must be made here: Ray hides the GPUs from the process that runs the trainer.
     """
-    ExtSettings.of(config.ext)
+    ExtSettings.of(config.ext).specs()  # a fault in these reads better here than from inside a resolver
     device, reason = hardware.choose_device(config)
     config.ext.device = device
     for section in config:

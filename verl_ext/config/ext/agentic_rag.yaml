@@ -43,9 +43,6 @@ ext:
 data:
   train_batch_size: ${ext.per_rank:${ext.by_device:16,2}}
   val_max_samples: ${ext.by_device:256,4}
-  # A row holds all that was popped, so it is longer than any one context.
-  max_prompt_length: 1024
-  max_response_length: 19456
 
 algorithm:
   adv_estimator: grpo
@@ -54,7 +51,6 @@ actor_rollout_ref:
   model:
     path: ${ext.by_device:Qwen/Qwen2.5-1.5B-Instruct,HuggingFaceTB/SmolLM2-135M-Instruct}
   actor:
-    ppo_max_token_len_per_gpu: 20480
     use_kl_loss: true
   rollout:
     n: ${ext.by_device:8,4}

@@ -11,6 +11,9 @@ ext:
   device: auto
   pop_mask: auto
   max_failed_share: 0.1
+  hang_seconds: 120
+  bi_level_gae: false
+  turn_gamma: 0.95
   # null keeps the task's own value.
   max_turns: null
   max_tokens: null
@@ -41,6 +44,8 @@ data:
   train_files: task:train
   val_files: task:validation
   seed: 0
+  max_prompt_length: 1024
+  max_response_length: ${ext.longest_response:}  # a row holds what was popped, so it is longer than any one context
   dataloader_num_workers: 0
 
 actor_rollout_ref:
@@ -51,6 +56,7 @@ actor_rollout_ref:
     ppo_mini_batch_size: ${ext.kept_instances:}  # one update a step
     use_dynamic_bsz: ${ext.by_device:true,false}
     ppo_micro_batch_size_per_gpu: 1
+    ppo_max_token_len_per_gpu: ${ext.micro_batch_tokens:}
     use_torch_compile: ${ext.by_device:true,false}
     entropy_from_logits_with_chunking: true
     fsdp_config: &fsdp
@@ -65,6 +71,8 @@ actor_rollout_ref:
     dtype: ${ext.by_device:bfloat16,float32}
     tensor_model_parallel_size: 1
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    val_kwargs:
+      temperature: ${ext.task_temperature:}
     agent:
       default_agent_loop: verl_ext
       num_workers: ${ext.by_device:8,1}
@@ -72,6 +80,7 @@ actor_rollout_ref:
 critic:
   strategy: fsdp2
   ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+  ppo_infer_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
   fsdp: *fsdp
   model:
     path: ${actor_rollout_ref.model.path}
@@ -88,6 +97,7 @@ transfer_queue:
 trainer:
   logger: [console]
   project_name: verl_ext
+  log_val_generations: 8
   n_gpus_per_node: ${ext.by_device:${ext.gpus:},1}
   v1:
     trainer_mode: verl_ext

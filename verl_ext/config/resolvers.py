@@ -1,0 +1,89 @@
+"""The `${ext.NAME:...}` that the configs use for values which follow from others.
+
+Hydra loads this module for every program that it starts, so what is slow to import is imported on use.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.config import hardware
+
+if TYPE_CHECKING:
+    from ragen_tasks.spec import TaskSpec
+
+
+def by_device(on_cuda: Any, on_cpu: Any, *, _root_: DictConfig) -> Any:
+    return on_cpu if hardware.choose_device(_root_).device == "cpu" else on_cuda
+
+
+def by_stabilize(stabilized: Any, plain: Any, *, _root_: DictConfig) -> Any:
+    return stabilized if _root_.ext.stabilize else plain
+
+
+def gpus() -> int:
+    return hardware.local_gpus() or 8  # verl's default
+
+
+def per_rank(count: int, *, _root_: DictConfig) -> int:
+    return count * _root_.trainer.n_gpus_per_node * _root_.trainer.nnodes
+
+
+def fill_ranks(instances: float, *, _root_: DictConfig) -> int:
+    """That many instances, rounded up until their rows fill every rank's micro-batches, and at most a step's."""
+    from verl_ext.rejection import whole_batches
+
+    parts = _root_.actor_rollout_ref
+    micro_batch = 1 if parts.actor.use_dynamic_bsz else parts.actor.ppo_micro_batch_size_per_gpu or 1
+    rows = per_rank(micro_batch, _root_=_root_)
+    return min(_root_.data.train_batch_size, whole_batches(instances, rows // math.gcd(rows, parts.rollout.n)))
+
+
+def kept_instances(*, _root_: DictConfig) -> int:
+    """How many of a step's instances rejection keeps."""
+    batch, rejection = _root_.data.train_batch_size, _root_.ext.rejection
+    if rejection.rule == "none" or not isinstance(rejection.keep, float):  # the schema reports what is no share
+        return batch
+    return fill_ranks(rejection.keep * batch, _root_=_root_)
+
+
+def longest_response(*, _root_: DictConfig) -> int:
+    from verl_ext.config import lengths
+
+    return max(map(lengths.longest_response, _specs(_root_)))
+
+
+def micro_batch_tokens(*, _root_: DictConfig) -> int:
+    """Room for the longest row, and for several where all are short."""
+    return max(4096, _root_.data.max_prompt_length + _root_.data.max_response_length)
+
+
+def task_temperature(*, _root_: DictConfig) -> float:
+    """What lm-eval plays the first task at."""
+    return _specs(_root_)[0].temperature
+
+
+def _specs(config: DictConfig) -> "list[TaskSpec]":
+    from verl_ext.config.schema import ExtSettings
+
+    return ExtSettings.of(config.ext).specs()
+
+
+_RESOLVERS: tuple[Callable[..., Any], ...] = (
+    by_device,
+    by_stabilize,
+    gpus,
+    per_rank,
+    fill_ranks,
+    kept_instances,
+    longest_response,
+    micro_batch_tokens,
+    task_temperature,
+)
+
+
+def register_resolvers() -> None:
+    for resolver in _RESOLVERS:
+        OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)
