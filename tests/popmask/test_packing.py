@@ -30,7 +30,7 @@ def test_the_token_before_each_sampled_token_sees_exactly_its_context(calls):
 @given(CALLS.filter(lambda calls: any(sampled for _, sampled in calls)))
 def test_chains_are_the_mask(calls):
     positions = pack(calls).position_ids
-    paths = [(chain.length, torch.arange(len(positions))[chain.path].tolist()) for chain in chains(positions)]
+    paths = [(chain.stop - chain.start, chain.path.tolist()) for chain in chains(positions.numpy())]
     visible = [path[: len(path) - length + n + 1] for length, path in paths for n in range(length)]
     assert visible == [[j for j in range(i + 1) if sees(positions, i, j)] for i in range(len(positions))]
 

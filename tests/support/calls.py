@@ -25,10 +25,36 @@ def random_calls(seed, steps=12):
 def separate_outputs(model, calls):
     """The model's output at the token before each sampled token."""
     return torch.cat(
-        [model(torch.tensor([prompt + sampled])).logits[0, len(prompt) - 1 : -1] for prompt, sampled in calls]
+        [
+            model(torch.tensor([prompt + sampled]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            for prompt, sampled in calls
+        ]
     )
 
 
 def separate_log_probs(model, calls):
     sampled = torch.tensor([token for _, tokens in calls for token in tokens])
     return separate_outputs(model, calls).log_softmax(-1).gather(1, sampled[:, None])[:, 0]
+
+
+def random_group(seed, size=3):
+    """Episodes with one prompt and unequal pops. The first two start alike, and part ways after a pop."""
+    question = [3 + (seed + i) % 61 for i in range(9)]
+    episodes = [random_calls(seed * size + i, steps=2 + 4 * i) for i in range(size)]
+    episodes[0] = episodes[1][:5] + episodes[0]
+    return [[(question + prompt, sampled) for prompt, sampled in calls] for calls in episodes]
+
+
+def summarising_calls(rounds, seed=0, prompt=600, search=40, result=400, summary=60, vocabulary=64):
+    """The benchmarks' episode. Each round samples a search, reads its result, and samples a summary that pops both."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(3, vocabulary) for _ in range(count)]
+
+    stack, calls = [3 + i * 7 % (vocabulary - 3) for i in range(prompt)], []
+    for _ in range(rounds):
+        query, note = tokens(search), tokens(summary)
+        calls += [(stack, query), (stack + query + tokens(result), note)]
+        stack = stack + note
+    return calls

@@ -1,34 +1,115 @@
-"""verl's own FSDP2 engines with ours on top, on one rank and without Ray."""
+"""verl's own FSDP2 engines with ours on top, on one rank and on two, without Ray."""
 
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support import ROOT, read_rows
+from support import ROOT, read_rows, write_rows
+from support.tiny_model import tiny_model
 from support.verl_runs import PYTHONPATH
+
+LORA = {"lora_rank": 4}
+FUSED = {"use_fused_kernels": True}
+CHECKPOINTED = {"enable_gradient_checkpointing": True}
+FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
+
+
+def case(mode, role="actor", model="llama", ranks=1, settings=None, **overrides):
+    return {"mode": mode, "role": role, "path": model, "ranks": ranks, "settings": settings, "overrides": overrides}
+
+
+EXACT = {
+    f"{mode} {name}": case(mode, **options)
+    for mode in ("tree", "replay")
+    for name, options in {
+        "actor": {},
+        "reference": {"role": "reference"},
+        "critic": {"role": "critic"},
+        "padded": {"use_remove_padding": False, "settings": {"use_remove_padding": False}},
+        "one micro-batch": {"settings": {"max_token_len_per_gpu": 10_000}},
+        "reference in a LoRA actor": {"role": "reference", **LORA},
+        "actor on two ranks": {"ranks": 2},
+        "critic on two ranks": {"role": "critic", "ranks": 2, **CHECKPOINTED},
+        "a row at a time on two ranks": {"ranks": 2, "settings": FIXED},
+        "LoRA with checkpointing on two ranks": {"ranks": 2, **LORA, **CHECKPOINTED},
+        "fused kernels with an untied head on two ranks": {"ranks": 2, **FUSED, **CHECKPOINTED},
+    }.items()
+} | {
+    "replay linear attention": case("replay", model="qwen3_5"),
+    "replay soft-capping": case("replay", model="gemma2"),
+}
+REFUSED = {
+    "linear attention under the mask": (case("tree", model="qwen3_5"), "linear_attention"),
+    "a context past dynamic RoPE's base": (case("replay", model="dynamic"), "ext.max_context_tokens=32"),
+    "a fused soft-capped head": (case("replay", model="gemma2", **FUSED), "final_logit_softcapping"),
+    "a fused critic": (case("tree", "critic", **FUSED), "critic.model.use_fused_kernels=false"),
+    "an unknown mode": (case("auto"), "VERL_EXT_POP_MASK is 'auto'"),
+}
+
+
+def qwen3_5():
+    """With its vision tower, as it is published. verl replaces its forward pass."""
+    linear = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")}
+    linear |= {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+    text = tiny_model("qwen3_5_text", layer_types=["linear_attention", "full_attention"], **linear).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config={**vision, "patch_size": 2})
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config)
 
 
 @pytest.fixture(scope="module")
-def errors(tiny_agent, tmp_path_factory):
-    # In a process of its own, because verl settles its platform at import.
+def results(tmp_path_factory):
+    """For each case, what each of its ranks measured."""
     folder = tmp_path_factory.mktemp("engine")
-    env = {
-        "VERL_USE_EXTERNAL_MODULES": "verl_ext.trainer.plugin",
-        "VERL_PLATFORM": "cpu",
-        "VERL_ENGINE_VENDOR": "verl_ext",
-        "DIST_INIT_METHOD": (folder / "rendezvous").as_uri(),
-        "RANK": "0",
-        "WORLD_SIZE": "1",
-        "PYTHONPATH": PYTHONPATH,
-    }
-    command = [ROOT / "scripts/local-ray", sys.executable, "-m", "support.engine_errors", tiny_agent]
-    subprocess.run(command, cwd=folder, env={**os.environ, **env}, check=True)
-    return read_rows(folder / "errors.jsonl")[0]
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    for name, model in {
+        "llama": tiny_model(),
+        "gemma2": tiny_model("gemma2", attn_logit_softcapping=0.5, query_pre_attn_scalar=8, sliding_window=7),
+        "dynamic": tiny_model(rope_parameters=dynamic, max_position_embeddings=32),
+        "qwen3_5": qwen3_5(),
+    }.items():
+        model.save_pretrained(folder / name)
+    cases = {**EXACT, **{name: refused for name, (refused, _) in REFUSED.items()}, "off": case("off")}
+    write_rows(folder / "cases.jsonl", [{"name": name, **options} for name, options in cases.items()])
+    command = [ROOT / "scripts/local-ray", sys.executable, "-m", "support.engine_errors"]
+    subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": PYTHONPATH}, check=True)
+    ranks = [read_rows(path)[0] for path in sorted(folder.glob("results-*"))]
+    return {name: [rank[name] for rank in ranks if name in rank] for name in cases}
 
 
-@pytest.mark.parametrize("layout", ["padded", "padding-free"])
-@pytest.mark.parametrize("role", ["actor", "reference", "critic"])
-def test_each_role_equals_separate_passes(errors, role, layout):
-    assert errors[f"{role} {layout}"] < 1e-4
+@pytest.mark.parametrize("name", EXACT)
+def test_outputs_and_the_update_equal_those_of_separate_passes_in_one_process(results, name):
+    assert len(results[name]) == EXACT[name]["ranks"]
+    for rank in results[name]:
+        assert "error" not in rank, rank["error"]
+        assert rank["outputs"] < 1e-4
+        assert EXACT[name]["role"] == "reference" or rank["update"] < 1e-4
+
+
+def test_without_the_mask_both_are_wrong(results):
+    (off,) = results["off"]
+    assert off["outputs"] > 0.5 and off["update"] > 0.1
+
+
+@pytest.mark.parametrize("mode", ["tree", "replay"])
+def test_ranks_with_unequal_pops_make_equally_many_passes(results, mode):
+    first, second = (rank["passes"] for rank in results[f"{mode} actor on two ranks"])
+    assert len(first) == len(second) > 1
+    assert sum(first) > 1.3 * sum(second)
+
+
+def test_rows_in_one_micro_batch_share_their_prefixes(results):
+    (together,) = results["tree one micro-batch"][0]["passes"]
+    apart = sum(tokens for rank in results["tree a row at a time on two ranks"] for tokens in rank["passes"])
+    assert together <= apart - 5 * 9  # five rows follow another with the same question
+    assert max(results["tree actor"][0]["passes"]) <= 300
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_would_train_wrongly_is_refused(results, name):
+    assert REFUSED[name][1] in results[name][0]["error"]

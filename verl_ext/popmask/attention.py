@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from verl_ext.popmask.kernels import sdpa
 from verl_ext.popmask.plan import Plan
 
 ATTENTION = "pop_mask"
-
-#: Where a kernel needs its mask written out, it gets this many queries at a time.
-QUERY_BLOCK = 1024
 
 
 def pop_mask_attention(
@@ -34,48 +30,12 @@ def pop_mask_attention(
     if plan is None:
         if kwargs.get("position_ids") is None:
             raise ValueError(f"{type(module).__name__} does not pass position_ids to its attention, as pop_mask needs.")
-        plan = Plan(kwargs["position_ids"], attention_mask)
+        plan = Plan(kwargs["position_ids"], len(query), attention_mask)
     plan.uses += 1
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
-    options = {"dropout_p": dropout, "scale": scaling, "enable_gqa": key.shape[1] != query.shape[1]}
-
-    rows = []
-    for row, (q, k, v) in enumerate(zip(query.split(1), key.split(1), value.split(1), strict=True)):
-        chains = plan.rows[row if len(plan.rows) > 1 else 0]
-        queries = q.split([chain.length for chain in chains], dim=2)
-        outputs = [
-            output
-            for chain, chain_queries in zip(chains, queries, strict=True)
-            for output in _attend(chain_queries, k[:, :, chain.path], v[:, :, chain.path], window, options)
-        ]
-        rows.append(torch.cat([output.transpose(1, 2) for output in outputs], dim=1))
-    return torch.cat(rows), None
-
-
-def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, options: dict[str, Any]
-) -> list[torch.Tensor]:
-    """Causal attention, in blocks, for queries that belong to the last keys."""
-    if window is not None and window >= key.shape[2]:
-        window = None
-    stop = key.shape[2] - query.shape[2]
-    if stop == 0 and window is None:
-        return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
-    outputs = []
-    for block in query.split(QUERY_BLOCK, dim=2):
-        start, stop = stop, stop + block.shape[2]
-        mask: torch.Tensor
-        if window is None:
-            first, mask = 0, causal_lower_right(stop - start, stop)
-        else:
-            first = max(0, start - window + 1)
-            depths = torch.arange(first, stop, device=query.device)
-            distance = depths[start - first :, None] - depths
-            mask = (distance >= 0) & (distance < window)
-        outputs.append(
-            scaled_dot_product_attention(block, key[:, :, first:stop], value[:, :, first:stop], mask, **options)
-        )
-    return outputs
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    output = sdpa.attend(q, k, v, plan, window, scaling, dropout)
+    return output.unflatten(0, (len(query), -1)).contiguous(), None
 
 
 def _configured_window(module: Any) -> int | None:

@@ -4,49 +4,67 @@ The mask: with end[j] the first i > j whose position is at most j's, token i see
 i's ancestors in the tree. So a run of consecutive positions, a chain, is plain causal attention over its own path.
 """
 
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+
+T = TypeVar("T")
 
 
 class Chain(NamedTuple):
-    """The last `length` tokens of `path` are consecutive in the row."""
+    """The tokens from `start` to `stop` have consecutive positions."""
 
-    length: int
-    path: slice | torch.Tensor  # row indices from the root down; a slice when the chain starts at a root
+    start: int
+    stop: int
+    path: np.ndarray  # indices from the root down, which end with the chain's own
 
 
-def chains(positions: torch.Tensor) -> list[Chain]:
-    """Split one row into its chains, in order. A position of 0 starts a new tree."""
-    depths = positions.cpu()
-    starts = [0, *(depths.diff() != 1).nonzero().flatten().add(1).tolist(), len(depths)]
-    found = []
-    path = torch.arange(0)
-    for start, stop in pairwise(starts):
-        depth = int(depths[start])
-        if not 0 <= depth <= len(path):
+def chains(depths: np.ndarray) -> Iterator[Chain]:
+    """Split a row into its chains, in order. A position of 0 starts a new tree."""
+    path = np.arange(0)
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(depths) != 1) + 1).tolist(), len(depths)]):
+        if not 0 <= depths[start] <= len(path):
             raise ValueError(
-                f"position_ids[{start}] is {depth}, but the path before it has {len(path)} tokens. pop_mask attention "
-                "needs depths in a tree, as `pack` gives them: each tree starts at 0, and no depth is skipped."
+                f"position_ids[{start}] is {depths[start]}, but the path before it has {len(path)} tokens. The pop "
+                "mask needs depths in a tree, as `pack` gives them: each tree starts at 0, and no depth is skipped."
             )
-        path = torch.cat([path[:depth], torch.arange(start, stop)])
-        found.append(Chain(stop - start, path.to(positions.device) if depth else slice(start, stop)))
-    return found
+        path = np.concatenate([path[: depths[start]], np.arange(start, stop)])
+        yield Chain(start, stop, path)
 
 
 class Plan:
-    """The chains of every row in a batch, and how many layers have used them."""
+    """The chains of a batch, with its rows laid end to end, and how many layers have used them."""
 
-    def __init__(self, position_ids: torch.Tensor, padding_mask: torch.Tensor | None = None) -> None:
+    def __init__(self, position_ids: torch.Tensor, rows: int, padding_mask: torch.Tensor | None = None) -> None:
         if position_ids.dim() != 2 or (padding_mask is not None and padding_mask.dim() != 2):
             raise ValueError("pop_mask attention takes position_ids, and any attention_mask, of shape (rows, tokens).")
-        rows = len(position_ids if padding_mask is None else padding_mask)
-        self.rows = [chains(row) for row in position_ids.expand(rows, -1)]
+        positions = position_ids.cpu().expand(rows, -1).numpy()
+        if positions[:, 0].any():
+            raise ValueError("pop_mask attention needs every row of position_ids to start at 0.")
+        self.device = position_ids.device
+        self.depths = positions.flatten()
+        self.chains = list(chains(self.depths))
         self.uses = 0
+        self._derived: dict[Hashable, Any] = {}
         if padding_mask is not None:
-            for row, is_real in zip(self.rows, padding_mask.cpu().int(), strict=True):
-                for chain in row:
-                    path = chain.path if isinstance(chain.path, slice) else chain.path.cpu()
-                    if (is_real[path].diff() > 0).any():
-                        raise ValueError("A token would see padding. Pad on the right, or give padding position 0.")
+            is_real = padding_mask.cpu().int().numpy().flatten()
+            if any((np.diff(is_real[chain.path]) > 0).any() for chain in self.chains):
+                raise ValueError("A token would see padding. Pad on the right, or give padding position 0.")
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """For each token, the first one after it that does not see it."""
+        ends = np.empty_like(self.depths)
+        for chain in self.chains:
+            ends[chain.path] = chain.stop
+        return ends
+
+    def once(self, derive: Callable[..., T], *args: Hashable) -> T:
+        """`derive(plan, *args)`, worked out for the first layer that asks and kept for the others."""
+        if (derive, args) not in self._derived:
+            self._derived[derive, args] = derive(self, *args)
+        return self._derived[derive, args]

@@ -1,55 +1,176 @@
-"""verl's FSDP engines with pop_mask attention, for actor, reference and critic."""
+"""verl's FSDP engines for packed rows: actor, reference and critic."""
 
+import os
+from contextlib import ExitStack, nullcontext
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from tensordict import TensorDict
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForTokenClassification
+from verl.utils import fsdp_utils
 from verl.utils.device import get_device_name
+from verl.utils.tensordict_utils import get_non_tensor_data
+from verl.utils.torch_functional import calculate_sum_pi_squared_from_logits, logprobs_from_logits
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+from verl.workers.engine.fsdp import transformer_impl
 
 from verl_ext.popmask import ATTENTION, guard
+from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
+from verl_ext.popmask.layouts import merged, picking, replayed
 from verl_ext.trainer import NAME
+from verl_ext.trainer.micro_batches import Rows, split
+
+#: Holds `ext.pop_mask` in Ray's workers, since verl gives an engine only its own parts of the config.
+MODE_VARIABLE = "VERL_EXT_POP_MASK"
 
 _WHERE = {"backend": ["fsdp", "fsdp2"], "device": ["cuda", "cpu"], "vendor": NAME}
+_UNFUSE = "Set actor_rollout_ref.model.use_fused_kernels=false."
+
+#: Log-probabilities are taken for this many tokens at a time. Without flash-attn, verl would take them one by one.
+_TOKENS_AT_ONCE = 1024
+
+
+def unfusable_reason(config: Any) -> str | None:
+    """Why verl's fused kernels, which take logits for a plain product with the head, would be wrong for a model."""
+    for name in ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier"):
+        if getattr(config.get_text_config(), name, None) not in (None, 1):
+            return f"verl's fused kernels ignore this model's {name}."
+    return None
 
 
 @EngineRegistry.register(model_type="language_model", **_WHERE)
-class PopMaskEngine(FSDPEngineWithLMHead):
-    """Depths become positions only here, for a model that is guarded."""
+class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
+    """Lays a micro-batch out for the pop mask or for replay. Outputs are 0 except before a token that has loss."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        mode = os.environ.get(MODE_VARIABLE, "tree")
+        if mode not in ("tree", "replay", "off"):
+            raise ValueError(f"{MODE_VARIABLE} is {mode!r}. Use tree, replay or off.")
+        if self.use_ulysses_sp:
+            raise ValueError("Packed rows cannot be split across ranks. Set ulysses_sequence_parallel_size=1.")
+        self._pops = mode != "off"
+        self._replays = mode == "replay" or (mode == "off" and bool(unsupported_reason(self.model_config.hf_config)))
+        self._this_pass = ExitStack()
 
     def _build_module(self) -> torch.nn.Module:
-        self.model_config.hf_config._attn_implementation = ATTENTION
-        module = super()._build_module()
-        guard(module)
-        return module
+        config = self.model_config.hf_config
+        if self.model_config.use_fused_kernels and (reason := unfusable_reason(config)):
+            raise ValueError(f"{reason} {_UNFUSE}")
+        config._attn_implementation = stock_attention(config) if self._replays else ATTENTION
+        self._model = super()._build_module()  # without the wrappers of LoRA and FSDP
+        if self.model_config.use_fused_kernels and self._model.get_output_embeddings().bias is not None:
+            raise ValueError(f"verl's fused kernels ignore the bias of this model's head. {_UNFUSE}")
+        if not self._replays:
+            guard(self._model)
+        return self._model
 
     def _build_fsdp_module(self, module: torch.nn.Module) -> torch.nn.Module:
-        if get_device_name() != "cpu":
+        with ExitStack() as changes:
+            if get_device_name() == "cpu":
+                # A forward-only model is offloaded to pinned memory, which needs a GPU, and no setting turns that off.
+                changes.callback(setattr, self.engine_config, "forward_only", self.engine_config.forward_only)
+                self.engine_config.forward_only = False
+            if self.model_config.use_fused_kernels:
+                # They read the head's weight without calling the head, so FSDP2 would never gather it as its own unit.
+                select, head = fsdp_utils._select_fsdp2_wrap_targets, self._model.get_output_embeddings()
+                changes.enter_context(
+                    patch.object(fsdp_utils, select.__name__, lambda *args: [m for m in select(*args) if m is not head])
+                )
             return super()._build_fsdp_module(module)
-        # A forward-only model is offloaded to pinned memory, which needs a GPU, and no setting turns that off.
-        forward_only, self.engine_config.forward_only = self.engine_config.forward_only, False
-        try:
-            return super()._build_fsdp_module(module)
-        finally:
-            self.engine_config.forward_only = forward_only
+
+    def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        def own_split(data: TensorDict, dp_group: Any, **_: Any) -> Any:
+            return split(data, self._pops, self._replays, dp_group)
+
+        # verl's dynamic split scatters a group, and counts tokens that we share or replay. No seam takes another.
+        dynamic = get_non_tensor_data(data, "use_dynamic_bsz", True)
+        with patch.object(transformer_impl, "prepare_micro_batches", own_split) if dynamic else nullcontext():
+            return super().forward_backward_batch(data, loss_function, forward_only)
+
+    def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        with self._this_pass:
+            return super().forward_step(micro_batch, loss_function, forward_only)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
-        depths, input_ids = micro_batch["depths"], micro_batch["input_ids"]
-        if not torch.equal(depths.offsets(), input_ids.offsets()):
-            raise RuntimeError("The depths of a micro-batch do not line up with its tokens.")
-        micro_batch["position_ids"] = depths
-        return super().prepare_model_inputs(micro_batch)
+        rows, device = Rows.of(micro_batch, self._pops), micro_batch["input_ids"].device
+        limit = longest_exact_context(self.model_config.hf_config)
+        if self._pops and limit and rows.depths.max() >= limit:
+            raise ValueError(
+                f"A context has {rows.depths.max() + 1} tokens, but past {limit} this model's RoPE changes with the "
+                f"length, so no forward pass equals what was sampled. Set ext.max_context_tokens={limit}."
+            )
+        # A micro-batch of padding has no loss, but its rank must still make the pass.
+        wanted = rows.wanted if len(rows.wanted) else np.array([0])
+        inputs, picks = (replayed if self._replays else merged)(rows.ids, rows.depths, wanted).to(device)
+        self._this_pass.enter_context(picking(self._model, picks))
+        labels = torch.from_numpy(rows.ids[wanted + 1]).to(device)
+        if self.model_config.use_fused_kernels:
+            inputs |= {"shift_labels": labels[None], "temperature": micro_batch["temperature"], "return_dict": True}
+        return inputs, {"wanted": torch.from_numpy(wanted).to(device), "labels": labels}
+
+    def prepare_model_outputs(
+        self, output: Any, output_args: dict[str, Any], micro_batch: TensorDict, logits_processor_func: Any
+    ) -> dict[str, torch.Tensor]:
+        self._this_pass.close()
+        ids, wanted = micro_batch["input_ids"], output_args["wanted"]
+        return {
+            name: torch.nested.nested_tensor_from_jagged(
+                values.new_zeros(len(ids.values())).index_put((wanted,), values), ids.offsets()
+            )
+            for name, values in self._picked_outputs(output, micro_batch, **output_args).items()
+        }
+
+    def _picked_outputs(
+        self, output: Any, micro_batch: TensorDict, wanted: torch.Tensor, labels: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
+        with_squares = get_non_tensor_data(micro_batch, "calculate_sum_pi_squared", False)
+        if getattr(output, "log_probs", None) is not None:
+            if with_squares:
+                raise ValueError("calculate_sum_pi_squared needs logits. Set use_fused_kernels=false.")
+            fused = {"log_probs": output.log_probs.flatten()}
+            return {**fused, "entropy": output.entropy.flatten()} if with_entropy else fused
+
+        logits, temperature = output.logits.squeeze(0), micro_batch["temperature"]
+        if isinstance(temperature, torch.Tensor):  # one for each row
+            row = torch.searchsorted(micro_batch["input_ids"].offsets(), wanted, right=True) - 1
+            logits = logits / temperature[row, None].clamp(min=1e-8).to(logits.dtype)
+        elif temperature != 1:
+            logits = logits / max(temperature, 1e-8)
+        parts = zip(logits.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True)
+        log_probs = [logprobs_from_logits(part[None], ids[None], inplace_backward=False) for part, ids in parts]
+        outputs = {"log_probs": torch.cat(log_probs, dim=1).squeeze(0)}
+        if with_entropy:
+            outputs["entropy"] = self._entropy(logits)
+        if with_squares:
+            outputs["sum_pi_squared"] = calculate_sum_pi_squared_from_logits(logits)
+        return outputs
+
+    def _entropy(self, logits: torch.Tensor) -> torch.Tensor:
+        config = self.engine_config
+        chunks = (config.entropy_from_logits_chunk_size,) if config.entropy_from_logits_with_chunking else ()
+        if config.entropy_checkpointing:
+            return checkpoint(self.compute_entropy_from_logits, logits, *chunks, use_reentrant=False)
+        return self.compute_entropy_from_logits(logits, *chunks)
 
 
 @EngineRegistry.register(model_type="value_model", **_WHERE)
-class PopMaskValueEngine(PopMaskEngine, FSDPEngineWithValueHead):
+class PopMaskValueEngine(PopMaskEngine):
     def _build_module(self) -> torch.nn.Module:
+        if self.model_config.use_fused_kernels:
+            raise ValueError("Fused kernels need a language-model head. Set critic.model.use_fused_kernels=false.")
         # verl's loader for critics hard-codes flash attention.
         with patch("verl.utils.model.load_valuehead_model", _load_value_model):
             return super()._build_module()
+
+    def _picked_outputs(
+        self, output: Any, micro_batch: TensorDict, wanted: torch.Tensor, labels: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return {"values": output.logits.flatten()}
 
 
 def _load_value_model(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:

@@ -1,0 +1,1 @@
+"""Ways to compute the pop mask. Each takes and returns tensors of shape (tokens, heads, width)."""
