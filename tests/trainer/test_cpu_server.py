@@ -1,64 +1,139 @@
 import asyncio
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
+from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
-from support.tiny_model import tiny_model
-from support.verl_runs import compose_config
+from support.tiny_model import tiny_model, tiny_tokenizer
 from verl_ext.batcher import Batcher
-from verl_ext.trainer.cpu.decoding import Request, decode
+from verl_ext.trainer.cpu import rollout
 from verl_ext.trainer.cpu.server import TransformersServer
 
-LETTERS = SimpleNamespace(decode=lambda ids, **_: "".join(chr(48 + token) for token in ids))
+PROMPT = [5, 6, 7, 8]
 
 
-@pytest.mark.parametrize("config", [{}, {"model_type": "mistral", "sliding_window": 4}])
-def test_a_batch_samples_what_each_request_would_alone_with_true_log_probs(config):
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """A server for a model, and the `update_weights` by which a training worker reaches it."""
+
+    def serve(model):
+        model.save_pretrained(tmp_path)
+        tiny_tokenizer(["text"]).save_pretrained(tmp_path)
+        source = {"_target_": "verl.workers.config.HFModelConfig", "path": str(tmp_path)}
+        settings = SimpleNamespace(dtype="float32", ignore_eos=True, max_num_seqs=8, response_length=4)
+        server = TransformersServer(settings, source)
+        actor = SimpleNamespace(
+            **{name: SimpleNamespace(remote=getattr(server, name)) for name in ("receive", "update")}
+        )
+        monkeypatch.setattr(rollout.ray, "get_actor", lambda name: actor)
+        monkeypatch.setattr(rollout, "_BUCKET_BYTES", 2000)
+        sender = SimpleNamespace(device_mesh={"dp": SimpleNamespace(get_local_rank=lambda: 0)})
+        return server, lambda *args, **kwargs: rollout.WeightSender.update_weights(sender, *args, **kwargs)
+
+    return serve
+
+
+def perturb(model):
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.add_(torch.randn_like(weight) * 0.1)
+
+
+async def gap(server, model, version):
+    output = await server.generate(PROMPT, {"logprobs": True, "seed": 0})
+    assert output.extra_fields["global_steps"] == version
+    log_probs = model.eval()(torch.tensor([PROMPT + output.token_ids])).logits[0, -5:-1].log_softmax(-1)
+    return (log_probs[range(4), output.token_ids] - torch.tensor(output.log_probs)).abs().max()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tie_word_embeddings": True},
+        {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ],
+)
+def test_an_update_is_whole_or_refused_and_nothing_cached_outlives_it(serve, config):
     model = tiny_model(**config)
-    requests = [Request(list(range(3, 4 + 3 * i)), max_tokens=3 + i * 5 % 7, temperature=0.7, seed=i) for i in range(5)]
-    for request, completion in zip(requests, decode(model, LETTERS, (), requests), strict=True):
-        assert completion.token_ids == decode(model, LETTERS, (), [request])[0].token_ids
-        logits = model(torch.tensor([request.prompt_ids + completion.token_ids])).logits[
-            0, -request.max_tokens - 1 : -1
-        ]
-        expected = (logits / 0.7).log_softmax(-1)[range(request.max_tokens), completion.token_ids]
-        assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
-
-
-def test_greedy_top_k_top_p_stops_and_end_tokens():
-    model, request = tiny_model(), Request([5, 6], max_tokens=8, temperature=0)
-
-    def sample(end_ids=(), **changes):
-        return decode(model, LETTERS, end_ids, [replace(request, **changes)])[0].token_ids
-
-    greedy = model.generate(torch.tensor([[5, 6]]), max_new_tokens=8, eos_token_id=None)[0, 2:].tolist()
-    assert sample() == sample(temperature=1, top_k=1) == sample(temperature=1, top_p=1e-3) == greedy
-    assert sample(temperature=1, seed=0) != greedy
-    assert sample(stop=[LETTERS.decode(greedy[1:4])]) == greedy[:4]
-    assert sample(end_ids={greedy[2]}) == greedy[: greedy.index(greedy[2]) + 1]
-
-
-def test_the_server_batches_concurrent_requests_and_takes_only_whole_updates(tiny_agent):
-    parts = compose_config("+ext=agentic_rag", "ext.device=cpu", f"actor_rollout_ref.model.path={tiny_agent}")
-    server = TransformersServer(parts.actor_rollout_ref.rollout, parts.actor_rollout_ref.model)
-    batch_sizes = []
-    server._model.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])))
-    zeros = {name: torch.zeros_like(weight) for name, weight in server._model.state_dict().items()}
+    server, send = serve(model)
 
     async def scenario():
-        await server.load_weights(dict([zeros.popitem()]))
-        with pytest.raises(ValueError, match="left out"):
-            await server.finish_update(7)
-        await server.load_weights(zeros)
-        await server.finish_update(7)
-        return await asyncio.gather(*(server.generate([5] * n, {"max_tokens": 1, "logprobs": True}) for n in (1, 2, 3)))
+        assert await gap(server, model, None) < 1e-4
+        perturb(model)
+        weights = list(unfuse_moe_params(model.state_dict().items()))
+        with pytest.raises(ValueError, match="left out 1 tensors"):
+            await send([*weights[:2], *weights[3:]], global_steps=6)
+        with pytest.raises(ValueError, match="sent other"):
+            await send([*weights, ("other", torch.ones(1))], global_steps=6)
+        assert await gap(server, tiny_model(**config), None) < 1e-4
+        await send(weights, global_steps=7)
+        assert await gap(server, model, 7) < 1e-4
 
-    outputs = asyncio.run(scenario())
-    assert batch_sizes == [3]
-    assert outputs[0].extra_fields["global_steps"] == 7
-    assert torch.tensor(outputs[0].log_probs).exp() * server._model.config.vocab_size == pytest.approx(1)
+    asyncio.run(scenario())
+
+
+def test_a_request_under_way_ends_with_the_weights_that_it_began_with(serve):
+    old, new = tiny_model(), tiny_model(initializer_range=0.3)
+    server, send = serve(old)
+
+    async def scenario():
+        return await asyncio.gather(gap(server, old, None), send(new.state_dict().items(), global_steps=1))
+
+    assert asyncio.run(scenario())[0] < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj", "up_proj"], "use_dora": True, "use_rslora": True, "lora_dropout": 0.5},
+        {"target_modules": ["embed_tokens", "v_proj"]},
+        {"target_modules": ["lm_head"]},
+    ],
+)
+def test_each_lora_adapter_takes_the_place_of_the_last(serve, lora):
+    base = tiny_model("qwen2", tie_word_embeddings=True)
+    server, send = serve(base)
+    perturb(base)  # so that the base weights must come from the trainer too
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, **lora))
+    config = model.peft_config["default"]
+
+    async def scenario():
+        frozen = [
+            (replace_lora_wrapper(name, config), x) for name, x in collect_lora_params(model, False, False).items()
+        ]
+        await send(frozen, peft_config=config.to_dict(), base_sync_done=False, global_steps=0)
+        for step in range(3):
+            perturb(model)
+            adapter = list(collect_lora_params(model, False, True).items())
+            await send(adapter, peft_config=config.to_dict(), base_sync_done=True, global_steps=step)
+            assert await gap(server, model, step) < 1e-4
+        with pytest.raises(ValueError, match="left out"):
+            await send([pair for pair in adapter if "_B" not in pair[0]], peft_config=config.to_dict())
+
+    asyncio.run(scenario())
+
+
+def test_concurrent_requests_share_a_pass_and_a_bad_one_fails_alone(serve):
+    server, _ = serve(tiny_model())
+    passes = []
+    server._model.register_forward_pre_hook(lambda _, args: passes.append(args[0].tolist()))
+    faults = [([64], {}), ([], {}), ([1], {"top_p": 0}), ([1], {"repetition_penalty": 2}), ([1], {"seed": -1})]
+
+    async def scenario():
+        calls = [([1], {}), *faults, ([2, 3], {})]
+        requests = (server.generate(prompt, {"max_tokens": 1, **params}) for prompt, params in calls)
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    first, *errors, last = asyncio.run(scenario())
+    assert passes == [[[1, 2, 3]]]
+    assert len(first.token_ids) == len(last.token_ids) == 1
+    assert {type(error) for error in errors} == {ValueError}
 
 
 def test_an_error_reaches_its_own_batch_only():

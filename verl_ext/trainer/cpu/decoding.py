@@ -1,85 +1,100 @@
-"""Sampling a batch of requests, each with its own settings, from a transformers model."""
+"""Continuous batching: requests join and leave between any two tokens."""
 
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from verl_ext.trainer.cpu.drawing import Request, draw
+from verl_ext.trainer.cpu.runners import Context, Runner
+
+#: No request joins a pass that has this many tokens. Larger passes are no faster, and fall out of the CPU's cache.
+PASS_TOKENS = 1024
 
 
-@dataclass(frozen=True)
-class Request:
-    """The settings have vLLM's names and meanings."""
-
-    prompt_ids: Sequence[int]
-    max_tokens: int
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
-    stop: Sequence[str] = ()
-    seed: int | None = None
-
-
-@dataclass
+@dataclass(eq=False)
 class Completion:
     """The end token, or the token that completes a stop string, is included."""
 
+    request: Request
     token_ids: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)  # after temperature, before top-k and top-p
+    log_probs: list[float] = field(default_factory=list)
+    error: Exception | None = None
 
 
-@torch.inference_mode()
-def decode(model: Any, tokenizer: Any, end_ids: Collection[int], requests: Sequence[Request]) -> list[Completion]:
-    """One forward pass a token for the whole batch. A finished request leaves it."""
-    width = max(len(request.prompt_ids) for request in requests)
-    tokens = torch.tensor([[0] * (width - len(r.prompt_ids)) + list(r.prompt_ids) for r in requests])
-    visible = torch.arange(width) >= torch.tensor([[width - len(r.prompt_ids)] for r in requests])
-    generators = [None if r.seed is None else torch.Generator().manual_seed(r.seed) for r in requests]
-    completions = [Completion() for _ in requests]
-    live, cache = list(range(len(requests))), None
+class Decoder:
+    """`add` may be called while another thread is in `step`."""
 
-    while live:
-        positions = (visible.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = model(
-            tokens,
-            attention_mask=visible,
-            position_ids=positions,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        cache, going_on = output.past_key_values, []
-        for slot, (i, logits) in enumerate(zip(live, output.logits[:, -1].float(), strict=True)):
-            token, log_prob = _draw(logits, requests[i], generators[i])
-            completions[i].token_ids.append(token)
-            completions[i].log_probs.append(log_prob)
-            if token not in end_ids and not _is_finished(requests[i], completions[i].token_ids, tokenizer):
-                going_on.append(slot)
-        if 0 < len(going_on) < len(live):
-            cache.batch_select_indices(torch.tensor(going_on))
-        live = [live[slot] for slot in going_on]
-        tokens = torch.tensor([completions[i].token_ids[-1:] for i in live])
-        visible = torch.nn.functional.pad(visible[going_on], (0, 1), value=True)
-    return completions
+    def __init__(self, runner: Runner, tokenizer: Any, end_ids: Collection[int], max_running: int) -> None:
+        self._runner, self._tokenizer, self._end_ids, self._max_running = runner, tokenizer, end_ids, max_running
+        self._waiting: deque[Completion] = deque()
+        self._running: dict[Completion, tuple[Context, np.random.Generator]] = {}
+        self._piece = cache(lambda token: tokenizer.decode([token], skip_special_tokens=True))
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
 
-def _draw(logits: torch.Tensor, request: Request, generator: torch.Generator | None) -> tuple[int, float]:
-    log_probs = (logits / (request.temperature or 1.0)).log_softmax(-1)
-    if request.temperature == 0:
-        token = int(log_probs.argmax())
-    else:
-        scores = log_probs[None]
-        if request.top_k > 0:
-            scores = TopKLogitsWarper(request.top_k)(None, scores)
-        if request.top_p < 1:
-            scores = TopPLogitsWarper(request.top_p)(None, scores)
-        token = int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
-    return token, float(log_probs[token])
+    def add(self, request: Request) -> Completion:
+        self._waiting.append(completion := Completion(request))
+        return completion
 
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        """One forward pass, and one more token for each running request. Returns those that are over."""
+        over = self._admit()
+        if not self._running:
+            return over
+        completions, (contexts, generators) = list(self._running), zip(*self._running.values(), strict=True)
+        try:
+            drawn = draw(self._runner.logits(contexts), [each.request for each in completions], generators)
+        except Exception as error:
+            for completion in completions:
+                completion.error = error
+            self._running.clear()
+            self._runner.reset()  # the pass may have left slots unfilled
+            return over + completions
+        for completion, context, token, log_prob in zip(completions, contexts, *drawn, strict=True):
+            completion.token_ids.append(token)
+            completion.log_probs.append(log_prob)
+            if self._is_finished(completion):
+                self._runner.close(context)
+                del self._running[completion]
+                over.append(completion)
+            else:
+                self._runner.append(context, token)
+        return over
 
-def _is_finished(request: Request, token_ids: list[int], tokenizer: Any) -> bool:
-    if len(token_ids) >= request.max_tokens:
-        return True
-    text = tokenizer.decode(token_ids, skip_special_tokens=True) if request.stop else ""
-    return any(stop in text for stop in request.stop)
+    def _admit(self) -> list[Completion]:
+        """Start as many waiting requests as fit. Returns those that never can."""
+        refused, tokens = [], 0
+        while self._waiting and len(self._running) < self._max_running and tokens < PASS_TOKENS:
+            request = self._waiting[0].request
+            try:
+                generator = np.random.default_rng(request.seed)
+                context = self._runner.open(request.prompt_ids, request.max_tokens)
+            except ValueError as error:
+                self._waiting[0].error = error
+                refused.append(self._waiting.popleft())
+                continue
+            if context is None:
+                break
+            self._running[self._waiting.popleft()] = context, generator
+            tokens += context.pending
+        return refused
+
+    def _is_finished(self, completion: Completion) -> bool:
+        token_ids, request = completion.token_ids, completion.request
+        if token_ids[-1] in self._end_ids or len(token_ids) >= request.max_tokens:
+            return True
+        # Decoding is slow, and only a token with a stop's last character can complete it. Alone, a token may lose
+        # its white space or hold part of a character.
+        piece = self._piece(token_ids[-1])
+        if not any(stop[-1] in piece or stop[-1].isspace() or not stop[-1].isascii() for stop in request.stop):
+            return False
+        text = self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        return any(stop in text for stop in request.stop)

@@ -25,41 +25,40 @@ class TransformersReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         name = _server_name(self.replica_rank)
         actor = ray.remote(TransformersServer).options(name=name, num_cpus=0, max_concurrency=self.max_concurrency)
-        server = actor.remote(self.config, self.model_config)
+        server = actor.remote(self.config, self.model_config, replicas=self.gpus_per_node)
         await server.ready.remote()
         self.servers, self._server_handle, self._server_address = [server], server, name
 
-    async def sleep(self) -> None:
-        """The server shares no device memory with training, so it has none to give up."""
-
-    wake_up = sleep
+    async def wake_up(self) -> None:
+        """The server takes memory as it needs it."""
 
 
 class WeightSender(BaseRollout):
     """Lives in a training worker, and streams its weights to that rank's server."""
 
     async def update_weights(
-        self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **kwargs: Any
+        self,
+        weights: Iterable[tuple[str, torch.Tensor]],
+        global_steps: int | None = None,
+        peft_config: dict[str, Any] | None = None,
+        base_sync_done: bool = True,
     ) -> None:
-        if kwargs.get("peft_config") is not None:
-            raise NotImplementedError(
-                "The CPU backend serves no LoRA adapters. Set actor_rollout_ref.model.lora_rank=0."
-            )
+        """Under LoRA, verl sends the base weights once, with `base_sync_done` false, and then only the adapter."""
         server = ray.get_actor(_server_name(self.device_mesh["dp"].get_local_rank()))
         bucket: dict[str, torch.Tensor] = {}
+        size = 0
         for name, tensor in weights:
             bucket[name] = tensor.detach()
-            if sum(part.nbytes for part in bucket.values()) >= _BUCKET_BYTES:
-                await server.load_weights.remote(bucket)
-                bucket = {}
-        await server.load_weights.remote(bucket)
-        await server.finish_update.remote(global_steps)
+            if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+                await server.receive.remote(bucket)
+                bucket, size = {}, 0
+        await server.update.remote(bucket, global_steps, peft_config if base_sync_done else None)
 
     async def resume(self, tags: list[str]) -> None:
-        """Nothing was released."""
+        """The server takes memory as it needs it."""
 
     async def release(self) -> None:
-        """The server keeps its memory."""
+        """The replica has put the server to sleep."""
 
 
 RolloutReplicaRegistry.register(ROLLOUT, lambda: TransformersReplica)

@@ -1,69 +1,95 @@
 """The rollout server of the CPU backend."""
 
+import asyncio
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_ext.batcher import Batcher
-from verl_ext.trainer.cpu.decoding import Completion, Request, decode
+from verl_ext.trainer.cpu.decoding import Completion, Decoder
+from verl_ext.trainer.cpu.drawing import Request
+from verl_ext.trainer.cpu.runners import choose_runner
+from verl_ext.trainer.cpu.weights import Tensors, Weights
 
 
 class TransformersServer:
-    """Answers as verl's vLLM server does, and decodes concurrent requests as one batch."""
+    """Answers as verl's vLLM server does. It is one of `replicas` on this machine."""
 
-    def __init__(self, rollout_config: Any, model_config: Any) -> None:
+    def __init__(self, rollout_config: Any, model_config: Any, replicas: int = 1) -> None:
         source = omega_conf_to_dataclass(model_config)
         self._model = AutoModelForCausalLM.from_pretrained(
             source.local_path,
             config=source.hf_config,
             dtype=PrecisionType.to_dtype(rollout_config.dtype),
-            attn_implementation="sdpa",
+            attn_implementation=None,  # the model's default, in place of verl's flash attention
             trust_remote_code=source.trust_remote_code,
-        ).eval()
-        self._tokenizer, self._response_length = source.tokenizer, rollout_config.response_length
+        ).requires_grad_(False)
+        self._runner, reason = choose_runner(self._model, 1 / replicas)
+        if reason:
+            print(f"verl_ext: the rollout server runs this model one request at a time, as {reason}.", flush=True)
         ends = getattr(source.generation_config, "eos_token_id", None)
-        self._end_ids = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        if rollout_config.ignore_eos:
-            self._end_ids = set()
-        self._batcher = Batcher(self._decode, max_size=rollout_config.max_num_seqs, patience=0.05)
-        self._weights_version: int | None = None
-        self._updated: set[int] = set()
-
-    def _decode(self, requests: list[Request]) -> list[Completion]:
-        return decode(self._model, self._tokenizer, self._end_ids, requests)
+        end_ids = {source.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._decoder = Decoder(
+            self._runner, source.tokenizer, () if rollout_config.ignore_eos else end_ids, rollout_config.max_num_seqs
+        )
+        self._response_length = rollout_config.response_length
+        self._vocabulary = self._model.get_input_embeddings().num_embeddings
+        self._answers: dict[Completion, asyncio.Future[int | None]] = {}  # each gives the weights' version
+        self._decoding: asyncio.Task[None] | None = None
+        self._weights = Weights(self._model)
+        self._version: int | None = None
+        self._received: Tensors = {}
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
         params = {"max_tokens": self._response_length, **sampling_params}
         wants_log_probs = params.pop("logprobs", False)
         if params.pop("repetition_penalty", 1.0) != 1.0:
             raise ValueError("The transformers rollout server has no repetition penalty.")
-        completion = await self._batcher.submit(Request(prompt_ids, **params))
+        request = Request(prompt_ids, **params)
+        request.check(self._vocabulary)  # here, where a bad request fails alone
+        completion = self._decoder.add(request)
+        self._answers[completion] = answer = asyncio.get_running_loop().create_future()
+        if self._decoding is None or self._decoding.done():
+            self._decoding = asyncio.create_task(self._decode())
+        version = await answer
         return TokenOutput(
             token_ids=completion.token_ids,
             log_probs=completion.log_probs if wants_log_probs else None,
             stop_reason="completed",
-            extra_fields={"global_steps": self._weights_version},
+            extra_fields={"global_steps": version},
         )
 
-    async def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        """Take one part of an update."""
-        own = self._model.state_dict()
-        for name, tensor in weights.items():
-            if name not in own:
-                raise ValueError(f"The trainer sent {name}, which the rollout server's model does not have.")
-            own[name].copy_(tensor)
-            self._updated.add(own[name].data_ptr())  # tied weights share one address
+    async def _decode(self) -> None:
+        while self._decoder.busy:
+            for completion in await asyncio.to_thread(self._decoder.step):  # requests keep arriving meanwhile
+                if (answer := self._answers.pop(completion)).cancelled():
+                    continue
+                if completion.error:
+                    answer.set_exception(completion.error)
+                else:
+                    answer.set_result(self._version)
 
-    async def finish_update(self, global_steps: int | None) -> None:
-        stale = [name for name, weight in self._model.named_parameters() if weight.data_ptr() not in self._updated]
-        if stale:
-            raise ValueError(f"The weight update left out {len(stale)} tensors, such as {stale[0]}.")
-        self._updated.clear()
-        self._weights_version = global_steps
+    async def sleep(self) -> None:
+        """Finish every request, and give up the keys and values."""
+        while self._decoding and not self._decoding.done():
+            await asyncio.shield(self._decoding)
+        self._runner.reset()
+
+    async def receive(self, weights: Tensors) -> None:
+        """Take one part of an update."""
+        self._received.update(weights)
+
+    async def update(self, weights: Tensors, global_steps: int | None, peft_config: dict[str, Any] | None) -> None:
+        """Take the last part, and apply the whole: a LoRA adapter if it comes with a config, or else every weight."""
+        whole, self._received = {**self._received, **weights}, {}
+        await self.sleep()
+        if peft_config is None:
+            self._weights.replace(whole)
+        else:
+            self._weights.merge_adapter(whole, peft_config)
+        self._version = global_steps
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""
