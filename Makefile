@@ -25,13 +25,17 @@ $(VENV)/.installed: pyproject.toml ragen_tasks/harness/startup.py ragen_tasks/ha
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Opt-in: a real vLLM on a CPU, in an environment of its own.
-$(VLLM_VENV)/.installed: scripts/vllm-cpu-env
+# Opt-in: a real vLLM on a CPU, in an environment of its own, and then the unit tests there.
+$(VLLM_VENV)/.installed: scripts/vllm-cpu-env pyproject.toml
 	PYTHON=$(PYTHON) scripts/vllm-cpu-env $(VLLM_VENV)
 
+# Without cached bytecode, each of the dozen processes of a run compiles torch and vLLM anew.
+VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 scripts/local-ray $(VLLM_VENV)/bin/pytest
+
 test-vllm: $(VLLM_VENV)/.installed
-	TORCH_COMPILE_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
-	    scripts/local-ray $(VLLM_VENV)/bin/pytest tests/harness/test_vllm.py $(ARGS)
+	TORCH_COMPILE_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind $(VLLM_PYTEST) tests/harness/test_vllm.py
+	$(VLLM_PYTEST) -v --capture=no tests/trainer/test_vllm_rollouts.py
+	$(VLLM_PYTEST) -m 'not slow' --ignore tests/harness/test_vllm.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
