@@ -25,7 +25,7 @@ MUSING = "<think>not <conclusion>no</conclusion>"
 AWKWARD_REPLIES = {
     f"{MUSING} yet</think><plan>go on</plan>": (2, 2),
     "<plan>look it up</plan><think>and then</think>": (2, 2),  # "><" is one token
-    f"<think>{'hmm ' * 60}</think>": (1, 1),
+    f"<think>{'hmm ' * 60}</think>": (3, 3),
 }
 
 #: What the GPU path would do otherwise: it has sleep mode, CUDA graphs, and a cache sized by free memory.

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Usage: RETRIEVER=URL JUDGE=URL JUDGE_MODEL=NAME agentic_rag_3b_8gpus.sh [OVERRIDE...]
+# AgenticRAG-R1's main run. docs/gpu.md says which values are the paper's.
+set -euo pipefail
+
+exec python -m verl.trainer.main_ppo +ext=agentic_rag_paper ext.device=cuda trainer.n_gpus_per_node=8 \
+    actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct \
+    'ext.tasks=[agentic_rag_hotpotqa,agentic_rag_2wiki]' \
+    "ext.env.retriever='${RETRIEVER:?set it to the URL of a retrieval server}'" \
+    "ext.rewards.judge='${JUDGE:?set it to the URL of a chat API, ending in /v1}'" \
+    "ext.rewards.judge_model='${JUDGE_MODEL:?set it to the name of the model there}'" \
+    trainer.experiment_name=agentic_rag_3b \
+    "$@"
