@@ -5,7 +5,7 @@ from torch.nn.utils.rnn import pad_sequence
 from support.calls import random_calls, separate_log_probs
 from support.tiny_model import tiny_model
 from verl_ext.popmask import guard, pack
-from verl_ext.popmask.kernels import sdpa
+from verl_ext.popmask.kernels import blocks
 
 MODELS = {
     "llama": {},
@@ -49,7 +49,7 @@ def test_a_packed_row_equals_separate_passes_in_values_and_gradients(name, seed,
         guard(masked)
         masked.gradient_checkpointing_enable()
     if seed >= 2:
-        monkeypatch.setattr(sdpa, "QUERY_BLOCK", 5)
+        monkeypatch.setattr(blocks, "BLOCK", 5)
     expected = with_gradients(stock, separate_log_probs(stock, calls))
     assert_close(with_gradients(masked, packed_log_probs(masked, *pack(calls))), expected)
 

@@ -43,18 +43,3 @@ def random_group(seed, size=3):
     episodes = [random_calls(seed * size + i, steps=2 + 4 * i) for i in range(size)]
     episodes[0] = episodes[1][:5] + episodes[0]
     return [[(question + prompt, sampled) for prompt, sampled in calls] for calls in episodes]
-
-
-def summarising_calls(rounds, seed=0, prompt=600, search=40, result=400, summary=60, vocabulary=64):
-    """The benchmarks' episode. Each round samples a search, reads its result, and samples a summary that pops both."""
-    rng = random.Random(seed)
-
-    def tokens(count):
-        return [rng.randrange(3, vocabulary) for _ in range(count)]
-
-    stack, calls = [3 + i * 7 % (vocabulary - 3) for i in range(prompt)], []
-    for _ in range(rounds):
-        query, note = tokens(search), tokens(summary)
-        calls += [(stack, query), (stack + query + tokens(result), note)]
-        stack = stack + note
-    return calls

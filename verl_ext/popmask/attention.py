@@ -1,4 +1,4 @@
-"""The `pop_mask` attention function: causal attention for each chain, over the keys of its path."""
+"""The `pop_mask` attention function, which reads the mask from the positions and hands it to a kernel."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from verl_ext.popmask.kernels import sdpa
+from verl_ext.popmask.kernels.choice import kernel_for
 from verl_ext.popmask.plan import Plan
 
 ATTENTION = "pop_mask"
@@ -34,7 +35,14 @@ def pop_mask_attention(
     plan.uses += 1
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    output = sdpa.attend(q, k, v, plan, window, scaling, dropout)
+    if torch.is_autocast_enabled(q.device.type):  # a norm can leave queries in fp32, and only SDPA casts by itself
+        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
+    if window is not None and window > plan.depths.max():
+        window = None
+    if dropout or (len(plan.chains) == 1 and window is None):  # the second is one call of stock attention
+        output = sdpa.attend(q, k, v, plan, window, scaling, dropout)
+    else:
+        output = kernel_for(q, k, v, window is not None)(q, k, v, plan, window, scaling)
     return output.unflatten(0, (len(query), -1)).contiguous(), None
 
 
