@@ -10,6 +10,7 @@ from verl.workers.engine.fsdp.utils import unfuse_moe_params
 from support.tiny_model import tiny_model, tiny_tokenizer
 from verl_ext.batcher import Batcher
 from verl_ext.trainer.cpu import rollout
+from verl_ext.trainer.cpu.client import BatchingClient
 from verl_ext.trainer.cpu.server import TransformersServer
 
 PROMPT = [5, 6, 7, 8]
@@ -119,21 +120,67 @@ def test_each_lora_adapter_takes_the_place_of_the_last(serve, lora):
     asyncio.run(scenario())
 
 
+def client_of(*generators):
+    """Each takes a server's place. Ray would give references to what it yields."""
+
+    def actor(generate_many):
+        async def remote(requests):
+            async for results in generate_many(requests):
+                yield asyncio.sleep(0, results)
+
+        return SimpleNamespace(generate_many=SimpleNamespace(remote=remote))
+
+    return BatchingClient(list(map(actor, generators)))
+
+
+def ask(client, calls):
+    async def scenario():
+        requests = (client.generate(name, prompt_ids=ids, sampling_params=params) for name, ids, params in calls)
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    return asyncio.run(scenario())
+
+
 def test_concurrent_requests_share_a_pass_and_a_bad_one_fails_alone(serve):
     server, _ = serve(tiny_model())
     passes = []
     server._model.register_forward_pre_hook(lambda _, args: passes.append(args[0].tolist()))
     faults = [([64], {}), ([], {}), ([1], {"top_p": 0}), ([1], {"repetition_penalty": 2}), ([1], {"seed": -1})]
-
-    async def scenario():
-        calls = [([1], {}), *faults, ([2, 3], {})]
-        requests = (server.generate(prompt, {"max_tokens": 1, **params}) for prompt, params in calls)
-        return await asyncio.gather(*requests, return_exceptions=True)
-
-    first, *errors, last = asyncio.run(scenario())
-    assert passes == [[[1, 2, 3]]]
-    assert len(first.token_ids) == len(last.token_ids) == 1
+    calls = [([1], {"max_tokens": 1}), *faults, ([2, 3], {"max_tokens": 2})]
+    first, *errors, last = ask(client_of(server.generate_many), [("id", *call) for call in calls])
+    assert passes == [[[1, 2, 3]], [last.token_ids[:1]]]
+    assert (len(first.token_ids), len(last.token_ids)) == (1, 2)
     assert {type(error) for error in errors} == {ValueError}
+
+
+def test_a_short_reply_does_not_wait_for_a_long_one_of_its_call():
+    async def scenario():
+        async def generate(name, _):
+            await (asyncio.sleep(0) if name == "short" else release.wait())
+            return name
+
+        release = asyncio.Event()
+        replies = TransformersServer.generate_many(SimpleNamespace(generate=generate), [("long", {}), ("short", {})])
+        assert await asyncio.wait_for(anext(replies), 30) == [(1, "short")]
+        release.set()
+        assert [more async for more in replies] == [[(0, "long")]]
+
+    asyncio.run(scenario())
+
+
+def test_an_episode_stays_on_one_server_and_a_dead_server_fails_what_it_owes():
+    async def healthy(requests):
+        yield [(index, "healthy") for index in range(len(requests))]
+
+    async def dying(requests):
+        yield [(0, "last words")]
+        raise ConnectionError
+
+    results = ask(client_of(healthy, dying), [(f"episode {i}", [1], {}) for i in [*range(8)] * 2])
+    assert [result == "healthy" for result in results[:8]] == [result == "healthy" for result in results[8:]]
+    first, *rest = [result for result in results if result != "healthy"]
+    assert "healthy" in results and first == "last words"
+    assert {type(result) for result in rest} == {ConnectionError}
 
 
 def test_an_error_reaches_its_own_batch_only():

@@ -1,6 +1,7 @@
 """The rollout server of the CPU backend."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 from transformers import AutoModelForCausalLM
@@ -12,6 +13,9 @@ from verl_ext.trainer.cpu.decoding import Completion, Decoder
 from verl_ext.trainer.cpu.drawing import Request
 from verl_ext.trainer.cpu.runners import choose_runner
 from verl_ext.trainer.cpu.weights import Tensors, Weights
+
+#: How many seconds a finished reply waits for others of its call, so that their next turns share a pass.
+_HOLD = 0.2
 
 
 class TransformersServer:
@@ -58,8 +62,18 @@ class TransformersServer:
             token_ids=completion.token_ids,
             log_probs=completion.log_probs if wants_log_probs else None,
             stop_reason="completed",
-            extra_fields={"global_steps": version},
+            extra_fields=dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), version),
         )
+
+    async def generate_many(
+        self, requests: list[tuple[list[int], dict[str, Any]]]
+    ) -> AsyncIterator[list[tuple[int, TokenOutput | BaseException]]]:
+        """Yields replies and errors as they come, each with the index of its request."""
+        tasks = {asyncio.create_task(self.generate(*request)): index for index, request in enumerate(requests)}
+        while tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, timeout=_HOLD)
+            yield [(tasks.pop(task), task.exception() or task.result()) for task in done]
 
     async def _decode(self) -> None:
         while self._decoder.busy:
