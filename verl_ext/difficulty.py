@@ -82,7 +82,7 @@ def _read_attempts(paths: Sequence[Path]) -> dict[str, list[Transcript]]:
     for path in paths:
         for place, sample in read_jsonl(path):
             try:
-                transcripts = [Transcript.model_validate_json(text) for (text,) in sample["resps"]]
+                transcripts = [Transcript.model_validate_json(text) for text in sample["filtered_resps"]]
             except (KeyError, TypeError, ValueError):
                 raise InputError(f"{place} holds no episodes. {_HOW_TO_ATTEMPT}") from None
             for transcript in transcripts:

@@ -82,7 +82,9 @@ def test_it_filters_a_question_file_by_what_lm_eval_logged(tmp_path, capsys):
 
 
 def samples(path, *transcripts):
-    return write_rows(path, [{"resps": [[transcript.model_dump_json()] for transcript in transcripts]}])
+    texts = [transcript.model_dump_json() for transcript in transcripts]
+    # Padding between ranks repeats an entry of `resps`.
+    return write_rows(path, [{"resps": [[text, text] for text in texts], "filtered_resps": texts}])
 
 
 def test_files_that_do_not_belong_together_are_refused(tmp_path):
