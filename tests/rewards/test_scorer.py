@@ -158,6 +158,18 @@ def test_a_users_reward_that_breaks_its_contract_fails_the_episode(monkeypatch, 
     assert isinstance(error, RewardError) and "ext.rewards.custom.mine" in str(error)
 
 
+def test_a_users_reward_that_hangs_fails_only_its_episode(monkeypatch):
+    def stuck_on_long_episodes(transcript, instance):
+        while len(transcript.turns) > 1:
+            pass
+        return [1]
+
+    monkeypatch.setattr(sys.modules["support.rated"], "brevity", stuck_on_long_episodes)
+    scorer = Scorer(reward_settings(**custom("support.rated.brevity")), hang_seconds=1)
+    hung, fine = scorer.score([play(FILM, RIGHT), play(RIGHT)])
+    assert "no answer in 1 s" in str(hung) and fine["mine"] == [1]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

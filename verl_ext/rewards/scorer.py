@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from numbers import Real
 from pkgutil import resolve_name
 from statistics import fmean
@@ -18,6 +20,7 @@ from verl_ext.rewards.cases import Case, Judge, RewardError, Search
 from verl_ext.rewards.llm import LLMJudge
 from verl_ext.rewards.local import LexicalJudge
 from verl_ext.rewards.settings import RewardSettings
+from verl_ext.watchdog import Watchdog
 
 #: A user's reward: for each turn a number from 0 to 1, or None where it does not apply.
 RewardFunction = Callable[[Transcript, Instance], Sequence[float | None]]
@@ -36,7 +39,8 @@ def open_judge(settings: RewardSettings) -> Judge:
 class Scorer:
     """Rates many episodes in one call to the judge, and remembers its ratings."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, hang_seconds: float = 120) -> None:
+        self._watchdog = Watchdog(hang_seconds)
         self._kinds = set(settings.weights)
         self._judge = open_judge(settings) if settings.needs_judge else None
         self._custom = {kind: _load(kind, own.function) for kind, own in settings.custom.items() if own.weight}
@@ -60,9 +64,13 @@ class Scorer:
             return rating
 
         results: list[ProcessRewards | RewardError] = []
-        for (episode, instance), own in zip(plays, claimed, strict=True):
+        outputs = {
+            kind: self._watchdog.run([partial(_call, function, play[0].transcript, play[1]) for play in plays])
+            for kind, function in self._custom.items()
+        }
+        for i, ((episode, _), own) in enumerate(zip(plays, claimed, strict=True)):
             try:
-                custom = {kind: _call(kind, f, episode.transcript, instance) for kind, f in self._custom.items()}
+                custom = {kind: _checked(kind, output[i], episode.transcript) for kind, output in outputs.items()}
                 results.append({kind: list(map(settle, values)) for kind, values in own.items()} | custom)
             except RewardError as error:
                 results.append(error)
@@ -111,9 +119,13 @@ def _load(kind: str, path: str) -> RewardFunction:
     return function
 
 
-def _call(kind: str, function: RewardFunction, transcript: Transcript, instance: Instance) -> list[float | None]:
+def _call(function: RewardFunction, transcript: Transcript, instance: Instance) -> list[float | None]:
+    return list(function(transcript.model_copy(deep=True), instance))
+
+
+def _checked(kind: str, output: Future[list[float | None]], transcript: Transcript) -> list[float | None]:
     try:
-        values = list(function(transcript.model_copy(deep=True), instance))
+        values = output.result()
     except Exception as error:
         raise RewardError(f"ext.rewards.custom.{kind} gave no list: {type(error).__name__}: {error}") from error
     valid = all(value is None or (isinstance(value, Real) and 0 <= float(value) <= 1) for value in values)
