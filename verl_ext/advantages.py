@@ -8,6 +8,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,6 +50,48 @@ def outcome_advantages(outcomes: ArrayLike, groups: Sequence[str], by_std: bool 
     """
     mean, std = group_moments(outcomes, groups, ddof=1)
     return np.where(std > 0, np.asarray(outcomes) - mean, 0.0) / (std + 1e-6 if by_std else 1.0)
+
+
+def gae(rewards: ArrayLike, values: ArrayLike, gamma: float, lam: float) -> Floats:
+    """A[t] = d[t] + gamma * lam * A[t + 1], where d[t] = r[t] + gamma * V[t + 1] - V[t] (Schulman et al., 2016).
+
+    Both A and V are 0 after the last entry.
+    """
+    own = np.asarray(values, dtype=float)
+    assert own.shape == np.shape(rewards)
+    deltas = np.asarray(rewards) + gamma * np.append(own[1:], 0.0) - own
+    return np.array(list(accumulate(deltas[::-1].tolist(), lambda later, delta: delta + gamma * lam * later)))[::-1]
+
+
+def bi_level_gae(
+    turn_rewards: ArrayLike,
+    lengths: Sequence[int],
+    token_rewards: ArrayLike,
+    values: ArrayLike,
+    gamma: float,
+    lam: float,
+    turn_gamma: float,
+) -> Floats:
+    """StarPO's two levels (Wang et al., 2025), over one episode's sampled tokens. Turn a has `lengths[a]` of them.
+
+    GAE over the turns' last tokens gives each turn a return. That ends a GAE over the turn's own tokens, which may
+    have rewards of their own, such as KL penalties. Turns are known by their lengths, so one that paid 0 counts.
+
+    >>> bi_level_gae([0, 8], [2, 1], [0, 0, 0], [1, 2, 3], gamma=1, lam=1, turn_gamma=0.5).tolist()
+    [3.0, 2.0, 5.0]
+    """
+    own, rewards, ends = np.asarray(values, dtype=float), np.array(token_rewards, dtype=float), np.cumsum(lengths)
+    assert own.shape == rewards.shape == (ends[-1],) and min(lengths) > 0
+    rewards[ends - 1] += gae(turn_rewards, own[ends - 1], turn_gamma, lam) + own[ends - 1]
+    turns = zip(np.split(rewards, ends[:-1]), np.split(own, ends[:-1]), strict=True)
+    return np.concatenate([gae(*turn, gamma, lam) for turn in turns])
+
+
+def whitened(advantages: Sequence[Floats]) -> list[Floats]:
+    """With mean 0 and variance 1 over all episodes' tokens, as verl does it after its own GAE."""
+    every = np.concatenate(advantages)
+    mean, scale = every.mean(), np.sqrt(every.var(ddof=min(1, len(every) - 1)) + 1e-8)
+    return [(own - mean) / scale for own in advantages]
 
 
 def process_credit(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from verl_ext.advantages import on_tokens, outcome_advantages, process_credit
+from verl_ext.advantages import bi_level_gae, gae, on_tokens, outcome_advantages, process_credit, whitened
 
 WEIGHTS = {"format": 0.1, "retrieval": 0.2}
 
@@ -85,3 +85,29 @@ def test_advantages_are_finite_bounded_and_the_same_in_any_row_order(episodes, r
     for row in map(np.array, rows):
         assert np.isfinite(row).all()
         assert max(row[1:].clip(min=0).sum(), -row[1:].clip(max=0).sum()) <= limit + 1e-12
+
+
+def test_bi_level_gae_keeps_a_turn_that_paid_nothing():
+    # Turns pay 1, 0 and 4, so at a discount of 1/2 their returns are 2, 2 and 4. Missing the second would give 3 and 4.
+    values = [0.5, 1.0, 3.0, 0.0, 1.0]
+    advantages = bi_level_gae([1, 0, 4], [2, 1, 2], np.zeros(5), values, gamma=1, lam=1, turn_gamma=0.5)
+    assert (advantages + values).tolist() == [2, 2, 2, 4, 4]
+
+
+def test_bi_level_gae_with_lambda_and_a_penalty_on_a_token():
+    # Turn level: A = (0 + 0.5 * 3 - 2) + 0.25 * (8 - 3) = 0.75 and 5, so the returns are 2.75 and 8.
+    # First token: (-1 + 2 - 1) + 0.5 * 0.75.
+    assert bi_level_gae([0, 8], [2, 1], [-1, 0, 0], [1, 2, 3], 1, 0.5, 0.5).tolist() == [0.375, 0.75, 5]
+
+
+@given(
+    st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=2, max_size=9), st.floats(0, 1), st.floats(0, 1)
+)
+def test_gae_and_whitening_equal_verls(pairs, gamma, lam):
+    from verl.trainer.ppo.core_algos import compute_gae_advantage_return
+
+    rewards, values = torch.tensor(pairs, dtype=torch.float64).T
+    white, returns = compute_gae_advantage_return(rewards[None], values[None], torch.ones(1, len(pairs)), gamma, lam)
+    ours = gae(rewards.numpy(), values.numpy(), gamma, lam)
+    assert ours + values.numpy() == approx(returns[0].numpy(), abs=1e-9)
+    assert whitened([ours])[0] == approx(white[0].numpy(), abs=1e-2)
