@@ -23,3 +23,11 @@ def tiny_agent(tmp_path_factory):
     from support.tiny_model import train_tiny_agent
 
     return train_tiny_agent(tmp_path_factory.mktemp("tiny_agent"))
+
+
+@pytest.fixture(scope="session")
+def tiny_gamer(tmp_path_factory):
+    """The folder of a tiny model that writes random, mostly valid actions in the four games."""
+    from support.tiny_model import train_tiny_gamer
+
+    return train_tiny_gamer(tmp_path_factory.mktemp("tiny_gamer"))

@@ -19,11 +19,13 @@ _DEVICE = "a torch device, such as cuda:0 (default: cpu)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="verl-ext", description="Prepare and serve what the retrieval agent needs.")
+    parser = argparse.ArgumentParser(prog="verl-ext", description="What comes before and after training in verl.")
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_index(subparsers)
     _add_serve(subparsers)
     difficulty.add_command(subparsers)
+    _add_doctor(subparsers)
+    _add_export(subparsers)
     args = parser.parse_args(argv)
     try:
         args.run(args)
@@ -104,6 +106,47 @@ def _serve(args: argparse.Namespace) -> None:
         retriever = open_local(open_corpus(path), settings)
         print(f"Serving {len(retriever.corpus):,} passages with {settings.retriever} at {url}", flush=True)
         make_server(retriever, args.top_k).run([listener])
+
+
+def _add_doctor(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="check a training run without starting it",
+        description="Check versions, config, data, retriever, judge, and that packed rows are exact on the model.",
+    )
+    parser.add_argument("overrides", nargs="*", help="what you would give main_ppo, such as +ext=starpo")
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    with needing_extra("train"):
+        from verl_ext.trainer.doctor import examine
+
+    for line in examine(args.overrides):
+        print(line, flush=True)
+    print("No fault found.")
+
+
+def _add_export(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="turn a checkpoint into a model that lm_eval loads",
+        description="Merge the shards of a checkpoint's actor, and its LoRA if it has one, into one model folder.",
+    )
+    parser.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run's folder for its latest")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the one that it was trained in"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
+    parser.set_defaults(run=_export)
+
+
+def _export(args: argparse.Namespace) -> None:
+    with needing_extra("train"):
+        from verl_ext.trainer.export import export
+
+    print(export(args.checkpoint, args.out, args.dtype, args.trust_remote_code))
 
 
 if __name__ == "__main__":

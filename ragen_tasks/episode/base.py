@@ -95,6 +95,8 @@ E = TypeVar("E", bound=Episode)
 class Task(ABC, Generic[E]):
     """A set of instances, and whatever their episodes share, such as a retriever."""
 
+    #: Whether `step` gains from getting many episodes at once. Such a task limits its own waiting.
+    steps_together = False
     #: Drivers keep at most this many episodes going, where the task sets a limit.
     max_open_episodes: int | None = None
 

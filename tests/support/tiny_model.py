@@ -1,11 +1,13 @@
 """Tiny models, made on the spot."""
 
 import random
+import re
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ragen_tasks.episode.game import reply_with
 from ragen_tasks.spec import load_spec
 from verl_ext.popmask import pack
 
@@ -56,7 +58,6 @@ def tiny_tokenizer(texts):
 
 def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES, **shape):
     """Clone a policy that picks among `replies` at random, by default on made-up worlds."""
-    torch.set_num_threads(1)  # at this size, threads only wait for each other, and on a busy machine for minutes
     rng = random.Random(0)
     task = task or load_spec("agentic_rag_mini", {"max_turns": 5, "env": {"train_size": 1000, "top_k": 1}}).open()
     transcripts = []
@@ -66,7 +67,31 @@ def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES, **shape
             searched = any(turn.actions == ["search"] for turn in episode.transcript.stack())
             task.step([episode], rng.choices(list(replies), [weights[searched] for weights in replies.values()]))
         transcripts.append(episode.transcript)
+    return clone(folder, transcripts, **shape)
 
+
+def train_tiny_gamer(folder):
+    """Clone a policy that writes random valid actions in each of the four games."""
+    rng, transcripts = random.Random(0), []
+    for name in ("ragen_bandit", "ragen_sokoban", "ragen_frozenlake", "ragen_webshop_mini"):
+        task = load_spec(name, {"train_size": 150, "max_turns": 3}).open()
+        for instance in task.instances("train"):
+            episode = task.start(instance, 0)
+            while not episode.done:
+                if name == "ragen_webshop_mini":
+                    labels = re.findall(r"click\[[^]]+]", episode.messages()[-1]["content"].rpartition("Actions:")[2])
+                    actions = [labels[-1]] if labels else ["search[hand cream]"]
+                    actions += ["click[Buy Now]"] * (bool(labels) and rng.random() < 0.5)
+                else:
+                    actions = rng.choices(episode.words.words, k=1 if name == "ragen_bandit" else rng.randint(2, 4))
+                episode.step(reply_with(actions))
+            transcripts.append(episode.transcript)
+    rng.shuffle(transcripts)
+    return clone(folder, transcripts)
+
+
+def clone(folder, transcripts, **shape):
+    torch.set_num_threads(1)  # at this size, threads only wait for each other, and on a busy machine for minutes
     tokenizer = tiny_tokenizer(f"{m['role']}\n{m['content']}" for t in transcripts for m in t.context())
     model = tiny_model(
         attention="pop_mask",

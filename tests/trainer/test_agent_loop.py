@@ -126,7 +126,7 @@ def test_a_game_is_rated_for_format_has_new_chance_at_each_step_and_is_closed_if
 
 def test_a_reward_that_is_not_a_number_fails_its_episode(run, monkeypatch):
     monkeypatch.setattr(Transcript, "score", float("nan"))
-    assert "paid the reward nan" in run([RIGHT]).failure
+    assert "gave the reward nan" in run([RIGHT]).failure
 
 
 def test_no_more_episodes_are_open_than_the_task_allows(tokenizer, monkeypatch):

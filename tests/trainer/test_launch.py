@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from unittest.mock import patch
 
 import pytest
 from omegaconf import OmegaConf
+from transformers import AutoConfig
 from verl.utils.config import validate_config
 
 from ragen_tasks.errors import InputError
@@ -58,6 +60,8 @@ def test_with_gpus_the_config_is_vllm_fsdp2_and_qwen_and_passes_verls_validation
     config, _ = settled(f"actor_rollout_ref.model.path={tiny_agent}", "algorithm.adv_estimator=gae")
     validate_config(config, use_reference_policy=True, use_critic=True)
     assert list(check_run(config))[-1].startswith("agentic_rag_mini: up to 10 turns of 256 tokens")
+    parts = config.actor_rollout_ref
+    assert (parts.model.use_fused_kernels, parts.rollout.max_model_len) == (True, 4096)
 
 
 def test_ext_device_and_other_overrides_win(monkeypatch):
@@ -100,14 +104,15 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
         ("data.max_response_length=512", f"Set data.max_response_length={48 + 3 * (2 * 48 + 1500 + 64)},"),
-        (
-            "ext.max_turns=30 algorithm.adv_estimator=gae critic.ppo_infer_max_token_len_per_gpu=32768",
-            "Set critic.ppo_infer_max_token_len_per_gpu=49212",
-        ),
-        (
-            "actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096",
-            "Set actor_rollout_ref.actor.ppo_max_token_len_per_gpu=6052",
-        ),
+        ("model_engine=megatron", "the pop mask is in the FSDP engine"),
+        ("actor_rollout_ref.model.lora.rank=8", "FSDP reads model.lora_rank"),
+        ("critic.model.use_fused_kernels=true", "not values"),
+        ("ext.bi_level_gae=true", "Set algorithm.adv_estimator=gae"),
+        ("+ext.bilevel_gae=true", "Did you mean 'bi_level_gae'?"),
+        ("actor_rollout_ref.rollout.temperature=0", "Greedy rollouts"),
+        ("trainer.n_gpus_per_node=3 data.train_batch_size=2", "8 episodes does not divide among 3 ranks"),
+        ("actor_rollout_ref.rollout.tensor_model_parallel_size=2", "must divide the 1 rank"),
+        ("ext.tasks=[ragen_sokoban,ragen_bandit]", "no task has the key 'train_size'"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, message):
@@ -122,6 +127,8 @@ def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, m
         ("actor_rollout_ref.actor.ppo_mini_batch_size=2", "WARNING: rejection drops nothing"),
         ("actor_rollout_ref.rollout.n=1", "WARNING: GRPO learns nothing"),
         ("ext.rewards.retrieval=0 ext.rewards.memory=0", "rewards: the outcome, format x 0.1."),
+        ("trainer.total_epochs=1 trainer.total_training_steps=99", "ends the run after 64 steps"),
+        ("ext.pop_mask=replay", "pop mask: replay."),
         ("ext.tasks=[ragen_bandit] ext.env.train_size=null", "ragen_bandit: up to"),
     ],
 )
@@ -156,6 +163,47 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
 def test_the_papers_preset_asks_for_its_judge():
     with pytest.raises(InputError, match=r"rewards\.judge: give the URL"):
         launch.settle_hardware(compose_config(PAPER[0]))
+
+
+def test_another_verl_is_refused(monkeypatch):
+    monkeypatch.setattr("verl.__version__", "0.10.0")
+    with pytest.raises(InputError, match=r"pip install verl==0\.9\.1"):
+        settled()
+
+
+@pytest.fixture
+def dynamic_rope(tiny_agent, tmp_path):
+    folder = shutil.copytree(tiny_agent, tmp_path / "model")
+    config = AutoConfig.from_pretrained(folder)
+    config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    config.save_pretrained(folder)
+    return [f"actor_rollout_ref.model.path={folder}"]
+
+
+def test_a_model_that_no_mask_can_serve_is_replayed(dynamic_rope):
+    config, _ = settled(*dynamic_rope)
+    assert "pop mask: replay, since no mask can serve" in "\n".join(check_run(config))
+    assert config.ray_kwargs.ray_init.runtime_env.env_vars.VERL_EXT_POP_MASK == "replay"
+    with pytest.raises(InputError, match=r"dynamic RoPE.*Set ext\.pop_mask=auto or replay"):
+        list(check_run(settled(*dynamic_rope, "ext.pop_mask=tree")[0]))
+
+
+def test_a_small_gpu_machine_offers_ray_the_cpus_that_verl_reserves(monkeypatch):
+    pretend_gpus(monkeypatch, 2)
+    for cores, offered in {4: 10, 64: None}.items():
+        monkeypatch.setattr(launch, "_cores", lambda cores=cores: cores)
+        assert settled()[0].ray_kwargs.ray_init.num_cpus == offered
+
+
+def test_a_clusters_workers_get_absolute_paths_and_the_data_folders(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUDGE_API_KEY", "secret")
+    write_rows(tmp_path / "q.jsonl", [])
+    config, _ = settled("+ray_kwargs.ray_init.address=head:6379", "data.train_files=[q.jsonl]")
+    assert (config.data.train_files, config.data.val_files) == ([str(tmp_path / "q.jsonl")], "task:validation")
+    assert config.trainer.default_local_dir == str(tmp_path / "checkpoints/verl_ext/agentic_rag")
+    assert os.environ["RAGEN_WEBSHOP_DIR"] == config.ray_kwargs.ray_init.runtime_env.env_vars.RAGEN_WEBSHOP_DIR
+    assert "secret" not in OmegaConf.to_yaml(config)
 
 
 def test_every_setting_of_the_agent_can_be_given_without_a_plus():

@@ -50,7 +50,7 @@ def grpo(tiny_run, tmp_path_factory):
         "ext.rewards.judge=cross_encoder",
         "+ext.rewards.custom.brevity={function:support.rated.brevity,weight:0.05}",
         "actor_rollout_ref.rollout.temperature=0.8",
-        "actor_rollout_ref.actor.use_dynamic_bsz=true",
+        "actor_rollout_ref.actor.use_dynamic_bsz=false",
         "trainer.save_freq=2",
         "actor_rollout_ref.actor.checkpoint.save_contents=[model,hf_model]",
     )
@@ -86,8 +86,7 @@ def test_the_run_says_what_it_chose_and_validates(grpo):
     assert "18 training instances; 2 for validation, held out of data.train_files" in grpo.output
     assert "rejection by upper_bound keeps 16 of 32 episodes a step" in grpo.output
     assert "the workers share one retriever" in grpo.output
-    assert "val-aux/agentic_rag_mini/f1/mean@1" in grpo.steps[2]
-    assert "val-aux/agentic_rag_mini/success_rate/mean@1" in grpo.steps[2]
+    assert {"val/agentic_rag_mini/f1", "val/agentic_rag_mini/success_rate"} <= grpo.steps[2].keys()
 
 
 def test_rejection_halves_every_pass_and_frees_the_dropped_rows(grpo):
@@ -103,7 +102,7 @@ def check_advantages(run, model, outcome_advantage):
     """Work the first step's advantages out again, action by action, and compare with what the update was given."""
     tokenizer, episodes = AutoTokenizer.from_pretrained(model), run.episodes[0]
     assert all(run.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("format", "retrieval"))
-    groups, _, _, rewards, lengths, _ = zip(*(episode.values() for episode in episodes.values()), strict=True)
+    groups, _, _, rewards, lengths, *_ = zip(*(episode.values() for episode in episodes.values()), strict=True)
     weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "brevity": 0.05}
     credits = dict(zip(episodes, process_credit(rewards, list(map(len, lengths)), groups, weights, 0.5), strict=True))
     on_searches = set()

@@ -17,11 +17,18 @@ def selector(*overrides):
     return Selector(compose_config("+ext=agentic_rag", "ext.device=cpu", *sizes, *overrides))
 
 
-def batch(searches=None, **outcomes):
+def batch(searches=None, task="qa", **outcomes):
     """Episodes of a search of 3 tokens and a conclusion of 1, in rows of 10. `searches` gives some their reward."""
     return {
         f"{group}{i}": Played(
-            group, i, outcome, {"retrieval": [(searches or {}).get(f"{group}{i}", 0), None]}, [3, 1], 10
+            group,
+            i,
+            outcome,
+            {"retrieval": [(searches or {}).get(f"{group}{i}", 0), None]},
+            [3, 1],
+            10,
+            task,
+            [0, outcome],
         )
         for group, own in outcomes.items()
         for i, outcome in enumerate(own)
@@ -129,3 +136,10 @@ def test_row_order_changes_nothing(rule):
         assert select(rng.sample(items, len(items))) == select(items)
 
     check()
+
+
+def test_in_a_mix_the_task_with_the_largest_rewards_does_not_take_every_place():
+    large = batch(task="large", a=[10, 10, 0, 0], b=[10, 10, 10, 8])
+    small = batch(task="small", c=[1, 1, 0, 0], d=[1, 1, 1, 0.8])
+    kept, metrics = selector("ext.rejection.rule=spread").select(large | small)
+    assert (groups(kept), metrics["ext/large/kept_fraction"], metrics["ext/small/kept_fraction"]) == ("ac", 0.5, 0.5)

@@ -55,11 +55,6 @@ def longest_response(*, _root_: DictConfig) -> int:
     return max(map(lengths.longest_response, _specs(_root_)))
 
 
-def micro_batch_tokens(*, _root_: DictConfig) -> int:
-    """Room for the longest row, and for several where all are short."""
-    return max(4096, _root_.data.max_prompt_length + _root_.data.max_response_length)
-
-
 def task_temperature(*, _root_: DictConfig) -> float:
     """What lm-eval plays the first task at."""
     return _specs(_root_)[0].temperature
@@ -79,7 +74,6 @@ _RESOLVERS: tuple[Callable[..., Any], ...] = (
     fill_ranks,
     kept_instances,
     longest_response,
-    micro_batch_tokens,
     task_temperature,
 )
 

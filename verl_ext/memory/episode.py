@@ -78,8 +78,9 @@ class RagEpisode(Episode):
 
     def counts(self) -> dict[str, float]:
         actions = [_action(turn) for turn in self.transcript.turns]
+        searches = actions.count(Action.SEARCH) + (self._given is not None)
         return super().counts() | {
-            "searches": actions.count(Action.SEARCH) + (self._given is not None),
+            **({"searches": searches} if self.retriever else {}),
             "backtracks": actions.count(Action.BACKTRACK),
             "summaries": actions.count(Action.SUMMARY),
             "retrieval_seconds": self._waited,

@@ -55,6 +55,8 @@ class RagTask(Task[RagEpisode]):
     process that only plays instances opens it at the first `start`.
     """
 
+    steps_together = True
+
     def __init__(self, spec: RagSpec) -> None:
         self.spec, self._env = spec, spec.env
         self._pools: dict[str, LocalRetriever] = {}

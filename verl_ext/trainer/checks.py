@@ -5,8 +5,7 @@ from contextlib import closing
 from heapq import nlargest
 from typing import Any
 
-import verl
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, open_dict
 from verl.utils.config import omega_conf_to_dataclass
 
 from ragen_tasks.episode import Instance, Task
@@ -14,39 +13,24 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
-from verl_ext.popmask.guards import unsupported_reason
+from verl_ext.popmask.guards import longest_exact_context, unsupported_reason
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
-from verl_ext.trainer import NAME
+from verl_ext.trainer.checkpoints import RunIdentity, resume_point
 from verl_ext.trainer.dataset import TaskDataset, open_tasks
+from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
+from verl_ext.trainer.refusals import refuse_uneven_ranks, refuse_unsupported
 from verl_ext.trainer.sampling import Prompter
 from verl_ext.trainer.selection import Selector, has_critic, has_own_grpo
 
-VERL_VERSION = "0.9.1"
-
-_NO_SEQUENCE_PARALLELISM = ((1,), "sequence parallelism bypasses the pop mask")
-_FSDP_ONLY = (("fsdp", "fsdp2"), "the pop mask is in the FSDP engine")
-_SYNCHRONOUS = "episodes are packed by our subclass of the synchronous v1 trainer"
-
-#: For each setting, the values that work and why others do not.
-_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "trainer.use_v1": ((True,), _SYNCHRONOUS),
-    "trainer.v1.trainer_mode": ((NAME,), _SYNCHRONOUS),
-    "actor_rollout_ref.actor.strategy": _FSDP_ONLY,
-    "actor_rollout_ref.ref.strategy": _FSDP_ONLY,
-    "critic.strategy": _FSDP_ONLY,
-    "actor_rollout_ref.actor.ulysses_sequence_parallel_size": _NO_SEQUENCE_PARALLELISM,
-    "actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size": _NO_SEQUENCE_PARALLELISM,
-    "actor_rollout_ref.ref.fsdp_config.ulysses_sequence_parallel_size": _NO_SEQUENCE_PARALLELISM,
-    "critic.fsdp.ulysses_sequence_parallel_size": _NO_SEQUENCE_PARALLELISM,
-    "reward.reward_model.enable": ((False,), "episodes bring their own rewards"),
-    "distillation.enabled": ((False,), "the teacher would read packed rows without the pop mask"),
-}
-
 
 def check_run(config: DictConfig) -> Iterator[str]:
-    """Raise `InputError` for the first fault, and yield what the user should know of the run."""
-    check_settings(config)
+    """Raise `InputError` for the first fault, and yield what the user should know of the run.
+
+    Settings that depend on the data or the model get their values here.
+    """
+    refuse_unsupported(config)
+    refuse_uneven_ranks(config)
     ext = ExtSettings.of(config.ext)
     train, validation = (
         TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"])
@@ -56,15 +40,18 @@ def check_run(config: DictConfig) -> Iterator[str]:
         raise InputError(f"There are only {len(train)} training instances. Lower data.train_batch_size to that.")
     held_out = ", held out of data.train_files" if validation.held_out else ""
     yield f"{len(train)} training instances; {len(validation)} for validation{held_out}."
+    yield from settle_steps(config, len(train))
 
     yield check_rewards(ext.rewards)
     yield from check_rejection(config)
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    if reason := unsupported_reason(model.hf_config):
-        raise InputError(
-            f"The pop mask cannot serve {model.path}: {reason}. Choose another actor_rollout_ref.model.path."
-        )
+    yield settle_pop_mask(config, model)
+    reason = unfusable_reason(model.hf_config)
+    if model.use_fused_kernels is None:
+        config.actor_rollout_ref.model.use_fused_kernels = reason is None
+    elif model.use_fused_kernels and reason:
+        raise InputError(f"Fused kernels cannot serve {model.path}: {reason}. Turn model.use_fused_kernels off.")
     prompter = Prompter(model.tokenizer, config.data.apply_chat_template_kwargs)
     for name, (spec, task) in open_tasks(ext).items():
         instances = [instance for task_name, instance in train.items + validation.items if task_name == name]
@@ -78,11 +65,40 @@ def check_run(config: DictConfig) -> Iterator[str]:
                 f"{name}: the first prompt of instance {instance!r} has {prompt} tokens. Shorten it, or allow it: "
                 f"data.max_prompt_length needs {prompt}, and ext.max_context_tokens {prompt + spec.max_tokens}."
             )
-        check_lengths(config, spec, model.hf_config.get_text_config())
-        yield (
-            f"{name}: up to {spec.max_turns} turns of {spec.max_tokens} tokens in a context of "
-            f"{spec.max_context_tokens}; pop mask: {'off, as a control' if ext.pop_mask == 'off' else 'tree'}."
-        )
+        check_lengths(config, spec, model.hf_config)
+        turns = f"{spec.max_turns} turns of {spec.max_tokens} tokens"
+        yield f"{name}: up to {turns} in a context of {spec.max_context_tokens}."
+    # vLLM does not start unless its cache holds a context of this length, by default the model's longest.
+    rollout = config.actor_rollout_ref.rollout
+    rollout.max_model_len = rollout.max_model_len or max(
+        spec.max_context_tokens for spec, _ in open_tasks(ext).values()
+    )
+
+
+def settle_steps(config: DictConfig, instances: int) -> Iterator[str]:
+    trainer = config.trainer
+    steps = trainer.total_epochs * (instances // config.data.train_batch_size)
+    if steps < (trainer.total_training_steps or 0):  # verl would stop there too, with no last checkpoint or validation
+        yield f"WARNING: trainer.total_epochs={trainer.total_epochs} ends the run after {steps} steps."
+        trainer.total_training_steps = steps
+    if folder := resume_point(config, RunIdentity.of(config, instances)):
+        yield f"resuming from {folder}. For a new run, set trainer.experiment_name."
+
+
+def settle_pop_mask(config: DictConfig, actor: Any) -> str:
+    models, mode = [actor], ExtSettings.of(config.ext).pop_mask
+    if has_critic(config) and config.critic.model.path != actor.path:
+        models.append(omega_conf_to_dataclass(config.critic.model))
+    obstacle = next((f"{m.path}: {reason}" for m in models if (reason := unsupported_reason(m.hf_config))), None)
+    if obstacle and mode in ("tree", "off"):
+        raise InputError(f"The pop mask cannot serve {obstacle}. Set ext.pop_mask=auto or replay.")
+    if mode == "auto":
+        mode = "replay" if obstacle else "tree"
+    config.ext.pop_mask = mode
+    with open_dict(config):
+        config.ray_kwargs.ray_init.runtime_env.env_vars[MODE_VARIABLE] = mode  # an engine sees no `ext`
+    why = f", since no mask can serve {obstacle}" if obstacle else ", as a control" if mode == "off" else ""
+    return f"pop mask: {mode}{why}."
 
 
 def _check_prompt(prompter: Prompter, task: Task, instance: Instance) -> int:
@@ -90,14 +106,6 @@ def _check_prompt(prompter: Prompter, task: Task, instance: Instance) -> int:
     with closing(task.start(instance, 0)) as episode:
         prompter.check_tags(episode.tags)
         return len(prompter.encode(episode.messages()).ids)
-
-
-def check_settings(config: DictConfig) -> None:
-    if verl.__version__ != VERL_VERSION:
-        raise InputError(f"verl {verl.__version__} is not supported. Run: pip install verl=={VERL_VERSION}")
-    for key, (values, reason) in _SUPPORTED.items():
-        if (value := OmegaConf.select(config, key, default=values[0])) not in values:
-            raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
 
 
 def check_rewards(rewards: RewardSettings) -> str:
@@ -132,28 +140,22 @@ def check_rejection(config: DictConfig) -> Iterator[str]:
 
 
 def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: Any) -> None:
-    """Hold the longest context and the longest row against verl's limits, which otherwise assert mid-run."""
-    parts = config.actor_rollout_ref
-    model_length = parts.rollout.max_model_len or getattr(hf_config, "max_position_embeddings", None)
-    if model_length and spec.max_context_tokens > model_length:
-        raise InputError(
-            f"{spec.task} allows contexts of {spec.max_context_tokens} tokens, but the model serves {model_length}. "
-            f"Set ext.max_context_tokens={model_length}."
-        )
-
-    response = longest_response(spec)
-    row = config.data.max_prompt_length + response
-    needs = {"data.max_response_length": response}
-    if parts.actor.use_dynamic_bsz:
-        needs["actor_rollout_ref.actor.ppo_max_token_len_per_gpu"] = row
-        needs["actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu"] = row
-    if parts.ref.log_prob_use_dynamic_bsz:
-        needs["actor_rollout_ref.ref.log_prob_max_token_len_per_gpu"] = row
-    if has_critic(config):  # whatever its other settings say, the critic batches by this number
-        needs["critic.ppo_infer_max_token_len_per_gpu"] = row
-    fixes = [f"{key}={n}" for key, n in needs.items() if OmegaConf.select(config, key) < n]
-    if fixes:
+    """Hold the longest context against the model, and the longest row against verl's limit."""
+    served, exact = config.actor_rollout_ref.rollout.max_model_len, longest_exact_context(hf_config)
+    limits = {
+        "the model serves": served or getattr(hf_config.get_text_config(), "max_position_embeddings", None),
+        "the model's RoPE changes past": exact,
+    }
+    for cause, limit in limits.items():
+        if limit and spec.max_context_tokens > limit:
+            raise InputError(
+                f"{spec.task} allows contexts of {spec.max_context_tokens} tokens, but {cause} {limit}. "
+                f"Set ext.max_context_tokens={limit}."
+            )
+    if exact and served and served > exact:
+        raise InputError(f"The model's RoPE changes past {exact}. Set actor_rollout_ref.rollout.max_model_len={exact}.")
+    if (response := longest_response(spec)) > config.data.max_response_length:
         raise InputError(
             f"{spec.task}: a row holds popped text too, and can reach {response} tokens after its prompt. "
-            f"Set {' '.join(fixes)}, or lower ext.max_turns, ext.max_tokens or the size of observations."
+            f"Set data.max_response_length={response}, or lower ext.max_turns or ext.max_tokens."
         )

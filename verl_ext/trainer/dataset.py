@@ -32,6 +32,11 @@ def open_tasks(ext: ExtSettings) -> dict[str, OpenTask]:
     return _open_tasks(ext.model_dump_json())
 
 
+def close_tasks() -> None:
+    """Let go of what the tasks hold, such as an index."""
+    _open_tasks.cache_clear()
+
+
 @lru_cache(maxsize=1)
 def _open_tasks(ext_json: str) -> dict[str, OpenTask]:
     return {spec.task: OpenTask(spec, spec.open()) for spec in ExtSettings.model_validate_json(ext_json).specs()}
@@ -49,7 +54,7 @@ class TaskDataset(Dataset):
         self.items: list[tuple[str, Instance]] = []
         if len(tasks) > 1 and (config.train_files, config.val_files) != (OWN_TRAIN, OWN_VALIDATION):
             raise InputError("data.train_files and data.val_files replace one task's instances. Name one in ext.tasks.")
-        for name, (spec, task) in tasks.items():
+        for number, (name, (spec, task)) in enumerate(tasks.items()):
             has_questions = isinstance(spec, RagSpec) and (spec.env.questions or spec.env.hub_questions)
             if config.train_files != OWN_TRAIN and config.val_files == OWN_VALIDATION and not has_questions:
                 self.held_out = True
@@ -59,9 +64,12 @@ class TaskDataset(Dataset):
                 instances = task.instances("train" if data_files == OWN_TRAIN else "validation")
             else:
                 instances = _read(task, data_files)
+            # Each task gets its share of a cap. Validation is on the same instances in every run.
+            share = max(1, (max_samples + number) // len(tasks))
+            if max_samples > 0 and share < len(instances):
+                seed = (config.seed or 0) if data_files == config.train_files else 0
+                instances = [instances[i] for i in sorted(random.Random(seed).sample(range(len(instances)), share))]
             self.items += [(name, instance) for instance in instances]
-        if 0 < max_samples < len(self.items):
-            self.items = random.Random(config.seed or 0).sample(self.items, max_samples)
 
     def __len__(self) -> int:
         return len(self.items)

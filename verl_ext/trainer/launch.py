@@ -1,7 +1,9 @@
 """What happens between composing the config and starting Ray: settle the hardware, check the input, and say so."""
 
+import gc
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
@@ -10,7 +12,23 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ragen_tasks.errors import InputError
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
+from verl_ext.forking import fork_workers
 from verl_ext.trainer.checks import check_run
+from verl_ext.trainer.dataset import close_tasks
+from verl_ext.trainer.refusals import refuse_unsupported
+
+#: Where our data lies. No secret belongs here, since verl prints its settings.
+_FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR", "VERL_EXT_CACHE")
+_PATH_KEYS = (
+    "ext.tasks",
+    *(f"ext.env.{key}" for key in ("questions", "corpus", "index", "encoder", "levels", "data_dir")),
+    "data.train_files",
+    "data.val_files",
+    "actor_rollout_ref.model.path",
+    "actor_rollout_ref.model.lora_adapter_path",
+    "critic.model.path",
+    "trainer.resume_from_path",
+)
 
 
 class Launch(Callback):
@@ -26,6 +44,8 @@ class Launch(Callback):
             raise SystemExit(f"verl_ext: {error}") from None
         except Exception as error:
             raise SystemExit(f"verl_ext: could not start: {type(error).__name__}: {error}") from error
+        close_tasks()
+        gc.freeze()  # or the last collection walks every imported module, for seconds
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         raise SystemExit("verl_ext: --multirun is not supported. Start one run for each setting.")
@@ -34,9 +54,10 @@ class Launch(Callback):
 def settle_hardware(config: DictConfig) -> str:
     """Replace every interpolation by its value, and describe the result.
 
-    The choice must be made here: Ray hides the GPUs from the process that runs the trainer.
+    The choice must be made here: Ray may hide the GPUs from the process that runs the trainer.
     """
     ExtSettings.of(config.ext).specs()  # a fault in these reads better here than from inside a resolver
+    refuse_unsupported(config)
     device, reason = hardware.choose_device(config)
     config.ext.device = device
     for section in config:
@@ -45,8 +66,11 @@ def settle_hardware(config: DictConfig) -> str:
     ranks = config.trainer.n_gpus_per_node * config.trainer.nnodes
     if device == "cpu":
         _use_cpu(config, ranks)
-    elif not hardware.cluster_address(config):
+    elif hardware.cluster_address(config):
+        _use_cluster(config)
+    else:
         _check_local_gpus(config, reason)
+        _offer_cpus(config, ranks)
     parts = config.actor_rollout_ref
     return (
         f"training on {'the CPU' if device == 'cpu' else f'{ranks} GPU(s)'} ({reason}): {parts.model.path}, "
@@ -58,23 +82,55 @@ def settle_hardware(config: DictConfig) -> str:
 def _use_cpu(config: DictConfig, ranks: int) -> None:
     if config.trainer.nnodes > 1:
         raise InputError("The CPU backend runs on one machine. Set trainer.nnodes=1, or ext.device=cuda.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    _offer_cpus(config, ranks)
     ray_init = config.ray_kwargs.ray_init
     with open_dict(ray_init):
-        # verl schedules by GPUs, so each rank gets a logical one. It and TransferQueue also reserve CPUs they idle on.
+        # verl schedules by GPUs, so each rank gets a logical one.
         ray_init.num_gpus = ranks
-        ray_init.num_cpus = ray_init.num_cpus or 3 * ranks + 3
         ray_init.address = "local"
         # The dashboard starts many processes at once. On a few busy cores, Ray's own start then times out.
         ray_init.setdefault("include_dashboard", False)
         ray_init.runtime_env.env_vars = {
             "VERL_PLATFORM": "cpu",
             "VERL_DISABLE_FLASH_ATTN_CE": "1",
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // ranks))),  # Ray's default is 1
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, _cores() // ranks))),  # Ray's default is 1
             "TQ_NUM_THREADS": "2",
             **ray_init.runtime_env.env_vars,
         }
+        if config.actor_rollout_ref.rollout.name == "transformers":
+            fork_workers(ray_init.runtime_env)
+            config.actor_rollout_ref.model.lora.merge = False  # the server merges adapters itself; verl rounds to bf16
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs, even logical ones, than this lists
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _offer_cpus(config: DictConfig, ranks: int) -> None:
+    """verl and TransferQueue reserve CPUs that they idle on, and wait for ever where there are too few."""
+    ray_init, units = config.ray_kwargs.ray_init, config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+    needed = 3 * ranks + units + 2
+    if ray_init.num_cpus is None and _cores() < needed:
+        ray_init.num_cpus = needed
+
+
+def _use_cluster(config: DictConfig) -> None:
+    """A cluster's workers have neither this process's folder nor its environment."""
+
+    def absolute(value: Any) -> Any:
+        if OmegaConf.is_list(value):
+            return [absolute(item) for item in value]
+        return str(Path(value).absolute()) if value and Path(value).exists() else value
+
+    for key in _PATH_KEYS:
+        if value := OmegaConf.select(config, key):
+            OmegaConf.update(config, key, absolute(value))
+    config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).absolute())
+    with open_dict(config):
+        for name in _FORWARDED:
+            if value := os.environ.get(name):
+                config.ray_kwargs.ray_init.runtime_env.env_vars.setdefault(name, absolute(value))
 
 
 def _check_local_gpus(config: DictConfig, reason: str) -> None:

@@ -25,6 +25,8 @@ class Played(NamedTuple):
     rewards: ProcessRewards
     reply_tokens: Sequence[int]  # sampled, for each action
     row_tokens: int
+    task: str
+    turn_rewards: Sequence[float]  # they add up to the outcome
 
 
 class Advantage(NamedTuple):
@@ -33,6 +35,7 @@ class Advantage(NamedTuple):
     outcome: float  # GRPO's
     credit: Floats  # for each action
     reply_tokens: Sequence[int]
+    turn_rewards: Sequence[float]
 
 
 def has_own_grpo(config: Any) -> bool:
@@ -64,7 +67,8 @@ class Selector:
     def select(self, episodes: Mapping[str, Played]) -> tuple[dict[str, Advantage], dict[str, float]]:
         """The advantages of the episodes to train on, by their keys, and the step's metrics."""
         keys = sorted(episodes, key=lambda key: episodes[key][:2])
-        groups, _, outcomes, rewards, reply_tokens, row_tokens = zip(*(episodes[key] for key in keys), strict=True)
+        columns = zip(*(episodes[key] for key in keys), strict=True)
+        groups, _, outcomes, rewards, reply_tokens, row_tokens, tasks, turn_rewards = columns
         weights, limit = self._rewards.weights, self._rewards.limit
         outcome = advantages.outcome_advantages(outcomes, groups, self._by_std)
         credit = advantages.process_credit(rewards, list(map(len, reply_tokens)), groups, weights, limit)
@@ -76,7 +80,9 @@ class Selector:
                 "If that goes on, the instances are too hard or too easy for the model, or the temperature is too low.",
                 fmean(outcomes),
             )
-        kept = self._keep(totals, information, groups)
+        mixed = len(set(tasks)) > 1
+        # Tasks pay on scales of their own, and the one with the largest would take every place.
+        kept = self._keep(advantages.outcome_advantages(totals, tasks) if mixed else totals, information, groups)
 
         metrics = {
             "kept_fraction": kept.mean(),
@@ -85,6 +91,8 @@ class Selector:
             "reward_after_rejection": totals[kept].mean(),
             "outcome_spread_fraction": (information == 2).mean(),
         }
+        if mixed:
+            metrics |= {f"{task}/kept_fraction": kept[rows].mean() for task, rows in advantages.members(tasks).items()}
         by_action = [(base + own) * tokens for base, own, tokens in zip(outcome, credit, reply_tokens, strict=True)]
         for name, sign in {"positive": 1, "negative": -1}.items():
             mass = np.array([(sign * own).clip(min=0).sum() for own in by_action])
@@ -94,7 +102,7 @@ class Selector:
             if earned := [value for own in rewards for value in own.get(kind, ()) if value is not None]:
                 metrics[f"reward/{kind}"] = fmean(earned)
         return (
-            {keys[i]: Advantage(outcome[i], credit[i], reply_tokens[i]) for i in np.flatnonzero(kept)},
+            {keys[i]: Advantage(outcome[i], credit[i], reply_tokens[i], turn_rewards[i]) for i in np.flatnonzero(kept)},
             {f"ext/{name}": float(value) for name, value in metrics.items()},
         )
 

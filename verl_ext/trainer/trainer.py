@@ -10,24 +10,26 @@ from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import register_trainer
-from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.device import get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor_data, list_of_dict_to_tensordict
 from verl.workers.engine import EngineRegistry
 
-from verl_ext.advantages import on_tokens
 from verl_ext.config.schema import ExtSettings
 from verl_ext.memory.task import RagTask
 from verl_ext.trainer import NAME
+from verl_ext.trainer.balancing import keep_groups_together
+from verl_ext.trainer.credit import token_advantages
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import PopMaskEngine
 from verl_ext.trainer.gap import gap_metrics
-from verl_ext.trainer.screening import ScreenedBuffer, extra_fields, only
-from verl_ext.trainer.selection import Advantage, Played, Selector, has_own_grpo
+from verl_ext.trainer.heartbeat import Heartbeat
+from verl_ext.trainer.reporting import ReportingTrainer
+from verl_ext.trainer.screening import ScreenedBuffer, only
+from verl_ext.trainer.selection import Advantage, Played, Selector
 
 
 @register_trainer(NAME)
-class ExtTrainer(PPOTrainerSync):
+class ExtTrainer(ReportingTrainer):
     """Overrides private steps of verl's loop, which offers no hooks that see a batch."""
 
     def __init__(self, config: DictConfig) -> None:
@@ -61,13 +63,14 @@ class ExtTrainer(PPOTrainerSync):
             print(f"verl_ext: the workers share one retriever, at {url}.", flush=True)
 
     def fit(self, agent_loop_manager: Any) -> None:
+        self._heartbeat = Heartbeat(agent_loop_manager.agent_loop_workers, self.config.ext.hang_seconds)
         with self._sharing:
             super().fit(agent_loop_manager)
 
     def _build_replay_buffer(self) -> ScreenedBuffer:
         buffer = super()._build_replay_buffer()
-        buffer.poll_interval = 0.2  # verl's 2 s is longer than a small model's whole step
-        return ScreenedBuffer(buffer, self.config)
+        buffer.poll_interval = 0.05  # verl's 2 s is longer than a small model's whole step
+        return ScreenedBuffer(buffer, self.config, while_waiting=lambda: self._heartbeat.check())
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
         batch = super()._next_train_batch(num_prompts)
@@ -76,11 +79,11 @@ class ExtTrainer(PPOTrainerSync):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **options: Any) -> KVBatchMeta:
         # The last step that sees the whole batch before any forward pass.
-        extras = extra_fields(batch.keys, batch.partition_id)
-        played = {key: Played(**extra["played"]) for key, extra in zip(batch.keys, extras, strict=True)}
+        played = {key: Played(**self.replay_buffer.reports[key]["played"]) for key in batch.keys}
         self._advantages, figures = self._selector.select(played)
         metrics.update(figures)
-        batch = super()._balance_batch(only(batch, [key in self._advantages for key in batch.keys]), metrics, **options)
+        batch = super()._balance_batch(only(batch, list(self._advantages)), metrics, **options)
+        keep_groups_together(batch, list(self._advantages), self.actor_rollout_wg.world_size, metrics)
         # verl's padding rows copy the first row's depths, though their tokens are others.
         padding = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if tag.get("is_padding")}
         if padding:
@@ -97,7 +100,7 @@ class ExtTrainer(PPOTrainerSync):
             data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=fields)
             rows = zip(*(data[field].unbind() for field in fields), strict=True)
             gaps = [(trainer - sampler)[mask.bool()].abs() for trainer, sampler, mask in rows]
-            before_pop = [extra["sampled_before_pop"] for extra in extra_fields(keys, batch.partition_id)]
+            before_pop = [self.replay_buffer.reports[key]["sampled_before_pop"] for key in keys]
             metrics.update(gap_metrics(gaps, before_pop))
         return batch
 
@@ -105,17 +108,16 @@ class ExtTrainer(PPOTrainerSync):
         # A registered estimator would see neither the rejected rows nor where actions lie.
         batch = super()._compute_advantage(batch, metrics)
         fields = ["advantages", "returns", "loss_mask"]  # rollout correction may have changed `response_mask`
+        if self.config.ext.bi_level_gae:
+            fields += ["values", "rm_scores"] + ["token_level_rewards"] * self.config.algorithm.use_kl_in_reward
         data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
-        columns: dict[str, list[torch.Tensor]] = {"advantages": [], "returns": []}
-        for key, outcome, returns, mask in zip(batch.keys, *(data[field].unbind() for field in fields), strict=True):
-            credit = torch.zeros_like(outcome)
-            if own := self._advantages.get(key):  # padding has none
-                credit = torch.from_numpy(on_tokens(own.credit, own.reply_tokens, mask)).to(outcome)
-                if has_own_grpo(self.config):
-                    outcome = returns = mask.to(outcome) * own.outcome
-            columns["advantages"].append(outcome + credit)
-            columns["returns"].append(returns)
-        nested = {name: torch.nested.as_nested_tensor(rows, layout=torch.jagged) for name, rows in columns.items()}
+        rows = zip(*([row.float().numpy() for row in data[field].unbind()] for field in fields), strict=True)
+        named = {key: dict(zip(fields, row, strict=True)) for key, row in zip(batch.keys, rows, strict=True)}
+        columns = token_advantages(named, self._advantages, self.config)
+        nested = {
+            name: torch.nested.as_nested_tensor([torch.from_numpy(row).float() for row in own], layout=torch.jagged)
+            for name, own in columns.items()
+        }
         return tq.kv_batch_put(
             keys=batch.keys, partition_id=batch.partition_id, fields=TensorDict(nested, batch_size=len(batch))
         )

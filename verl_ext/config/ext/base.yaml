@@ -51,13 +51,14 @@ data:
 actor_rollout_ref:
   model:
     enable_gradient_checkpointing: ${ext.by_device:true,false}
+    use_fused_kernels: ${ext.by_device:null,false}  # null: wherever the model allows it
   actor:
     strategy: fsdp2
     ppo_mini_batch_size: ${ext.kept_instances:}  # one update a step
-    use_dynamic_bsz: ${ext.by_device:true,false}
+    use_dynamic_bsz: true  # rows in one micro-batch share their prefixes
     ppo_micro_batch_size_per_gpu: 1
-    ppo_max_token_len_per_gpu: ${ext.micro_batch_tokens:}
-    use_torch_compile: ${ext.by_device:true,false}
+    ppo_max_token_len_per_gpu: ${ext.by_device:16384,4096}  # a longer row stands alone
+    use_torch_compile: false  # verl would compile only the entropy, again for every length
     entropy_from_logits_with_chunking: true
     fsdp_config: &fsdp
       use_torch_compile: ${actor_rollout_ref.actor.use_torch_compile}
@@ -92,7 +93,7 @@ reward:
 transfer_queue:
   backend:
     SimpleStorage:
-      num_data_storage_units: ${ext.by_device:8,1}
+      num_data_storage_units: ${ext.by_device:2,1}  # each reserves a CPU
 
 trainer:
   logger: [console]

@@ -1,0 +1,31 @@
+"""From verl's advantages and ours to the ones that the update gets, token by token."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from verl_ext.advantages import Floats, bi_level_gae, on_tokens, whitened
+from verl_ext.trainer.selection import Advantage, has_own_grpo
+
+Row = Mapping[str, Floats]  # verl's fields, each with one entry for every token after the first prompt
+
+
+def token_advantages(rows: Mapping[str, Row], kept: Mapping[str, Advantage], config: Any) -> dict[str, list[Floats]]:
+    """The `advantages` and `returns` of each row, in order. A row that is not in `kept` is padding."""
+    outcome, returns = ({key: row[field].copy() for key, row in rows.items()} for field in ("advantages", "returns"))
+    sampled = {key: rows[key]["loss_mask"] > 0 for key in kept}
+    if has_own_grpo(config):
+        outcome |= {key: sampled[key] * own.outcome for key, own in kept.items()}
+        returns = dict(outcome)
+    elif config.ext.bi_level_gae:
+        discounts = config.algorithm.gamma, config.algorithm.lam, config.ext.turn_gamma
+        raw = {}
+        for key, own in kept.items():
+            row, mask = rows[key], sampled[key]
+            kl_penalties = row.get("token_level_rewards", row["rm_scores"]) - row["rm_scores"]
+            values = row["values"][mask]
+            raw[key] = bi_level_gae(own.turn_rewards, own.reply_tokens, kl_penalties[mask], values, *discounts)
+            returns[key][mask] = raw[key] + values
+        for key, standard in zip(raw, whitened(list(raw.values())), strict=True):
+            outcome[key][sampled[key]] = standard
+    credit = {key: on_tokens(own.credit, own.reply_tokens, sampled[key]) for key, own in kept.items()}
+    return {"advantages": [outcome[key] + credit.get(key, 0) for key in rows], "returns": list(returns.values())}
