@@ -110,7 +110,8 @@ class Trial:
 
 
 def replies(episodes: list[Transcript]) -> dict[str, list[str]]:
-    return {episode.instance: [turn.reply for turn in episode.turns] for episode in episodes}
+    """As far as they count: lm-eval samples on past a closing tag, and the trainer stops there."""
+    return {episode.instance: [turn.kept for turn in episode.turns] for episode in episodes}
 
 
 def accept(trial: Trial) -> None:

@@ -151,10 +151,8 @@ def test_the_acceptance_script_passes_on_the_cpu_backend(tiny_gamer, tmp_path):
     assert (result.returncode, result.stdout.count("PASS")) == (0, 6), result.stdout + result.stderr
     assert "a packed row is within" in (tmp_path / "trial/doctor.log").read_text()
 
-    killed, resumed = (
-        {row["step"]: row["data"] for row in read_rows(tmp_path / f"trial/{name}.jsonl")}
-        for name in ("train", "resume")
-    )
+    killed, resumed = read_rows(tmp_path / "trial/train.jsonl")[2], read_rows(tmp_path / "trial/resume.jsonl")[0]
+    assert killed["step"] == resumed["step"] == 3
     for name in ("ext/reward", "ext/grad_norm", "critic/grad_norm", "critic/returns/mean"):
-        assert resumed[3][name] == pytest.approx(killed[3][name], rel=1e-4)
-    assert resumed[3]["ext/kept_fraction"] == 0.25
+        assert resumed["data"][name] == pytest.approx(killed["data"][name], rel=1e-4)
+    assert resumed["data"]["ext/kept_fraction"] == 0.25
