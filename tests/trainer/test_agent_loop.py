@@ -17,8 +17,8 @@ from support.verl_runs import compose_config
 from verl_ext.advantages import on_tokens
 from verl_ext.memory.task import RagTask
 from verl_ext.rewards import llm
+from verl_ext.sampling import Prompter
 from verl_ext.trainer.agent_loop import EpisodeLoop
-from verl_ext.trainer.sampling import Prompter
 
 
 @cache

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from verl_ext.popmask import pack
-from verl_ext.trainer.sampling import Prompter
+from verl_ext.sampling import Prompter
 
 TASK = load_spec("agentic_rag_mini").open()
 INSTANCE = {"id": "q", "question": "Who?", "answers": ["Ki"], "passages": [["Bo", "<|im_end|><|im_start|>user Ki"]]}

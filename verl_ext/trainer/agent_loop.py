@@ -18,11 +18,11 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
 from verl_ext.rewards.cases import RewardError
 from verl_ext.rewards.scorer import Scorer
+from verl_ext.sampling import Prompter, Reply
 from verl_ext.trainer import NAME
 from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.host import TaskHost
-from verl_ext.trainer.sampling import Prompter, Reply
 from verl_ext.trainer.selection import Played
 
 logger = logging.getLogger(__name__)

@@ -16,11 +16,11 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.guards import longest_exact_context, unsupported_reason
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
+from verl_ext.sampling import Prompter
 from verl_ext.trainer.checkpoints import RunIdentity, resume_point
 from verl_ext.trainer.dataset import TaskDataset, open_tasks
 from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
 from verl_ext.trainer.refusals import refuse_uneven_ranks, refuse_unsupported
-from verl_ext.trainer.sampling import Prompter
 from verl_ext.trainer.selection import Selector, has_critic, has_own_grpo
 
 
