@@ -18,6 +18,8 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.memory.task import RagTask
 from verl_ext.trainer import NAME
 from verl_ext.trainer.balancing import keep_groups_together
+from verl_ext.trainer.cpu.client import BatchingClient
+from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.credit import token_advantages
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import PopMaskEngine
@@ -61,6 +63,11 @@ class ExtTrainer(ReportingTrainer):
         ):
             OmegaConf.update(self.config, "ext.env.retriever", url, force_add=True)
             print(f"verl_ext: the workers share one retriever, at {url}.", flush=True)
+
+    def get_llm_client(self) -> Any:
+        if self.config.actor_rollout_ref.rollout.name == ROLLOUT:
+            return BatchingClient(self.llm_server_manager.server_handles)
+        return super().get_llm_client()
 
     def fit(self, agent_loop_manager: Any) -> None:
         self._heartbeat = Heartbeat(agent_loop_manager.agent_loop_workers, self.config.ext.hang_seconds)
