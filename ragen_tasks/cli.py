@@ -5,11 +5,21 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ragen_tasks import terminal
 from ragen_tasks.conformance import check_task
 from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.report.entry import entry_folders
+from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
+from ragen_tasks.report.pages import write_pages
+from ragen_tasks.report.protocol import Protocol
+from ragen_tasks.report.runs import read_runs
+from ragen_tasks.report.submit import Claims, submit
+from ragen_tasks.report.verify import CANNOT_PROVE, verify
+from ragen_tasks.report.viewer import render_report
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_groups, shipped_tasks
 
 
@@ -26,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("ragen-tasks", description="Look at, play and check multi-turn tasks.")
+    parser = argparse.ArgumentParser("ragen-tasks", description="Play and check multi-turn tasks, and show their runs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     settings = argparse.ArgumentParser(add_help=False)
     settings.add_argument(
@@ -34,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     def command(name: str, run: Any, purpose: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", parents=parents)
+        added = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", parents=parents
+        )
         added.set_defaults(run=run)
         return added
 
@@ -52,7 +64,36 @@ def _parser() -> argparse.ArgumentParser:
     baselines.add_argument("tasks", nargs="*", default=["ragen"], help="names, groups or YAML files (default: ragen)")
     baselines.add_argument("--limit", type=int, metavar="N", help="only the first N instances, as in lm_eval")
     baselines.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+    report = command("report", _report, "write one HTML file with the scores and episodes of some runs")
+    report.add_argument(
+        "runs", type=Path, nargs="+", metavar="DIR", help="lm-eval's output, an entry, or a training run's folder"
+    )
+    report.add_argument("--out", type=Path, default="report.html", metavar="FILE", help="(default: report.html)")
+
+    entry = command("submit", _submit, "turn lm-eval's output into a leaderboard entry")
+    entry.add_argument("results", type=Path, metavar="RESULTS_DIR", help="lm_eval's --output_path, or one results file")
+    entry.add_argument("--name", required=True, help="what the leaderboard calls the entry")
+    entry.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the entry")
+    entry.add_argument("--trained-on", type=_names, metavar="TASKS", help="tasks with commas between, `all` or `none`")
+    entry.add_argument("--tasks", type=_names, default=[], help="only these tasks of the run, with commas between")
+    entry.add_argument("--model", help="the model's public name, if the run loaded it from a folder")
+    entry.add_argument("--revision", help="its commit or version, if lm-eval did not record one")
+    entry.add_argument("--note", help="a line for readers, such as how the model was trained")
+
+    replay = command("verify", _verify, "replay entries and recompute their scores, with no model")
+    replay.add_argument("entries", type=Path, nargs="+", metavar="DIR", help="an entry, or a folder of entries")
+
+    board = command("leaderboard", _leaderboard, "verify entries, and write a static site and a Markdown table")
+    board.add_argument(
+        "entries", type=Path, nargs="?", default="leaderboard", metavar="DIR", help="(default: leaderboard)"
+    )
+    board.add_argument("--out", type=Path, default="site", metavar="DIR", help="(default: site)")
     return parser
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
 def _settings(text: str) -> dict[str, Any]:
@@ -134,3 +175,40 @@ def _scores(scores: dict[str, float]) -> str:
     error = f" ± {scores['success_rate_stderr']:.1%}" if "success_rate_stderr" in scores else ""
     reward = f", reward {scores['reward']:.3f}" if "reward" in scores else ""
     return f"{scores['success_rate']:.1%}{error}{reward}"
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    runs = read_runs(arguments.runs)
+    out = arguments.out / "report.html" if arguments.out.is_dir() else arguments.out
+    write_pages({out: render_report(runs)})
+    episodes = sum(len(played.transcripts) for run in runs for played in run.tasks.values())
+    print(f"Wrote {out}: {episodes:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
+
+
+def _submit(arguments: argparse.Namespace) -> None:
+    claims = Claims(*(getattr(arguments, field) for field in Claims._fields))
+    entry, remarks = submit(arguments.results, arguments.out, claims, arguments.tasks)
+    rows = [[task, str(result.rollouts), _scores(result.scores)] for task, result in entry.tasks.items()]
+    _show(["Task", "Rollouts", "Success"], rows)
+    print("", *remarks, f"Wrote {arguments.out}. It publishes this command:", entry.command, sep="\n")
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    open_protocol, refused = cache(Protocol), 0
+    for folder in [folder for path in arguments.entries for folder in entry_folders(path)]:
+        try:
+            tasks = verify(folder, open_protocol).tasks
+        except InputError as error:
+            print(f"REFUSED  {error}", file=sys.stderr, flush=True)
+            refused += 1
+            continue
+        for task, played in tasks.items():
+            print(f"ok       {folder}: {task}, {len(played.transcripts):,} episodes, {_scores(played.scores())}")
+    if not refused:
+        print(CANNOT_PROVE)
+    return int(refused > 0)
+
+
+def _leaderboard(arguments: argparse.Namespace) -> None:
+    write_leaderboard(arguments.entries, arguments.out)
+    print(f"Wrote {arguments.out / 'index.html'} and {arguments.out / TABLE_FILE}.")

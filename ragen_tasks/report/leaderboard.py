@@ -1,0 +1,126 @@
+"""Ranking verified entries, and writing the site."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from pydantic import Field
+
+from ragen_tasks.episode.game import GameSpec
+from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.files import read_jsonl
+from ragen_tasks.report.entry import Entry, TaskResult, entry_folders
+from ragen_tasks.report.pages import render, render_page, write_pages
+from ragen_tasks.report.played import Played
+from ragen_tasks.report.protocol import Protocol, needs_catalogue
+from ragen_tasks.report.runs import entry_run
+from ragen_tasks.report.stats import Estimate, paired_difference
+from ragen_tasks.report.verify import CANNOT_PROVE, Verified, verify
+from ragen_tasks.report.viewer import render_report
+from ragen_tasks.spec import shipped_groups, shipped_tasks
+
+PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
+
+
+class Published(Settings):
+    """A figure from a paper, which nobody can replay."""
+
+    task: str  # the built-in task that is nearest to its protocol
+    model: str
+    success: float = Field(ge=0, le=100)  # in percent
+    source: str
+
+
+class Row(NamedTuple):
+    rank: int
+    entry: Entry
+    result: TaskResult
+    played: Played
+    success: Estimate
+    tied: list[str]  # the entries that a paired test cannot tell from this one
+    link: str | None  # to its episodes
+
+
+class Table(NamedTuple):
+    task: str
+    limits: str
+    floor: float | None
+    ceiling: float | None
+    rows: list[Row]
+
+
+def write_leaderboard(folder: Path, out: Path) -> None:
+    """Verify the entries in `folder`, and write the site and the Markdown table into `out`."""
+    published = _published(folder / PUBLISHED_FILE)
+    open_protocol = cache(Protocol)
+    entries = [verify(inner, open_protocol) for inner in entry_folders(folder)]
+    groups = shipped_groups()
+    order = dict.fromkeys([*groups["ragen"], *groups["ragen_paper"], *shipped_tasks()])
+    tables = [
+        rank(open_protocol(task), own) for task in order if (own := [one for one in entries if task in one.tasks])
+    ]
+
+    values = {"tables": tables, "published": published, "cannot_prove": CANNOT_PROVE}
+    pages = {
+        out / "index.html": render_page(
+            "leaderboard.html", ["sort.js"], title="Leaderboard", entries=[one.entry for one in entries], **values
+        ),
+        out / TABLE_FILE: render("leaderboard.md", **values),
+    }
+    for verified in entries:
+        # The site is public, and WebShop's product text is other people's.
+        shown = {
+            task: played for task, played in verified.tasks.items() if not needs_catalogue(open_protocol(task).spec)
+        }
+        if shown:
+            pages[out / _page_of(verified)] = render_report(
+                [entry_run(verified)._replace(tasks=shown)], "../index.html"
+            )
+    write_pages(pages)
+
+
+def rank(protocol: Protocol, entries: Sequence[Verified]) -> Table:
+    """An entry's rank is 1 plus the number of entries that a paired test puts above it."""
+    task, rows = protocol.name, []
+    for own in entries:
+        played, above, tied = own.tasks[task], 0, []
+        for other in (other for other in entries if other is not own):
+            if other.entry.name == own.entry.name:
+                raise InputError(
+                    f"{own.folder} and {other.folder} both enter {own.entry.name!r} for {task}. Rename one."
+                )
+            difference = paired_difference(other.tasks[task].rates, played.rates)
+            assert difference  # both played every instance
+            above += difference.separable and difference.mean > 0
+            tied += [] if difference.separable else [other.entry.name]
+        success = played.success()
+        assert success  # in an entry, every episode has a score
+        link = None if needs_catalogue(protocol.spec) else f"{quote(_page_of(own))}#task={task}"
+        rows.append(Row(1 + above, own.entry, own.entry.tasks[task], played, success, tied, link))
+    rows.sort(key=lambda row: (row.rank, -row.success.mean, row.entry.name))
+    return Table(task, _limits(protocol), played.mean("success_floor"), played.mean("success_ceiling"), rows)
+
+
+def _page_of(verified: Verified) -> str:
+    return f"entries/{verified.folder.resolve().name}.html"
+
+
+def _limits(protocol: Protocol) -> str:
+    spec, catalogue = protocol.spec, protocol.catalogue
+    parts = [f"Version {spec.version}", f"{len(protocol.instances)} instances", _counted(spec.max_turns, "turn")]
+    if catalogue:
+        parts.insert(2, f"{catalogue['products']:,} products")
+    if isinstance(spec, GameSpec):
+        parts += [f"{_counted(spec.max_actions_per_turn, 'action')} a turn"]
+        parts += [f"{spec.max_actions} in all"] if spec.max_actions else []
+    return ", ".join([*parts, f"{spec.max_tokens:,} tokens a reply", f"temperature {spec.temperature:g}"])
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count} {unit}{'s' * (count != 1)}"
+
+
+def _published(path: Path) -> list[Published]:
+    return [Published.parse(row, place) for place, row in read_jsonl(path)] if path.exists() else []

@@ -1,0 +1,153 @@
+"""What a report can show: lm-eval's output, entries, and a training run's transcripts."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ragen_tasks.episode import Transcript
+from ragen_tasks.errors import InputError
+from ragen_tasks.files import read_jsonl
+from ragen_tasks.report.entry import ENTRY_FILE, entry_folders
+from ragen_tasks.report.played import Played
+from ragen_tasks.report.privacy import public_model_name
+from ragen_tasks.report.protocol import Protocol, eligible_spec, needs_catalogue
+from ragen_tasks.report.results import Results, laid_out, results_files
+from ragen_tasks.report.verify import Verified, verify
+
+logger = logging.getLogger(__name__)
+
+_STAGE = re.compile(r"(validation|train)_(\d+)\.jsonl")
+
+
+class Stage(NamedTuple):
+    """A point in a training run."""
+
+    run: str
+    split: str
+    step: int
+
+
+class Run(NamedTuple):
+    name: str
+    about: str
+    tasks: dict[str, Played]
+    stage: Stage | None = None
+
+
+def read_runs(paths: list[Path]) -> list[Run]:
+    """The runs at each path, under names that differ."""
+    open_protocol = cache(Protocol)
+    runs: list[Run] = []
+    for path in {path.resolve(): path for path in paths}.values():
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+        found = _entries(path, open_protocol) + _evaluations(path)
+        if not (found := found + _stages(path, {run.stage.run for run in runs if run.stage}, open_protocol)):
+            raise InputError(
+                f"{path} holds no episodes. Give the --output_path of `lm_eval --log_samples` on a multi-turn task, "
+                "an entry, or a training run's folder."
+            )
+        for run in found:
+            runs.append(run._replace(name=_unused(run.name, {other.name for other in runs})))
+    return runs
+
+
+def entry_run(verified: Verified) -> Run:
+    entry = verified.entry
+    return Run(entry.name, f"{entry.model.name} on {entry.model.backend}, {entry.date}; replayed", verified.tasks)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    return next(new for new in (name, *(f"{name} ({n})" for n in range(2, len(taken) + 2))) if new not in taken)
+
+
+def _entries(path: Path, open_protocol: Callable[[str], Protocol]) -> list[Run]:
+    if not (path.name == ENTRY_FILE or (path / ENTRY_FILE).exists() or any(path.glob(f"*/{ENTRY_FILE}"))):
+        return []
+    return [entry_run(verify(folder, open_protocol)) for folder in entry_folders(path)]
+
+
+def _evaluations(path: Path) -> list[Run]:
+    runs, files = [], results_files(path)
+    for results in map(Results, files):
+        if len(files) > 1 and not any(results.samples_file(task).exists() for task in results.records):
+            logger.warning("%s is left out: it has no samples of a multi-turn task.", results.path)
+            continue
+        named = [task for task in results.records if results.samples_file(task) == path]
+        tasks = {task: results.played(task) for task in named or results.records}
+        for task, played in tasks.items():
+            played.notes = _departures(results.records[task]["departures"])
+        name = public_model_name(results.arguments("model_args"), results.path)
+        started = f"{results.date} {results.stamp[11:16].replace('-', ':')}"
+        if tasks:
+            runs.append(Run(name or _last_part(results), f"lm-eval, {started}", tasks))
+    return runs
+
+
+def _last_part(results: Results) -> str:
+    """A name for a model in a folder, without the rest of its path."""
+    arguments = results.arguments("model_args")
+    return Path(str(arguments.get("peft") or arguments.get("pretrained") or arguments.get("model") or "model")).name
+
+
+def _departures(departures: Mapping[str, Any]) -> list[str]:
+    """Values are shown only if they are numbers, since a report is passed around and text may be private."""
+    notes = []
+    for setting, change in departures.items():
+        used = change.get("used")
+        if setting != "rollouts":  # the report shows those anyway
+            notes.append(f"{setting} {used}" if isinstance(used, int | float) else f"{setting} changed")
+    return notes
+
+
+def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol]) -> list[Run]:
+    if path.is_file():
+        is_transcripts = path.suffix == ".jsonl" and not path.name.startswith("samples_")
+        folder, files = path.parent, [path] if is_transcripts else []
+    else:
+        folder = path / "transcripts" if (path / "transcripts").is_dir() else path
+        files = [file for file in folder.iterdir() if _STAGE.fullmatch(file.name)]
+    folder = folder.resolve()
+    name = _unused((folder.parent if folder.name == "transcripts" else folder).name, taken)
+
+    runs = []
+    for file in files:
+        tasks = _transcripts(file)
+        if numbered := _STAGE.fullmatch(file.name):
+            stage = Stage(name, numbered[1], int(numbered[2]))
+            run = Run(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage)
+        else:
+            run = Run(file.stem, "transcripts", tasks)
+        for played in tasks.values():
+            _add_bounds(played, open_protocol)
+        runs += [run] if tasks else []
+    return sorted(runs, key=lambda run: run.stage or ())
+
+
+def _transcripts(path: Path) -> dict[str, Played]:
+    by_task = defaultdict(list)
+    for place, row in read_jsonl(path):
+        with laid_out(place, "a transcript"):
+            transcript = Transcript.model_validate(row)
+        by_task[transcript.task].append(transcript)
+    return {task: Played(task, getattr(eligible_spec(task), "kind", None), own) for task, own in by_task.items()}
+
+
+def _add_bounds(played: Played, open_protocol: Callable[[str], Protocol]) -> None:
+    """Transcripts record no settings. A built-in task's bounds hold if it gives the same prompts, which state its
+    limits and show its instances."""
+    if not (spec := eligible_spec(played.task)) or needs_catalogue(spec):
+        return
+    protocol = open_protocol(played.task)
+    for instance, [first, *_] in played.groups.items():
+        if instance not in protocol.instances:
+            return
+        episode = protocol.task.start(protocol.instances[instance], first.rollout)
+        episode.close()
+        if episode.transcript.prompt != first.prompt:
+            return
+    played.instances, played.bounds = protocol.instances, protocol.bounds

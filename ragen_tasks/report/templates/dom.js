@@ -1,0 +1,31 @@
+// Building elements. Text only ever enters as text nodes and attribute values: nothing here parses markup.
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+const h = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+// Replaces an element's content. A control with `data-key` keeps the keyboard's focus.
+function show(id, ...children) {
+  const parent = document.getElementById(id), key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
+  parent.replaceChildren(...present(children));
+  if (key) [...parent.querySelectorAll("[data-key]")].find((next) => next.dataset.key === key)?.focus({ preventScroll: true });
+}
+
+// Halves are rounded as Python rounds them, so that the leaderboard and the terminal show the same figure.
+const TENTHS = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven" });
+const percent = (share) => (share == null ? "–" : TENTHS.format(100 * share || 0));
+const figure = (value) => (value == null ? "–" : String(+value.toFixed(3)));
+const signed = (text) => (+text > 0 ? `+${text}` : text.replace("-", "−"));
+const count = (number, unit) => `${number.toLocaleString("en")} ${unit}${number === 1 ? "" : "s"}`;
+const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
+const outcomeTone = (outcome) => (outcome === "Solved" ? "good" : outcome === "Server failure" ? "warn" : "bad");

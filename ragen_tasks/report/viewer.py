@@ -1,0 +1,114 @@
+"""The report: scores for the page to draw, and episodes for it to unpack when they are opened."""
+
+import base64
+import gzip
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from pydantic_core import to_json
+
+from ragen_tasks.episode import Transcript, Turn
+from ragen_tasks.episode.replies import END_THINK, THINK, parse_reply
+from ragen_tasks.report.outcomes import difficulty, kind_of, outcome
+from ragen_tasks.report.pages import render_page
+from ragen_tasks.report.played import Played
+from ragen_tasks.report.runs import Run
+from ragen_tasks.report.stats import paired_difference
+
+BLOCK = 128  # episodes that are packed together
+
+
+def render_report(runs: Sequence[Run], home: str | None = None) -> str:
+    """`home` is the address of a leaderboard to link back to."""
+    blocks: list[str] = []
+    tasks = []
+    for name in dict.fromkeys(task for run in runs for task in run.tasks):
+        own = [(run, run.tasks[name]) for run in runs if name in run.tasks]
+        summaries = [_summary(run, played, blocks) for run, played in own]
+        tasks.append({"name": name, "runs": summaries, "pairs": _pairs(own)})
+    names = list(dict.fromkeys(run.stage.run if run.stage else run.name for run in runs))
+    title = " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+    data = to_json({"tasks": tasks, "block": BLOCK}, inf_nan_mode="null").decode()
+    scripts = ["dom.js", "charts.js", "scenes.js", "player.js", "report.js"]
+    return render_page("report.html", scripts, title=title, home=home, data=data, blocks=blocks)
+
+
+def _summary(run: Run, played: Played, blocks: list[str]) -> dict[str, Any]:
+    """What the page needs at once. The episodes themselves are appended to `blocks`."""
+    kind, first_block = kind_of(played), len(blocks)
+    episodes = [transcript for group in played.groups.values() for transcript in group]
+    for first in range(0, len(episodes), BLOCK):
+        packed = to_json([_episode(one, played, kind) for one in episodes[first : first + BLOCK]], inf_nan_mode="null")
+        blocks.append(base64.b64encode(gzip.compress(packed, 6, mtime=0)).decode())
+
+    by_level = defaultdict(list)
+    for instance in played.groups:
+        if level := difficulty(played, instance):
+            by_level[level].append(instance)
+    levels = [(label, instances) for (_, label), instances in sorted(by_level.items())] if len(by_level) > 1 else []
+    level_of = {instance: label for label, instances in levels for instance in instances}
+    outcomes = [outcome(one, kind) for one in episodes]
+    words = {word: number for number, word in enumerate(dict.fromkeys(outcomes))}
+    return {
+        "name": run.name,
+        "about": run.about,
+        "stage": run.stage and run.stage._asdict(),
+        "kind": kind,
+        "notes": played.notes,
+        **_scores(played, list(played.groups)),
+        "metrics": played.scores(),
+        "levels": [{"label": label, **_scores(played, instances)} for label, instances in levels],
+        "levelOf": level_of,
+        "outcomes": list(words),
+        "firstBlock": first_block,
+        "episodes": [
+            [one.instance, one.rollout, words[word], len(one.turns), round(one.score, 4)]
+            for one, word in zip(episodes, outcomes, strict=True)
+        ],
+    }
+
+
+def _scores(played: Played, instances: list[str]) -> dict[str, Any]:
+    success = played.success(instances)
+    return {
+        "instances": len(instances),
+        "success": success and success._asdict(),
+        "floor": played.mean("success_floor", instances),
+        "ceiling": played.mean("success_ceiling", instances),
+    }
+
+
+def _pairs(runs: Sequence[tuple[Run, Played]]) -> dict[str, Any]:
+    """The difference between each two runs, by their places. Training batches are left out: they are many, and each
+    has instances of its own."""
+    compared = [(i, played) for i, (run, played) in enumerate(runs) if not run.stage or run.stage.split != "train"]
+    pairs = {}
+    for (i, first), (j, second) in combinations(compared, 2):
+        if difference := paired_difference(first.rates, second.rates):
+            shared = first.rates.keys() & second.rates.keys()
+            unlike = sum(first.groups[key][0].prompt != second.groups[key][0].prompt for key in shared)
+            pairs[f"{i},{j}"] = {**difference._asdict(), "separable": difference.separable, "unlike": unlike}
+    return pairs
+
+
+def _episode(transcript: Transcript, played: Played, kind: str | None) -> dict[str, Any]:
+    return {
+        **transcript.model_dump(include={"system", "prompt", "metrics", "failure"}),
+        "answers": played.instances.get(transcript.instance, {}).get("answers"),
+        "turns": [{**turn.model_dump(exclude={"kept"}), **_parts(turn, kind)} for turn in transcript.turns],
+    }
+
+
+def _parts(turn: Turn, kind: str | None) -> dict[str, str]:
+    """A reply as its episode read it: the reasoning, the body of the action, and what was ignored after that."""
+    tags = ["answer", *(set(turn.actions) & {"plan", "search", "backtrack", "summary", "conclusion"})]
+    parsed = parse_reply(turn.reply, tags if kind == "agentic_rag" else tags[:1])
+    block = parsed.block or (parsed.thought if kind == "agentic_rag" and turn.well_formed else None)
+    if block is None:
+        return {}
+    reasoning = turn.reply[: block.start].strip()
+    if reasoning.endswith(END_THINK):
+        reasoning = reasoning.removeprefix(THINK).removesuffix(END_THINK).strip()
+    return {"reasoning": reasoning, "body": block.body, "ignored": turn.reply[block.end :].strip()}

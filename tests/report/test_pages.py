@@ -1,0 +1,189 @@
+"""Both pages, in headless Chromium."""
+
+import json
+import shutil
+
+import pytest
+
+from ragen_tasks.report.runs import read_runs
+from ragen_tasks.spec import load_spec
+from support.policies import world_solver
+from support.saved_runs import API_KEY, SCRIPT, careless_player, command, save_run
+from support.shop import shopper
+
+TASK = "ragen_sokoban_paper"
+NAME = "<img src=x onerror='window.hacked=1'> | [a](b)"
+
+
+def open_report(page, folder, *runs, at=""):
+    assert command("report", *runs, "--out", folder / "report.html") == 0
+    page.goto(f"{(folder / 'report.html').as_uri()}#{at}")
+
+
+def drawn(page, selector):
+    page.wait_for_selector("#players[aria-busy=false]")
+    return page.locator(selector)
+
+
+def texts(page, selector):
+    return drawn(page, selector).all_text_contents()
+
+
+def cells(page, name):
+    """Where such a thing is on each drawn board, as "x y"."""
+    places = """(boards, name) => boards.map((board) =>
+        [...board.getElementsByClassName(name)].map((sprite) => sprite.parentNode.getAttribute("transform")))"""
+    return [[place[10:-1] for place in board] for board in drawn(page, ".board").evaluate_all(places, name)]
+
+
+def test_replies_show_as_text_and_the_page_holds_no_secret(page, careless_run, tmp_path):
+    open_report(page, tmp_path, careless_run, at=f"task={TASK}")
+    transcripts = read_runs([careless_run])[0].tasks[TASK].transcripts
+    for selector, well_formed in ((".reasoning", True), (".reply", False)):
+        index = max(i for i, one in enumerate(transcripts) if one.turns[0].well_formed == well_formed)
+        page.goto(f"{(tmp_path / 'report.html').as_uri()}#task={TASK}&episode={index}")
+        page.wait_for_selector(f"h3:text-is('Instance {transcripts[index].instance}, rollout 0')")
+        assert texts(page, selector) == [SCRIPT]
+        assert texts(page, "main img, main script") == []
+    assert API_KEY not in page.content()
+
+
+def test_scores_reasons_and_filters(page, careless_run, tmp_path):
+    open_report(page, tmp_path, careless_run, at=f"task={TASK}")
+    wins = sum(one.success for one in read_runs([careless_run])[0].tasks[TASK].transcripts)
+    assert texts(page, "#runs td.number") == [f"{100 * wins / 256:.1f}", "19.0", "100.0", "256", "256"]
+    assert sum(int(text.split()[-1]) for text in texts(page, "#levels .bars small")) == 256
+    assert sum(int(text.split()[-1]) for text in texts(page, "#outcomes .bars small")) == 256
+
+    page.click("#outcomes button:has-text('Solved')")
+    assert texts(page, "#count") == [f"1\N{EN DASH}16 of {wins}"]
+    assert set(texts(page, ".row > :last-child, .outcome")) == {"Solved"}
+    page.select_option("#outcome", "Not solved")
+    page.click("[aria-label='Next page']")
+    assert texts(page, "#count") == [f"17\N{EN DASH}32 of {256 - wins}"]
+    before = texts(page, ".player h3")
+    page.reload()
+    assert texts(page, ".player h3") == before
+    page.fill("#find", "none such")
+    assert texts(page, "#players") == ["No episode passes these filters."]
+
+
+def test_two_runs_side_by_side(page, solver_run, careless_run, tmp_path):
+    open_report(page, tmp_path, solver_run, careless_run, at=f"task={TASK}")
+    losses = sum(not one.success for one in read_runs([careless_run])[0].tasks[TASK].transcripts)
+    assert texts(page, "#difference b") == [f"+{100 * losses / 256:.1f} points"]
+    assert cells(page, "you")[:2] == [["2 3"], ["1 3"]]  # the solver goes down and left, and pushes the box up
+    page.select_option("#outcome", "Not solved")  # by either run
+    assert texts(page, "#count")[0].endswith(f" of {losses}")
+    page.select_option("#run-a", "tester")
+    assert texts(page, "#difference b") == [f"\N{MINUS SIGN}{100 * losses / 256:.1f} points"]
+    assert "solver is ahead" in texts(page, "#difference")[0]
+    page.select_option("#versus", "b")
+    assert texts(page, "#count")[0].endswith(f" of {losses}")
+    first, second = texts(page, ".player h3")
+    assert (first, texts(page, ".outcome")[1]) == (second, "Solved")
+
+
+@pytest.mark.parametrize(
+    ("task", "key", "marks"),
+    [
+        ("ragen_sokoban_vocab", "board", {"you": "@+", "box": "$*", "wall": "#"}),
+        ("ragen_frozenlake_ragen2", "map", {"you": "S", "hole": "H", "goal": "G"}),
+    ],
+)
+def test_boards_are_drawn_in_any_symbols_and_keys_move(page, tmp_path, task, key, marks):
+    open_report(page, tmp_path, save_run(tmp_path / "run", careless_player, task, limit=2))
+    page.keyboard.press("j")
+    page.keyboard.press("ArrowLeft")
+    rows = load_spec(task).open().instances("validation")[1][key]
+    for name, own in marks.items():
+        assert cells(page, name) == [
+            [f"{x} {y}" for y, row in enumerate(rows) for x, mark in enumerate(row) if mark in own]
+        ]
+
+
+def test_a_shop_page_is_drawn(page, tmp_path):
+    task = load_spec("ragen_webshop_mini").open()
+    goals, catalogue = task.instances("validation"), task._shop.catalogue
+    titles = {goal["asin"]: catalogue.product(catalogue.row(goal["asin"])).title for goal in goals}
+    open_report(page, tmp_path, save_run(tmp_path / "run", shopper(goals, titles, 10), "ragen_webshop_mini", limit=1))
+    assert texts(page, ".wish") == [goals[0]["instruction"]]
+    assert texts(page, ".product > span")[:2] == [goals[0]["asin"], titles[goals[0]["asin"]]]
+    page.keyboard.press("ArrowRight")
+    assert texts(page, ".page b, .link.buy") == [titles[goals[0]["asin"]], "Buy Now"]
+
+
+def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
+    task, folder = load_spec("agentic_rag_mini").open(), tmp_path / "grpo" / "transcripts"
+    folder.mkdir(parents=True)
+    script = ["<plan>Look</plan>", "<search>x</search>", "<think>Hm</think>", f"<backtrack>{SCRIPT}</backtrack>"]
+    for step, replies in ((0, script), (5, [])):
+        episodes = [task.start(instance, 0) for instance in task.instances("validation")[:4]]
+        for episode in episodes:
+            for reply in replies:
+                task.step([episode], [reply])
+            while not episode.done:
+                task.step(
+                    [episode], ["<answer>?</answer>" if replies else world_solver({"messages": episode.messages()})]
+                )
+            episode.transcript.turns[1].process_rewards = {"retrieval": 0.75}
+        lines = [episode.transcript.model_dump_json() for episode in episodes]
+        (folder / f"validation_{step:06}.jsonl").write_text("\n".join(lines))
+
+    open_report(page, tmp_path, folder.parent)
+    assert texts(page, "#difference b") == ["+100.0 points"]  # the last validation against the first
+    assert texts(page, "#levels .bars > span") == ["1 hop", "2 hops", "3 hops", "4 hops"]
+    page.click(".curve circle >> nth=0")
+    page.select_option("#run-b", "-")
+    drawn(page, ".steps button:has-text('3 think')").click()
+    assert (texts(page, ".stack .body"), texts(page, ".popped")) == (["Look", "x", "Hm"], [])
+    page.keyboard.press("ArrowRight")
+    assert (texts(page, ".popped .body"), texts(page, ".top .body")) == (["x", "Hm"], [SCRIPT])
+    assert texts(page, ".stack .reward") == ["retrieval +0.75"]
+    assert page.locator(".popped").first.evaluate("entry => getComputedStyle(entry).filter") == "grayscale(1)"
+
+
+def test_4096_episodes_are_unpacked_and_listed_only_as_they_are_opened(page, careless_run, tmp_path):
+    played = read_runs([careless_run])[0].tasks[TASK]
+    episodes = [one.model_copy(update={"rollout": n, "task": SCRIPT}) for one in played.transcripts for n in range(16)]
+    (tmp_path / "many.jsonl").write_text("\n".join(one.model_dump_json() for one in episodes))
+    open_report(page, tmp_path, tmp_path / "many.jsonl", at="episode=4095")
+    assert texts(page, "nav button, .player h3") == [SCRIPT, "Instance 378, rollout 15"]
+    assert page.evaluate("[blocks.size, document.querySelectorAll('main *').length < 1000]") == [1, True]
+
+
+@pytest.fixture(scope="module")
+def site(careless_entry, solver_run, tmp_path_factory):
+    """The solver, the careless player, and that player again under a name of markup."""
+    folder = tmp_path_factory.mktemp("board")
+    assert command("submit", solver_run, "--name", "Solver", "--out", folder / "solver #1") == 0
+    shutil.copytree(careless_entry, folder / "careless")
+    twin = shutil.copytree(careless_entry, folder / "twin") / "entry.json"
+    assert command("leaderboard", folder, "--out", folder / "site") == 2  # two entries of one name
+    twin.write_text(json.dumps(json.loads(twin.read_text()) | {"name": NAME, "note": SCRIPT}))
+    (folder / "published.jsonl").write_text(json.dumps({"task": TASK, "model": "Big", "success": 99, "source": SCRIPT}))
+    assert command("leaderboard", folder, "--out", folder / "site") == 0
+    return folder / "site"
+
+
+def test_the_leaderboard_ranks_ties_sorts_and_links_to_episodes(page, site):
+    def column(selector):
+        return page.locator(f"#{TASK} tbody {selector}").all_text_contents()
+
+    def sorted_by(heading):
+        page.click(f"#{TASK} th button:has-text('{heading}')")
+        return column(".name")
+
+    page.goto((site / "index.html").as_uri())
+    assert (column(".name"), column("td:first-child")) == (["Solver", NAME, "Careless"], ["1", "2=", "2="])
+    assert column(".tied") == ["Tied with Careless", f"Tied with {NAME}"]
+    assert page.locator(f"#{TASK} .key b").all_text_contents() == ["19.0", "100.0"]
+    assert all(text in page.inner_text("#published") for text in ("Not replayed", "Big", SCRIPT))
+    assert [sorted_by(heading).index("Solver") for heading in ("Actions", "Actions", "Entry", "Rank")] == [2, 0, 2, 0]
+    page.click(f"#{TASK} a:has-text('Solver')")
+    assert texts(page, "nav [aria-current], .outcome") == [TASK, "Solved"]
+
+
+def test_names_stay_text_in_the_markdown_table(site):
+    rows = [line for line in (site / "leaderboard.md").read_text().splitlines() if line.startswith("| 2 |")]
+    assert rows[0].startswith(r"| 2 | \<img src=x onerror='window.hacked=1'\> \| \[a\](b) | ")
