@@ -17,6 +17,7 @@ from verl.utils.torch_functional import calculate_sum_pi_squared_from_logits, lo
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
+from verl_ext.allocator import reusing_memory
 from verl_ext.popmask import ATTENTION, guard
 from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picking, replayed
@@ -88,7 +89,10 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
 
         # verl's dynamic split scatters a group, and counts tokens that we share or replay. No seam takes another.
         dynamic = get_non_tensor_data(data, "use_dynamic_bsz", True)
-        with patch.object(transformer_impl, "prepare_micro_batches", own_split) if dynamic else nullcontext():
+        with (
+            patch.object(transformer_impl, "prepare_micro_batches", own_split) if dynamic else nullcontext(),
+            reusing_memory() if get_device_name() == "cpu" else nullcontext(),
+        ):
             return super().forward_backward_batch(data, loss_function, forward_only)
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
