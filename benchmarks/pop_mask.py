@@ -184,6 +184,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[1:] if on_gpu else ["SmolLM2-135M"])
     parser.add_argument("--layers", type=int, default=None if on_gpu else 1)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16" if on_gpu else "float32")
+    parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=on_gpu)
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=["varlen", "flex"] if on_gpu else ["blocks"])
     parser.add_argument("--rounds", nargs="+", type=int, default=[6, 13, 28, 57] if on_gpu else [12], help="57 is 32k")
     parser.add_argument("--dense-rounds", type=int, default=57, help="the most for which a dense mask runs")
@@ -201,9 +203,9 @@ def main():
         config = config_of(shape, vocab_size=VOCABULARY, **({"num_hidden_layers": args.layers} if args.layers else {}))
         torch.manual_seed(0)
         with torch.device("cuda" if on_gpu else "cpu"):
-            model = AutoModel.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).train()
+            model = AutoModel.from_config(config, dtype=getattr(torch, args.dtype)).train()
         decoder = Decoder(model)
-        if on_gpu:
+        if args.checkpointing:
             for each in (decoder.stock, decoder.masked):
                 each.gradient_checkpointing_enable({"use_reentrant": False})
         print(f"\n{shape}, {config.num_hidden_layers} layers, {model.dtype}")

@@ -1,5 +1,6 @@
 """Each kernel against the mask written out. With no GPU, the flash kernel under torch's `varlen_attn` is played."""
 
+import runpy
 import warnings
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
+from support import ROOT
 from support.calls import random_calls
 from support.tiny_model import tiny_model
 from verl_ext.popmask import pack
@@ -136,9 +138,11 @@ def test_the_cpu_kernel_keeps_nothing_that_grows_with_the_context():
 
 
 @settings(max_examples=40)
-@given(trees(), WINDOWS)
-def test_varlen_calls_torch_as_its_flash_kernel_needs(flash, depths, window):
-    assert_exact(varlen.attend, depths, window, torch.float16, 0.01)
+@given(trees(), WINDOWS, st.sampled_from([20, varlen.KEYS_AT_ONCE]))
+def test_varlen_calls_torch_as_its_flash_kernel_needs(flash, depths, window, keys_at_once):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen, "KEYS_AT_ONCE", keys_at_once)
+        assert_exact(varlen.attend, depths, window, torch.float16, 0.01)
 
 
 def test_a_prompts_gradient_is_not_rounded_at_every_chain():
@@ -234,3 +238,18 @@ def test_an_unknown_kernel_is_refused(ask_for):
     ask_for("flash")
     with pytest.raises(ValueError, match="VERL_EXT_POP_MASK_KERNEL is 'flash'"):
         logits()
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_the_gpu_benchmark_runs_and_fails_for_a_wrong_kernel(flash, ask_for, monkeypatch, capsys, sound):
+    benchmark = runpy.run_path(ROOT / "benchmarks/pop_mask.py")
+    benchmark["SHAPES"]["tiny"] = ("qwen2", 16, 16, 1, 2, 1)
+    ask_for("auto")  # the benchmark changes the variable, and this restores it
+    monkeypatch.setattr(flash, "bottom_right", sound)
+    options = "--shapes tiny --dtype bfloat16 --checkpointing --kernels varlen --rounds 1 --plain-tokens 8 --repeats 1"
+    monkeypatch.setattr("sys.argv", ["pop_mask.py", *options.split()])
+    with pytest.raises(SystemExit) as end:
+        benchmark["main"]()
+    printed = capsys.readouterr().out
+    assert end.value.code == (not sound) == ("varlen FAILED" in printed)
+    assert "dense mask: " in printed and ("replay, padding-free: " in printed) == sound

@@ -11,6 +11,7 @@ import torch
 from omegaconf import OmegaConf
 from peft import get_peft_model
 from torch.distributed.tensor import distribute_tensor
+from torch.distributions import Categorical
 from transformers import AutoConfig, LlamaForCausalLM
 
 from support import read_rows, write_rows
@@ -23,6 +24,8 @@ from verl_ext.popmask import Row, pack
 EPISODES = [*random_group(1, size=4), *random_group(2), []]
 PADDING = Row(torch.full((8,), 2), torch.arange(8), torch.zeros(8, dtype=torch.bool))
 ROWS = [pack(calls) if calls else PADDING for calls in EPISODES]
+SAMPLED = [int(row.loss_mask.sum()) for row in ROWS]
+TARGETS = torch.linspace(-1, 1, sum(SAMPLED))  # advantages or returns
 TEMPERATURE, ENTROPY_BONUS = 0.7, 0.1
 STOCK_FORWARD = LlamaForCausalLM.forward  # verl's fused kernels replace it in the class
 
@@ -31,90 +34,92 @@ def weights(engine):
     return {name: weight.detach().full_tensor().clone() for name, weight in engine.module.named_parameters()}
 
 
-def plain_copy(engine, path, lora):
-    """The engine's model with eager attention and no FSDP. Its adapter, if any, is first made to matter."""
+def make_adapter_matter(engine):
     for name, weight in engine.module.named_parameters():
         if "lora_B" in name:
             drawn = 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
             weight.data.copy_(distribute_tensor(drawn, weight.device_mesh, weight.placements))
-    config = AutoConfig.from_pretrained(path, num_labels=1, attn_implementation="eager")
+
+
+def oracle(engine, values, role, temperatures):
+    """The outputs and the loss's gradient from a model with these weights, eager attention and no FSDP."""
+    config = AutoConfig.from_pretrained(engine.model_config.path, num_labels=1, attn_implementation="eager")
     model = next(cls for cls in type(engine._model).__mro__ if cls.__module__.startswith("transformers"))(config)
-    if lora:
-        model = get_peft_model(model, engine.module.peft_config["default"])
-    for name, weight in weights(engine).items():
+    if adapter := getattr(engine.module, "peft_config", None):
+        model = get_peft_model(model, adapter["default"])
+    for name, weight in values.items():
         model.get_parameter(name).data.copy_(weight)
-    return model.eval()
-
-
-def expected_outputs(model, role):
-    with patch.object(LlamaForCausalLM, "forward", STOCK_FORWARD):
-        outputs = torch.cat([separate_outputs(model, calls) for calls in EPISODES if calls])
+    with (
+        patch.object(LlamaForCausalLM, "forward", STOCK_FORWARD),
+        model.disable_adapter() if adapter and role == "reference" else nullcontext(),
+    ):
+        logits = torch.cat([separate_outputs(model.eval(), calls) for calls in EPISODES if calls])
     if role == "critic":
-        return {"values": outputs[:, 0]}
-    policy = torch.distributions.Categorical(logits=outputs / TEMPERATURE)
-    sampled = torch.cat([row.input_ids[row.loss_mask] for row in ROWS])
-    return {"log_probs": policy.log_prob(sampled), "entropy": policy.entropy()}
+        outputs, losses = {"values": logits[:, 0]}, 0.5 * (logits[:, 0] - TARGETS) ** 2
+    else:
+        policy = Categorical(logits=logits / temperatures.repeat_interleave(torch.tensor(SAMPLED))[:, None])
+        log_probs = policy.log_prob(torch.cat([row.input_ids[row.loss_mask] for row in ROWS]))
+        outputs = {"log_probs": log_probs, "entropy": policy.entropy(), "sum_pi_squared": policy.probs.square().sum(1)}
+        losses = -TARGETS * log_probs - ENTROPY_BONUS * policy.entropy()
+    if role == "reference":
+        return outputs, None
+    losses.mean().backward()
+    gradients = (0 * w if w.grad is None else w.grad for w in map(model.get_parameter, values))
+    return outputs, torch.cat([gradient.flatten() for gradient in gradients]).detach()
 
 
-def measure(config, path, mode, role, overrides=(), settings=None):
+def measure(config, oracles, path, mode, role, overrides, settings):
     os.environ["VERL_EXT_POP_MASK"] = mode
-    config = OmegaConf.merge(config, {"actor_rollout_ref": {"model": {"path": path, **dict(overrides)}}})
-    lora = config.actor_rollout_ref.model.lora_rank > 0
+    fsdp = {"fsdp_config": overrides.pop("fsdp_config", {})}
+    config = OmegaConf.merge(config, {"actor_rollout_ref": {"model": {"path": path, **overrides}, "actor": fsdp}})
+    lora, fused = "lora_rank" in overrides, "use_fused_kernels" in overrides
     torch.manual_seed(0)
     engine, loss = start_engine(config, "actor" if lora else role)
-    model = plain_copy(engine, path, lora)
-    without_adapter = lora and role == "reference"
-    with model.disable_adapter() if without_adapter else nullcontext():
-        expected = expected_outputs(model, role)
+    make_adapter_matter(engine)
+    before = weights(engine)
+    by_row = settings.pop("temperature_by_row", False)
+    temperatures = TEMPERATURE + by_row * torch.arange(len(ROWS)) / 10
+    if (key := (path, role, lora, by_row)) not in oracles:
+        oracles[key] = oracle(engine, before, role, temperatures)
+    expected, gradient = oracles[key]
 
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     mine = slice(rank * len(ROWS) // ranks, (rank + 1) * len(ROWS) // ranks)
+    first = next(iter(expected.values())).detach()
+    fields = {"advantages": TARGETS, "returns": TARGETS, "old_log_probs": first, "values": first}
+    defaults = {"temperature": TEMPERATURE, "max_token_len_per_gpu": 300, "global_batch_size": len(ROWS)}
+    defaults |= {"calculate_entropy": True, "calculate_sum_pi_squared": not fused}
+    batch = batch_of(ROWS[mine], {name: v.split(SAMPLED)[mine] for name, v in fields.items()}, **defaults | settings)
+    if by_row:
+        batch["temperature"] = temperatures[mine]
 
-    def my_rows(values):
-        return values.detach().split([int(row.loss_mask.sum()) for row in ROWS])[mine]
-
-    first = next(iter(expected.values()))
-    targets = torch.linspace(-1, 1, len(first))
-    fields = {"advantages": targets, "returns": targets, "old_log_probs": first, "values": first}
-    defaults = {"temperature": TEMPERATURE, "calculate_entropy": True, "max_token_len_per_gpu": 300}
-    batch = batch_of(
-        ROWS[mine],
-        {name: my_rows(values) for name, values in fields.items()},
-        **{**defaults, "global_batch_size": len(ROWS), **(settings or {})},
-    )
     shapes = []
     engine._model.get_input_embeddings().register_forward_hook(lambda _, args, __: shapes.append(args[0].shape))
-    with engine.eval_mode(), engine.disable_adapter() if without_adapter else nullcontext():
+    with engine.eval_mode(), engine.disable_adapter() if lora and role == "reference" else nullcontext():
         outputs = engine.infer_batch(batch.clone(recurse=False))["model_output"]
     errors = [
         actual[:-1][row.loss_mask[1:]] - wanted
         for name, values in expected.items()
-        for actual, row, wanted in zip(outputs[name].unbind(), ROWS[mine], my_rows(values), strict=True)
+        if not (fused and name == "sum_pi_squared")
+        for actual, row, wanted in zip(outputs[name].unbind(), ROWS[mine], values.split(SAMPLED)[mine], strict=True)
     ]
     result = {"outputs": torch.cat(errors).abs().max().item(), "passes": [shape.numel() for shape in shapes]}
     if role == "reference":
         return result
-
-    before = weights(engine)
     with engine.train_mode():
         engine.train_batch(batch, loss)
-    if role == "critic":
-        (0.5 * (first - targets) ** 2).mean().backward()
-    else:
-        (-targets * first - ENTROPY_BONUS * expected["entropy"]).mean().backward()
     update = torch.cat([(before[name] - weight).flatten() for name, weight in weights(engine).items()])
-    gradient = torch.cat([(0 * w if w.grad is None else w.grad).flatten() for w in map(model.get_parameter, before)])
     return {**result, "update": ((update - gradient).norm() / gradient.norm()).item()}
 
 
 def run_rank(config, rank, ranks):
     join_ranks(Path.cwd(), rank, ranks)
-    results = {}
+    results, oracles = {}, {}
     for case in read_rows(Path("cases.jsonl")):
         name = case.pop("name")
         if case.pop("ranks") == ranks:
             try:
-                results[name] = measure(config, **case)
+                results[name] = measure(config, oracles, **case)
             except ValueError:
                 results[name] = {"error": traceback.format_exc()}
             LlamaForCausalLM.forward = STOCK_FORWARD

@@ -19,7 +19,8 @@ FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
 
 
 def case(mode, role="actor", model="llama", ranks=1, settings=None, **overrides):
-    return {"mode": mode, "role": role, "path": model, "ranks": ranks, "settings": settings, "overrides": overrides}
+    options = {"settings": settings or {}, "overrides": overrides}
+    return {"mode": mode, "role": role, "path": model, "ranks": ranks, **options}
 
 
 EXACT = {
@@ -39,8 +40,15 @@ EXACT = {
         "fused kernels with an untied head on two ranks": {"ranks": 2, **FUSED, **CHECKPOINTED},
     }.items()
 } | {
+    "a temperature for each row": case(
+        "tree", settings={"temperature_by_row": True}, fsdp_config={"entropy_checkpointing": True}
+    ),
     "replay linear attention": case("replay", model="qwen3_5"),
     "replay soft-capping": case("replay", model="gemma2"),
+}
+INEXACT = {
+    "off": case("off"),
+    "bf16": case("tree", fsdp_config={"mixed_precision": {"param_dtype": "bf16"}}, **CHECKPOINTED),
 }
 REFUSED = {
     "linear attention under the mask": (case("tree", model="qwen3_5"), "linear_attention"),
@@ -74,7 +82,7 @@ def results(tmp_path_factory):
         "qwen3_5": qwen3_5(),
     }.items():
         model.save_pretrained(folder / name)
-    cases = {**EXACT, **{name: refused for name, (refused, _) in REFUSED.items()}, "off": case("off")}
+    cases = {**EXACT, **{name: refused for name, (refused, _) in REFUSED.items()}, **INEXACT}
     write_rows(folder / "cases.jsonl", [{"name": name, **options} for name, options in cases.items()])
     command = [ROOT / "scripts/local-ray", sys.executable, "-m", "support.engine_errors"]
     subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": PYTHONPATH}, check=True)
@@ -94,6 +102,11 @@ def test_outputs_and_the_update_equal_those_of_separate_passes_in_one_process(re
 def test_without_the_mask_both_are_wrong(results):
     (off,) = results["off"]
     assert off["outputs"] > 0.5 and off["update"] > 0.1
+
+
+def test_bf16_only_rounds(results):
+    (rounded,), (off,) = results["bf16"], results["off"]
+    assert 1e-3 < rounded["outputs"] < 0.1 * off["outputs"] and rounded["update"] < 0.1 * off["update"]
 
 
 @pytest.mark.parametrize("mode", ["tree", "replay"])
