@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ragen_tasks.seeds import derive_seed
 from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.sampling import Prompter, Reply
 from verl_ext.trainer.cpu.server import TransformersServer
-from verl_ext.trainer.sampling import Prompter, Reply
 
 GROUPS, ROLLOUTS = 8, 8
 

@@ -1,9 +1,9 @@
 """Episodes a second through the stock `main_ppo`, against a bare PyTorch loop with the same model and batch.
 
-    python benchmarks/training_speed.py [--steps N] [OVERRIDE ...]
+    python benchmarks/training_speed.py [--steps N] [--turns N] [OVERRIDE ...]
 
 Both train a 447,000-parameter Llama on Sokoban by GRPO, 16 groups of 8 a step, with only the current board in view.
-The model is first taught to write one to three random moves, so most episodes last all five turns. Neither side's
+The model is first taught to write one to three random moves, so most episodes last all their turns. Neither side's
 first step is timed. The CPU time of `main_ppo` is that of all its processes, Ray's included.
 """
 
@@ -172,11 +172,12 @@ def rates(marks: list[Mark]) -> Mark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=8, help="timed steps on each side")
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("overrides", nargs="*", help="for main_ppo")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, tokenizer = Path(name), make_tokenizer()
-        (folder / "task.yaml").write_text(TASK)
+        (folder / "task.yaml").write_text(f"{TASK}max_turns: {args.turns}")
         task = load_spec(str(folder / "task.yaml")).open()
         model = make_model(task, tokenizer)
         model.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Keeping failed episodes out of training and validation, and counting them."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -31,15 +32,19 @@ class ScreenedBuffer:
         #: What the agent loop said of each row of the last batch.
         self.reports: dict[str, dict[str, Any]] = {}
         self._transcripts: dict[str, list[list[Transcript]]] = defaultdict(list)
+        self._asked = 0.0
         sleep = buffer._wait_for_next_poll  # its loop has no time limit and no hook
 
         def check_and_sleep(*args: Any) -> Any:
             while_waiting()
+            # verl's 2 s is longer than a small model's whole step, but each poll lists every row in the store.
+            buffer.poll_interval = min(max(0.05, (time.monotonic() - self._asked) / 30), 1.0)
             return sleep(*args)
 
         buffer._wait_for_next_poll = check_and_sleep
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        self._asked = time.monotonic()
         batch, metrics = self._buffer.sample(
             global_steps=global_steps, partition_id=partition_id, batch_size=batch_size
         )

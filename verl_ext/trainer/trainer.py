@@ -75,9 +75,7 @@ class ExtTrainer(ReportingTrainer):
             super().fit(agent_loop_manager)
 
     def _build_replay_buffer(self) -> ScreenedBuffer:
-        buffer = super()._build_replay_buffer()
-        buffer.poll_interval = 0.05  # verl's 2 s is longer than a small model's whole step
-        return ScreenedBuffer(buffer, self.config, while_waiting=lambda: self._heartbeat.check())
+        return ScreenedBuffer(super()._build_replay_buffer(), self.config, lambda: self._heartbeat.check())
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
         batch = super()._next_train_batch(num_prompts)

@@ -27,7 +27,7 @@ class Completion:
 
 
 class Decoder:
-    """`add` may be called while another thread is in `step`."""
+    """`add` may be called while another thread is decoding."""
 
     def __init__(self, runner: Runner, tokenizer: Any, end_ids: Collection[int], max_running: int) -> None:
         self._runner, self._tokenizer, self._end_ids, self._max_running = runner, tokenizer, end_ids, max_running
@@ -42,6 +42,13 @@ class Decoder:
     def add(self, request: Request) -> Completion:
         self._waiting.append(completion := Completion(request))
         return completion
+
+    def advance(self) -> list[Completion]:
+        """Step until some requests are over, or none is left."""
+        over: list[Completion] = []
+        while self.busy and not over:
+            over = self.step()
+        return over
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:

@@ -15,7 +15,7 @@ from verl_ext.trainer.cpu.runners import choose_runner
 from verl_ext.trainer.cpu.weights import Tensors, Weights
 
 #: How many seconds a finished reply waits for others of its call, so that their next turns share a pass.
-_HOLD = 0.2
+_HOLD = 0.5
 
 
 class TransformersServer:
@@ -77,7 +77,7 @@ class TransformersServer:
 
     async def _decode(self) -> None:
         while self._decoder.busy:
-            for completion in await asyncio.to_thread(self._decoder.step):  # requests keep arriving meanwhile
+            for completion in await asyncio.to_thread(self._decoder.advance):  # requests keep arriving meanwhile
                 if (answer := self._answers.pop(completion)).cancelled():
                     continue
                 if completion.error:
