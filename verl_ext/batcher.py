@@ -1,19 +1,32 @@
 """Turning concurrent calls into batches."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class Batcher(Generic[Item, Result]):
-    """Runs `work` in a thread, one batch at a time, on whatever has arrived. An error goes to its whole batch."""
+    """Runs `work` one batch at a time, on whatever has arrived. An error goes to its whole batch.
 
-    def __init__(self, work: Callable[[list[Item]], Sequence[Result]], max_size: int, patience: float = 0.0) -> None:
+    A plain function runs in a thread.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[list[Item]], Sequence[Result] | Awaitable[Sequence[Result]]],
+        max_size: int,
+        patience: float = 0.0,
+    ) -> None:
         """A batch starts once nothing new has come for `patience` seconds."""
-        self._work, self._max_size, self._patience = work, max_size, patience
+        self._work: Callable[[list[Item]], Any] = (
+            work if iscoroutinefunction(work) else partial(asyncio.to_thread, work)
+        )
+        self._max_size, self._patience = max_size, patience
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
         self._worker: asyncio.Task[None] | None = None
 
@@ -32,7 +45,7 @@ class Batcher(Generic[Item, Result]):
                 await asyncio.sleep(self._patience)
             batch, self._waiting = self._waiting[: self._max_size], self._waiting[self._max_size :]
             try:
-                results = await asyncio.to_thread(self._work, [item for item, _ in batch])
+                results = await self._work([item for item, _ in batch])
                 for (_, future), result in zip(batch, results, strict=True):
                     if not future.done():
                         future.set_result(result)

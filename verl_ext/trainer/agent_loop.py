@@ -24,6 +24,7 @@ from verl_ext.trainer.cpu.rollout import ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.host import TaskHost
 from verl_ext.trainer.selection import Played
+from verl_ext.trainer.storing import batch_this_workers_rows
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class _Worker:
 
 @cached(LRUCache(maxsize=1), key=lambda config, tokenizer: id(config))  # the worker keeps the id in use
 def _worker(config: Any, tokenizer: Any) -> _Worker:
+    batch_this_workers_rows()
     return _Worker(config, tokenizer)
 
 
