@@ -3,11 +3,9 @@
 # RAGEN's WebShop run: StarPO-S under PPO. docs/gpu.md says which values are the paper's.
 set -euo pipefail
 
-# Pages are long, so a micro-batch is one episode.
 exec python -m verl.trainer.main_ppo +ext=starpo ext.device=cuda trainer.n_gpus_per_node=8 \
     actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct \
     'ext.tasks=[ragen_webshop_paper]' \
     trainer.total_training_steps=100 \
-    actor_rollout_ref.actor.use_dynamic_bsz=false \
     trainer.experiment_name=starpo_3b \
     "$@"

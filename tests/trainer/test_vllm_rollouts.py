@@ -1,18 +1,23 @@
 """Whole runs of `main_ppo` on verl's own vLLM server. `make test-vllm` runs them on a CPU."""
 
+import os
 import re
 from collections import defaultdict
 from importlib.metadata import distributions
 from itertools import pairwise
+from statistics import mean
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import read_rows
+from support.ray_cluster import ray_cluster
 from support.tiny_model import REPLIES, train_tiny_agent
 from support.verl_runs import main_ppo
+from verl_ext.forking import fork_workers
 
 pytestmark = [
     pytest.mark.slow,
@@ -20,7 +25,6 @@ pytestmark = [
 ]
 
 TEMPERATURE, MAX_TOKENS = 0.7, 32
-GAP = "ext/logprob_gap_max"
 MUSING = "<think>not <conclusion>no</conclusion>"
 AWKWARD_REPLIES = {
     f"{MUSING} yet</think><plan>go on</plan>": (2, 2),
@@ -38,11 +42,42 @@ ON_A_CPU = [
     f"+actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={2**27}",
     "+actor_rollout_ref.rollout.engine_kwargs.vllm.block_size=32",
 ]
+CPU_VARIABLES = {
+    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or vLLM overrules IN_ONE_PROCESS
+}
 AS_ON_GPUS = [
     "actor_rollout_ref.rollout.name=vllm",
-    "actor_rollout_ref.actor.use_dynamic_bsz=true",
     "actor_rollout_ref.model.enable_gradient_checkpointing=true",
 ]
+IN_ONE_PROCESS = "+actor_rollout_ref.rollout.engine_kwargs.vllm.distributed_executor_backend=uni"
+RUNS = {
+    "grpo": [
+        IN_ONE_PROCESS,
+        "ext.rejection.rule=none",
+        "actor_rollout_ref.rollout.agent.num_workers=2",
+        "data.val_max_samples=1",  # fewer than the workers
+    ],
+    "split_server": [
+        "trainer.n_gpus_per_node=2",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=2",
+        "actor_rollout_ref.model.use_fused_kernels=true",
+        "algorithm.adv_estimator=gae",
+        "trainer.total_training_steps=2",
+    ],
+    "cluster": [
+        IN_ONE_PROCESS,
+        "ext.device=cuda",  # the settings for GPUs, bf16 among them; only the nodes know that they have none
+        "trainer.nnodes=2",
+        "trainer.n_gpus_per_node=1",
+        "actor_rollout_ref.rollout.agent.num_workers=2",
+        "actor_rollout_ref.model.lora_rank=8",
+        "actor_rollout_ref.actor.optim.lr=1e-2",
+        "data.val_max_samples=2",
+        "trainer.total_training_steps=2",
+    ],
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +86,7 @@ def model(tmp_path_factory):
     return train_tiny_agent(tmp_path_factory.mktemp("model"), replies=REPLIES | AWKWARD_REPLIES, head_dim=32)
 
 
-def train(folder, model, *overrides, **options):
+def train(folder, model, *overrides, **env):
     modules = "verl_ext.trainer.plugin,support.probes,support.request_probe"
     run = main_ppo(
         folder,
@@ -61,15 +96,15 @@ def train(folder, model, *overrides, **options):
         f"actor_rollout_ref.model.path={model}",
         f"actor_rollout_ref.rollout.temperature={TEMPERATURE}",
         "actor_rollout_ref.rollout.n=8",
+        "actor_rollout_ref.actor.optim.lr=5e-4",
         "data.train_batch_size=4",
         "trainer.total_training_steps=3",
         "ext.max_turns=5",
         f"ext.max_tokens={MAX_TOKENS}",
         "ext.env.top_k=1",
         *overrides,
-        TORCH_COMPILE_DISABLE="1",
-        VLLM_CPU_OMP_THREADS_BIND="nobind",
-        **options,
+        **CPU_VARIABLES,
+        **env,
     )
     (folder / "output.log").write_text(run.output)
     assert run.code == 0, run.output
@@ -80,16 +115,15 @@ def train(folder, model, *overrides, **options):
 
 @pytest.fixture(scope="module")
 def grpo(model, tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("grpo"),
-        model,
-        "actor_rollout_ref.actor.optim.lr=5e-4",
-        "ext.rejection.rule=none",
-        "actor_rollout_ref.rollout.agent.num_workers=2",
-        "data.val_max_samples=1",  # fewer than the workers
-        "+actor_rollout_ref.rollout.engine_kwargs.vllm.distributed_executor_backend=uni",  # one process fewer
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-    )
+    return train(tmp_path_factory.mktemp("grpo"), model, *RUNS["grpo"])
+
+
+@pytest.fixture
+def forked():
+    """The override that saves Ray's workers their imports. The first run goes without, as runs on GPUs do."""
+    with patch.dict(os.environ):
+        fork_workers(runtime_env := {})
+        yield f"++ray_kwargs.ray_init.runtime_env.py_executable='{runtime_env['py_executable']}'"
 
 
 @pytest.fixture(scope="module")
@@ -119,48 +153,45 @@ def replies(grpo, tokenizer):
     return replies
 
 
-def check_gap(run, limit=1e-3):
-    steps = [run.steps[step] for step in (1, 2, 3)]
-    print(f"\nlargest gap of each step: {', '.join(f'{step[GAP]:.1e}' for step in steps)}")
-    for step in steps:
-        assert step["ext/logprob_gap_mean_after_pop"] <= step[GAP] < limit
-        assert step["ext/failed_episodes"] == 0
+def gaps(run, name):
+    """`ext/logprob_gap_NAME` of each step."""
+    steps = [step for number, step in run.steps.items() if number]
+    assert all(step["ext/failed_episodes"] == 0 < step["ext/pops_per_episode"] for step in steps)
+    return shown(f"gap ({name}) of each step", [step[f"ext/logprob_gap_{name}"] for step in steps])
 
 
-def check_updates(run, model):
-    """vLLM starts on random weights. It must sample first from the saved model, and later from others."""
-    saved, distance = AutoModelForCausalLM.from_pretrained(model), defaultdict(float)
-    for request in run.sampled[::5]:
+def drifts(run, model, summary):
+    """After 0, 1, ... updates, how far vLLM's log-probabilities are from those of the saved model in transformers."""
+    saved, distances = AutoModelForCausalLM.from_pretrained(model), defaultdict(list)
+    for request in run.sampled[::3]:
         with torch.no_grad():
             logits = saved(torch.tensor([request.prompt + request.ids])).logits[0, len(request.prompt) - 1 : -1]
         expected = (logits / TEMPERATURE).log_softmax(-1)[range(len(request.ids)), request.ids]
-        gap = (expected - torch.tensor(request.log_probs)).abs().max().item()
-        distance[request.global_steps] = max(distance[request.global_steps], gap)
-    print(
-        f"\ndistance from the saved model after 0, 1 and 2 updates: {', '.join(f'{d:.1e}' for d in distance.values())}"
-    )
-    assert distance[0] < 1e-3 < 0.05 < min(distance[1], distance[2])
+        distances[request.global_steps] += (expected - torch.tensor(request.log_probs)).abs().tolist()
+    return shown(f"drift ({summary.__name__}) by update", [summary(distances[n]) for n in range(len(distances))])
 
 
-def check_cache(run):
-    for version in (0, 1, 2, 3):  # every prompt starts with the same instructions
-        assert min(request.num_cached_tokens for request in run.requests if request.global_steps == version) == 0
-    share = sum(request.num_cached_tokens for request in run.sampled) / sum(len(r.prompt) for r in run.sampled)
-    print(f"\nprompt tokens from the cache: {share:.0%} in {len(run.sampled)} requests")
-    assert share > 0.5
+def shown(name, values):
+    print(f"\n    {name}: {', '.join(f'{value:.2g}' for value in values)}", end=" ")
+    return values
 
 
 def test_the_trainer_agrees_with_vllm_across_pops(grpo):
-    check_gap(grpo)
+    assert max(gaps(grpo, "max")) < 1e-3
     assert all(grpo.steps[1][f"ext/{name}_per_episode"] > 0 for name in ("searches", "summaries", "backtracks"))
 
 
 def test_vllm_samples_from_the_weights_of_each_update(grpo, model):
-    check_updates(grpo, model)
+    first, second, third = drifts(grpo, model, max)  # vLLM starts on random weights, so the first is an update too
+    assert first < 1e-3 < 0.05 < min(second, third)
 
 
 def test_prefixes_are_cached_until_the_next_update(grpo):
-    check_cache(grpo)
+    cached = sum(request.num_cached_tokens for request in grpo.sampled)
+    [share] = shown("share of prompt tokens cached", [cached / sum(len(request.prompt) for request in grpo.sampled)])
+    assert share > 0.5
+    for updates in range(4):  # every prompt starts with the same instructions, so only an empty cache misses
+        assert min(request.num_cached_tokens for request in grpo.requests if request.global_steps == updates) == 0
 
 
 def test_exactly_the_sampled_tokens_are_trained(grpo):
@@ -195,3 +226,22 @@ def test_the_end_token_and_the_limit_each_end_a_reply(replies, tokenizer):
     assert not any(tokenizer.eos_token_id in reply.ids[:-1] for reply in replies)
     assert max(len(reply.ids) for reply in replies) == MAX_TOKENS
     assert any(len(reply.ids) == MAX_TOKENS and "</" not in reply.text for reply in replies)
+
+
+def test_two_ranks_with_a_critic_and_fused_kernels_update_one_tensor_parallel_server(model, tmp_path, forked):
+    run = train(tmp_path, model, forked, *RUNS["split_server"])
+    assert max(gaps(run, "max")) < 1e-3
+    first, second = drifts(run, model, max)
+    assert first < 1e-3 < 0.05 < second
+
+
+def test_two_nodes_in_bf16_send_lora_adapters_to_a_server_each(model, tmp_path, forked):
+    records = {"PROBES": str(tmp_path), "VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")}
+    with ray_cluster(VERL_PLATFORM="cpu", **CPU_VARIABLES, **records) as joining:
+        run = train(tmp_path, model, forked, *RUNS["cluster"], **joining)
+    assert max(gaps(run, "max")) < 0.5
+    first, second = drifts(run, model, mean)
+    assert max(first, *gaps(run, "mean")) < second / 2
+    assert max(gaps(run, "mean_after_pop")) < 0.02
+    shards = tmp_path.glob("checkpoints/*/*/global_step_2/actor/model_*.pt")
+    assert len(list(shards)) == 2  # in the job's folder, which is not the nodes'
