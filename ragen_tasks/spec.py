@@ -43,6 +43,7 @@ class TaskSpec(Settings):
     max_turns: PositiveInt
     max_tokens: PositiveInt
     max_context_tokens: PositiveInt
+    prompt: Literal["full", "short"] = "full"  # short: no instructions, for tiny models that are taught the task
     grad_norm: bool = False
     max_failed_share: float = Field(0.05, ge=0, lt=1)
 

@@ -13,6 +13,7 @@ from verl_ext.retrieval import RetrieverError, RetrieverSettings, open_local
 from verl_ext.retrieval.local import check_size, needing_extra
 from verl_ext.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
+from verl_ext.warmup import command as warmup
 
 _CORPUS = "a JSONL file of passages, or a question file that carries its own"
 _DEVICE = "a torch device, such as cuda:0 (default: cpu)"
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_index(subparsers)
     _add_serve(subparsers)
     difficulty.add_command(subparsers)
+    warmup.add_command(subparsers)
     _add_doctor(subparsers)
     _add_export(subparsers)
     args = parser.parse_args(argv)

@@ -24,6 +24,7 @@ from ragen_tasks.episode.base import Episode, Instance, Task
 from ragen_tasks.episode.replies import parse_reply
 from ragen_tasks.episode.text import as_text
 from ragen_tasks.episode.transcript import StopReason, Transcript, Turn, Window
+from ragen_tasks.errors import InputError
 from ragen_tasks.seeds import rollout_seed
 from ragen_tasks.spec import TaskSpec
 
@@ -54,24 +55,24 @@ class GameEpisode(Episode):
     tags = ("answer",)
 
     def __init__(self, spec: GameSpec, env: gymnasium.Env, instance: Instance, rollout: int) -> None:
-        self._spec, self._env = spec, env
+        self._spec, self.env = spec, env
         self._actions_left = spec.max_actions or math.inf
         self._state, info = env.reset(seed=rollout_seed(instance["seed"], rollout), options={"instance": instance})
         #: The actions that there are, or None where they are free text.
         self.words = env.action_space if isinstance(env.action_space, Words) else None
-        rules = _rules(spec, self.words, info)
+        rules = _rules(spec, self.words, info) if spec.prompt == "full" else ""
         transcript = Transcript(
             task=spec.task,
             instance=instance["id"],
             rollout=rollout,
-            prompt=f"{rules}\n\n{self._situation(turns_played=0)}",
+            prompt="\n\n".join(filter(None, [rules, self._situation(turns_played=0)])),
             history=None if spec.history is None else Window(turns=spec.history, preamble=rules),
             metrics=info.get("metrics", {}),
         )
         super().__init__(transcript, spec.max_turns)
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
     def _play(self, reply: str) -> StopReason | None:
         answer = parse_reply(reply, self.tags).block
@@ -89,6 +90,9 @@ class GameEpisode(Episode):
         reason, refusals = self._act(actions, turn)
 
         played = len(self.transcript.turns)
+        if self._spec.prompt == "short":
+            turn.observation = self._situation(played)
+            return reason
         news = f"You played {as_text(', '.join(turn.actions))}." if turn.actions else "Your reply held no valid action."
         over = reason is not None or played >= self.max_turns
         situation = f"The game is over.\n{as_text(self._state)}" if over else self._situation(played)
@@ -100,7 +104,7 @@ class GameEpisode(Episode):
         refusals: list[str] = []
         reason = None
         for action in actions:
-            self._state, reward, terminated, truncated, info = self._env.step(action)
+            self._state, reward, terminated, truncated, info = self.env.step(action)
             self._actions_left -= 1
             if info.get("valid", True):
                 turn.actions.append(action)
@@ -117,6 +121,8 @@ class GameEpisode(Episode):
 
     def _situation(self, turns_played: int) -> str:
         spec = self._spec
+        if spec.prompt == "short":
+            return as_text(self._state)
         allowed = int(min(spec.max_actions_per_turn, self._actions_left))
         budget = f" Actions left in the game: {self._actions_left}." if spec.max_actions else ""
         request = "Think inside <think></think>, then give" if spec.think else "Without any reasoning, give"
@@ -164,6 +170,10 @@ class GameTask(Task[GameEpisode], Generic[S]):
     @abstractmethod
     def make_env(self) -> gymnasium.Env:
         """An environment for one episode. Its `reset` gets the instance as `options["instance"]`."""
+
+    def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
+        """What a player who knows the rules would do from here on. Nothing, if the game can no longer be won."""
+        raise InputError(f"{self.spec.task} has no teacher: only the built-in games have solvers.")
 
     def start(self, instance: Instance, rollout: int) -> GameEpisode:
         env = self.make_env()

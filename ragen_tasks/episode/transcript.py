@@ -80,7 +80,8 @@ class Transcript(BaseModel):
         messages = [{"role": "system", "content": self.system}] if self.system else []
         opening, turns = self.prompt, self.stack(after)
         if self.history and (dropped := len(turns) - self.history.turns) > 0:
-            opening, turns = f"{self.history.preamble}\n\n{turns[dropped - 1].observation}", turns[dropped:]
+            opening = "\n\n".join(filter(None, [self.history.preamble, turns[dropped - 1].observation]))
+            turns = turns[dropped:]
         messages.append({"role": "user", "content": opening})
         for turn in turns:
             # Some chat APIs refuse an empty message.

@@ -31,6 +31,11 @@ class FrozenLakeTask(GridTask[FrozenLakeSpec]):
     def _generate(self, first_seed: int, avoid: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
         return self.spec.generator.maps(first_seed, avoid)
 
+    def as_it_stands(self, instance: Instance, env: FrozenLakeEnv) -> Instance:
+        rows = [list(row.replace("S", "F")) for row in instance["map"]]
+        rows[env.position[0]][env.position[1]] = "S"
+        return {**instance, "map": list(map("".join, rows))}
+
     def table(self, instance: Instance) -> Table | None:
         lake, slip, straight = Lake(instance["map"]), self.spec.env.slip, np.eye(len(MOVES))
         slips = (1 - 2 * slip) * straight + slip * (np.roll(straight, 1, axis=1) + np.roll(straight, -1, axis=1))

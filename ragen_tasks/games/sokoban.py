@@ -60,6 +60,9 @@ class SokobanTask(GridTask[SokobanSpec]):
     def _generate(self, first_seed: int, avoid: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
         return self.spec.generator.boards(first_seed, avoid)
 
+    def as_it_stands(self, instance: Instance, env: SokobanEnv) -> Instance:
+        return {**instance, "board": env.board.to_xsb()}
+
     def table(self, instance: Instance) -> Table | None:
         board = Board.from_xsb(instance["board"])
         room = Room(board.floor, board.targets)

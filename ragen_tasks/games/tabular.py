@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from tqdm import tqdm
 
 from ragen_tasks.episode import Baseline, Bounds, Instance
-from ragen_tasks.episode.game import GameTask, S
+from ragen_tasks.episode.game import GameEpisode, GameTask, S
+from ragen_tasks.errors import InputError
 from ragen_tasks.odds.blind import best_blind
 from ragen_tasks.odds.sampling import Sampler
-from ragen_tasks.odds.table import Table, at_random, optimal
+from ragen_tasks.odds.table import Table, at_random, greedy_plan, optimal
 
 MAX_STATES = 100_000  # of one instance
 MAX_JOINT_STATES = 5_000_000  # of all instances together
@@ -24,6 +26,17 @@ class TabularTask(GameTask[S]):
     @abstractmethod
     def table(self, instance: Instance) -> Table | None:
         """The instance's moves, for `actions` in order. None if it has more than `MAX_STATES` states."""
+
+    def as_it_stands(self, instance: Instance, env: Any) -> Instance:
+        """An instance that starts where this environment is now."""
+        return instance
+
+    def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
+        table = self.table(self.as_it_stands(instance, episode.env))
+        if table is None:
+            raise InputError(f"{self.spec.task}: instance {instance['id']!r} is too large for the teacher to solve.")
+        played = sum(len(turn.actions) for turn in episode.transcript.turns)
+        return [self.actions[action] for action in greedy_plan(table, self.spec.action_budget - played)]
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         tables = self._tables(instances)

@@ -17,7 +17,7 @@ from ragen_tasks.envs.webshop.players import first_hit, oracle
 from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
-from ragen_tasks.episode.game import GameSpec, GameTask
+from ragen_tasks.episode.game import GameEpisode, GameSpec, GameTask
 from ragen_tasks.errors import InputError
 
 _RAGEN_SHOP = (1000, 6910)  # products and templated goals
@@ -78,6 +78,10 @@ class WebShopTask(GameTask[WebShopSpec]):
         if spec.instances == "ragen" and (len(shop.catalogue), len(shop.goals)) != _RAGEN_SHOP:
             logger.warning("%s: %s does not give RAGEN's goals, so scores do not compare with it.", spec.task, source)
         return dict(itertools.islice(numbers.items(), spec.validation_size))
+
+    def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
+        played = sum(len(turn.actions) + turn.invalid_actions for turn in episode.transcript.turns)
+        return oracle(self._shop, parse_goal(instance))[played:]
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         floors, ceilings = self._play(first_hit, instances), self._play(oracle, instances)

@@ -12,6 +12,7 @@ State = TypeVar("State", bound=Hashable)
 
 WON, LOST, START = 0, 1, 2
 MAX_PLAN_CELLS = 50_000_000  # how many (state, plan) pairs `optimal` will weigh for one turn
+_PATIENCE = 0.999  # of two equally safe ways, the shorter one wins
 
 
 class Table(NamedTuple):
@@ -75,6 +76,24 @@ def by_plan(table: Table, plan: Sequence[int]) -> float:
     for action in reversed(plan):
         value = value[table.moves] @ table.slips[action]
     return float(value[START])
+
+
+def greedy_plan(table: Table, actions: int) -> list[int]:
+    """At most so many actions, each the best for where the player may be by then if it could look afterwards.
+
+    Without chance this is a shortest solution. It ends where the game is won or can no longer be.
+    """
+    worth, value = [], table.won
+    for _ in range(actions):
+        worth.append(_PATIENCE * table.backed_up(value))
+        worth[-1][WON] = 1
+        value = worth[-1].max(axis=1)
+    plan, belief = [], np.zeros(len(value))
+    belief[START] = 1
+    while worth and (expected := belief[START:] @ worth.pop()[START:]).any():
+        plan.append(int(expected.argmax()))
+        belief = np.bincount(table.moves.ravel(), np.outer(belief, table.slips[plan[-1]]).ravel(), len(belief))
+    return plan
 
 
 def optimal(table: Table, turns: int, per_turn: int, actions: int) -> float | None:

@@ -31,11 +31,14 @@ class RagEpisode(Episode):
         env: RagEnv,
         retriever: Retriever | None,
         given: Sequence[Passage] | None = None,
+        short_prompt: bool = False,
     ) -> None:
-        if env.mode == "agent":
+        passages = None if given is None else prompts.results(given, env.max_result_chars)
+        if short_prompt:
+            prompt = prompts.short_opening(instance["question"], passages)
+        elif env.mode == "agent":
             prompt = prompts.opening(instance["question"], max_turns, env.pop_rule, env.actions)
         else:
-            passages = None if given is None else prompts.results(given, env.max_result_chars)
             prompt = prompts.baseline_opening(instance["question"], passages)
         super().__init__(Transcript(task=task, instance=instance["id"], rollout=rollout, prompt=prompt), max_turns)
         self._known_tags = [tag for tag, action in _ACTION_OF_TAG.items() if action in env.actions]

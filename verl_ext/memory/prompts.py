@@ -45,6 +45,10 @@ def baseline_opening(question: str, passages: str | None) -> str:
     )
 
 
+def short_opening(question: str, passages: str | None) -> str:
+    return "\n".join(filter(None, [passages, as_text(question)]))
+
+
 def results(passages: Sequence[Passage], max_chars: int) -> str:
     """One line a passage, in at most `max_chars` characters. Only the longest passages are cut, and not in a tag."""
     lines = [

@@ -104,7 +104,8 @@ class RagTask(Task[RagEpisode]):
         env = self._env
         retriever = None if env.mode == "no_retrieval" else self._retriever_of(instance)
         given = self._search_ahead(retriever, instance["question"]) if retriever and env.mode == "plain_rag" else None
-        return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given)
+        short = self.spec.prompt == "short"
+        return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given, short)
 
     def step(self, episodes: Sequence[RagEpisode], replies: Sequence[str | None]) -> None:
         super().step(episodes, replies)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import tempfile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +13,7 @@ from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 
 from ragen_tasks.errors import InputError
+from verl_ext.folders import new_folder
 from verl_ext.trainer import checkpoints
 
 _NEEDED = ("actor/model_", "actor/huggingface/", "actor/fsdp_config", "actor/lora_")
@@ -25,18 +25,14 @@ def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: b
     state = checkpoints.read_state(folder, _NEEDED)
     if not any(name.startswith("actor/model_") for name in state.files):
         raise InputError(f"{folder} holds no weights. Train with `model` in actor.checkpoint.save_contents.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is in use. Give --out a new folder.")
-    out.parent.mkdir(parents=True, exist_ok=True)
     dtype = dtype or state.dtype
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        draft = Path(scratch, "model")
+    with new_folder(out) as draft:
         settings = ModelMergerConfig(
             operation="merge",
             backend="fsdp",
             local_dir=str(folder / "actor"),
             hf_model_config_path=str(folder / "actor/huggingface"),
-            target_dir=scratch,
+            target_dir=str(draft.parent),
             trust_remote_code=trust_remote_code,
         )
         merger = _Merger(settings)
@@ -44,7 +40,6 @@ def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: b
         merger.save_generation_config(draft)
         tokenizer = AutoTokenizer.from_pretrained(settings.hf_model_config_path, trust_remote_code=trust_remote_code)
         tokenizer.save_pretrained(draft)
-        draft.replace(out)
     return f"{out} holds step {state.step} in {dtype}{', with its LoRA merged in' if state.run.lora_rank else ''}."
 
 

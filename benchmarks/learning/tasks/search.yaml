@@ -1,0 +1,5 @@
+task: search
+extends: agentic_rag_mini
+prompt: short
+max_tokens: 24
+max_context_tokens: 1024

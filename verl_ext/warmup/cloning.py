@@ -1,0 +1,92 @@
+"""Fine-tuning a model on episodes, one packed row each."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+
+from ragen_tasks.episode import Transcript
+from ragen_tasks.episode.replies import END_THINK
+from ragen_tasks.errors import InputError
+from ragen_tasks.spec import TaskSpec
+from verl_ext.popmask import ATTENTION, Row, guard, pack
+from verl_ext.popmask.guards import stock_attention, unsupported_reason
+from verl_ext.popmask.layouts import merged, picked_logits, replayed
+from verl_ext.sampling import Prompter
+
+MICRO_BATCH_TOKENS = 4096
+
+
+def load(path: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    """A model in fp32, under the pop mask if one can serve it, and its tokenizer."""
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(path, **trust)
+        attention = stock_attention(config) if unsupported_reason(config) else ATTENTION
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation=attention, **trust)
+        return model, AutoTokenizer.from_pretrained(path, **trust)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--model {path} did not load: {error}") from None
+
+
+def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row, bool]:
+    """The turns that are within the task's token limits, as the trainer would pack them; and whether all are."""
+    prompter, calls = Prompter(tokenizer, {}), []
+    for number, turn in enumerate(transcript.turns):
+        prompt = prompter.encode(transcript.context(number))
+        text = (END_THINK if prompt.prefill else "") + turn.reply
+        reply = tokenizer.encode(text, add_special_tokens=False)
+        if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
+            break
+        calls.append((prompt.ids, [*reply, tokenizer.eos_token_id]))
+    return pack(calls), len(calls) == len(transcript.turns)
+
+
+def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: float, seed: int) -> float:
+    """AdamW on the mean loss of a batch's reply tokens. Gives that loss over the last tenth of the steps."""
+    masked = model.config._attn_implementation == ATTENTION
+    if masked:
+        guard(model)
+    on_gpu = model.device.type == "cuda"
+    if on_gpu:
+        model.gradient_checkpointing_enable()
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
+    rng, losses = random.Random(seed), []
+    shuffled = (row for _ in count() for row in rng.sample(rows, len(rows)))
+    for step in (bar := tqdm(range(steps), "fine-tuning", mininterval=2)):
+        batch = list(islice(shuffled, batch_size))
+        tokens, total = sum(int(row.loss_mask.sum()) for row in batch), 0.0
+        for part in _micro_batches(batch):
+            ids, depths, is_reply = (torch.cat(column).numpy() for column in zip(*part, strict=True))
+            layout = (merged if masked else replayed)(ids, depths, np.flatnonzero(is_reply) - 1)
+            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+                logits = picked_logits(model, layout)
+            labels = torch.from_numpy(ids[is_reply]).to(model.device)
+            loss = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum") / tokens
+            loss.backward()
+            total += loss.item()
+        if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            raise InputError(f"The gradient is not finite at step {step + 1}. Lower --lr.")
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(total)
+        bar.set_postfix(loss=f"{np.mean(losses[-20:]):.4f}", refresh=False)
+    return float(np.mean(losses[-max(1, steps // 10) :]))
+
+
+def _micro_batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    part: list[Row] = []
+    for row in rows:
+        if part and sum(len(own.input_ids) for own in [*part, row]) > MICRO_BATCH_TOKENS:
+            yield part
+            part = []
+        part.append(row)
+    yield part

@@ -1,0 +1,112 @@
+"""The command line of `verl-ext warmup`."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ragen_tasks.episode import Transcript
+from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.folders import new_folder
+from verl_ext.retrieval.local import needing_extra
+
+Lessons = list[tuple[TaskSpec, list[Transcript]]]
+
+
+class _Numbers(Settings):
+    episodes: PositiveInt | None
+    mistakes: float = Field(ge=0, le=1)
+    steps: PositiveInt
+    batch_size: PositiveInt
+    lr: PositiveFloat | None
+    width: int = Field(gt=0, multiple_of=8)
+    layers: PositiveInt
+    seed: NonNegativeInt
+
+
+def add_command(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "warmup",
+        help="teach a model the actions before RL",
+        description="Fine-tune a model on a scripted teacher's episodes of the tasks' training instances.",
+    )
+    parser.add_argument("tasks", nargs="+", help="task names or YAML files")
+    parser.add_argument("-o", "--out", type=Path, help="a new folder for the model")
+    parser.add_argument("--model", help="the model to start from (default: a new tiny one, with its own tokenizer)")
+    parser.add_argument("--write-episodes", type=Path, metavar="FILE", help="a new JSONL file of prompts and replies")
+    parser.add_argument("--train-file", type=Path, metavar="FILE", help="questions or levels, in place of the task's")
+    parser.add_argument("--episodes", type=int, help="for each task (default: one an instance, if the steps use them)")
+    parser.add_argument(
+        "--mistakes", type=float, default=0, metavar="P", help="the teacher's chance of random moves or an early answer"
+    )
+    parser.add_argument("--steps", type=int, default=500, help="default: 500")
+    parser.add_argument("--batch-size", type=int, default=16, help="episodes a step (default: 16)")
+    parser.add_argument("--lr", type=float, help="the peak rate (default: 2e-3 for a new model, otherwise 2e-5)")
+    parser.add_argument("--width", type=int, default=96, help="of a new model (default: 96)")
+    parser.add_argument("--layers", type=int, default=4, help="of a new model (default: 4)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    _Numbers.parse({name: getattr(args, name) for name in _Numbers.model_fields}, "warmup")
+    if not (args.out or args.write_episodes):
+        raise InputError("Give --out for a model, --write-episodes for the teacher's episodes, or both.")
+    if args.train_file and len(args.tasks) > 1:
+        raise InputError("--train-file replaces one task's instances. Name one task.")
+    if not args.out:
+        _teach(args)
+        return
+    with new_folder(args.out) as draft, needing_extra("hf"):
+        _clone(args, draft)
+    print(f"Wrote {args.out}.")
+
+
+def _teach(args: argparse.Namespace) -> Lessons:
+    from verl_ext.warmup import lessons
+
+    taught = []
+    for spec in [load_spec(name) for name in args.tasks]:
+        task = spec.open()
+        instances = task.read_instances(args.train_file) if args.train_file else task.instances("train")
+        usable = -(-args.steps * args.batch_size // len(args.tasks)) if args.out else len(instances)
+        played = lessons.play(task, instances, args.episodes or min(len(instances), usable), args.mistakes, args.seed)
+        print(f"{spec.task}: the teacher won {fmean(own.success for own in played):.1%} of {len(played)} episodes.")
+        taught.append((spec, played))
+    if args.write_episodes:
+        lessons.write(args.write_episodes, [transcript for _, played in taught for transcript in played])
+    return taught
+
+
+def _clone(args: argparse.Namespace, folder: Path) -> None:
+    import torch
+
+    from verl_ext.warmup import cloning, tiny
+
+    torch.manual_seed(args.seed)
+    loaded = cloning.load(args.model, args.trust_remote_code) if args.model else None  # first, since it may fail
+    taught = _teach(args)
+    if loaded:
+        model, tokenizer = loaded
+    else:
+        tokenizer = tiny.new_tokenizer([transcript for _, played in taught for transcript in played])
+        model = tiny.new_model(tokenizer, args.width, args.layers, max(spec.max_context_tokens for spec, _ in taught))
+
+    rows = []
+    for spec, played in taught:
+        packed = [cloning.to_row(transcript, spec, tokenizer) for transcript in played]
+        if not (own := [row for row, _ in packed if row.loss_mask.any()]):
+            raise InputError(f"{spec.task}: no turn of the teacher's fits. Raise max_tokens or max_context_tokens.")
+        if cut := sum(not whole for _, whole in packed):
+            print(f"{spec.task}: {cut} episodes end early, at the task's max_tokens or max_context_tokens.")
+        rows += own
+    model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    loss = cloning.fit(model, rows, args.steps, args.batch_size, args.lr or (2e-5 if loaded else 2e-3), args.seed)
+    print(f"{model.num_parameters():,} parameters; the loss ends at {loss:.4f} nats a token.")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,51 @@
+"""A teacher's episodes: playing them, and writing them out for other trainers."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ragen_tasks.episode import Instance, StopReason, Task, Transcript
+from ragen_tasks.errors import InputError
+from verl_ext.warmup.teachers import teach
+
+
+def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: float, seed: int) -> list[Transcript]:
+    """That many episodes. Every instance comes once before any comes again."""
+    rng, transcripts = random.Random(seed), []
+    rounds = ((instance, rollout) for rollout in count() for instance in rng.sample(instances, len(instances)))
+    for instance, rollout in tqdm(islice(rounds, episodes), "teacher", episodes, delay=5, leave=False):
+        with closing(task.start(instance, rollout)) as episode:
+            for reply in teach(task, episode, instance, rng, mistakes):
+                task.step([episode], [reply])
+                if episode.done:
+                    break
+        if episode.transcript.stop_reason is StopReason.FAILED:
+            raise InputError(f"The teacher could not play {instance['id']!r}: {episode.transcript.failure}")
+        transcripts.append(episode.transcript)
+    return transcripts
+
+
+def write(path: Path, transcripts: Sequence[Transcript]) -> None:
+    """A line for each turn, since a context is not always the one before it and more."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for transcript in transcripts for row in _rows(transcript))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --write-episodes a new file.") from None
+
+
+def _rows(transcript: Transcript) -> Iterator[dict[str, object]]:
+    for number, turn in enumerate(transcript.turns):
+        yield {
+            "format_version": 1,
+            **transcript.model_dump(include={"task", "instance", "rollout"}),
+            "turn": number,
+            "prompt": transcript.context(number),
+            "completion": [{"role": "assistant", "content": turn.reply}],
+        }

@@ -1,0 +1,59 @@
+"""A tokenizer and a model from nothing, small enough to train on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from ragen_tasks.episode import Transcript
+from verl_ext.popmask import ATTENTION
+
+_PAD, _REPLY, _END = "<|pad|>", "<|reply|>", "<|end|>"
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{{ '<|end|>' if m.role == 'assistant' else '<|reply|>' }}{% endfor %}"
+)
+# No token spans two of these pieces: a tag, a word, or any other single character, such as a cell of a board.
+_PIECES = Regex(r"</?[a-z]+>| ?\|\|| ?\[\d+\]| ?[A-Z]?[a-z]+| ?\S|\s")
+#: A token is made of what occurs in this share of the episodes, so that no instance's own words become one.
+_COMMON = 0.02
+
+
+def new_tokenizer(transcripts: Sequence[Transcript]) -> Any:
+    """Byte-level, so it encodes any text."""
+    split = pre_tokenizers.Split(_PIECES, "isolated")
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.decoder = decoders.ByteLevel()
+
+    def pieces(transcript: Transcript) -> set[str]:
+        texts = [transcript.prompt, *(text for turn in transcript.turns for text in (turn.reply, turn.observation))]
+        return {piece for text in texts for piece, _ in split.pre_tokenize_str(text)}
+
+    trainer = trainers.BpeTrainer(
+        vocab_size=4096,
+        min_frequency=max(1, round(_COMMON * len(transcripts))),
+        special_tokens=[_PAD, _REPLY, _END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator((piece for transcript in transcripts for piece in pieces(transcript)), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_PAD, chat_template=_TEMPLATE)
+
+
+def new_model(tokenizer: Any, width: int, layers: int, context: int) -> Any:
+    """A Llama: for a Qwen2, transformers would put that family's own tokenizer in the place of ours."""
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=8 * width // 3,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        max_position_embeddings=context,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},  # contexts are short, and neighbours matter
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION)
