@@ -28,7 +28,7 @@ class Start(NamedTuple):
     """A run of `verl-ext warmup`, from nothing or from another."""
 
     name: str
-    task: str
+    tasks: str
     options: str
     base: "Start | None" = None
 
@@ -53,7 +53,8 @@ def warm_start(start: Start, seed: int, out: Path) -> Path:
     folder = out / "starts" / f"{start.name}-{seed}"
     if not folder.exists():
         base = ["--model", warm_start(start.base, seed, out)] if start.base else []
-        command("warmup", task_file(start.task), *base, *start.options.split(), "--seed", seed, "--out", folder)
+        tasks = map(task_file, start.tasks.split())
+        command("warmup", *tasks, *base, *start.options.split(), "--seed", seed, "--out", folder)
     return folder
 
 

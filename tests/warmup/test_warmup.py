@@ -81,7 +81,7 @@ def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, atten
         log_probs = stock(torch.tensor([whole])).logits[0].log_softmax(-1)
         losses += [-log_probs[at - 1, whole[at]].item() for at in range(len(prompt), len(whole))]
     rows = [cloning.to_row(own, spec, tokenizer)[0] for own in played]
-    loss = cloning.fit(tiny_model(attention=attention, vocab_size=len(tokenizer)), rows, 1, 6, 1e-3, seed=0)
+    loss = cloning.fit(tiny_model(attention=attention, vocab_size=len(tokenizer)), rows, 1, 6, 1e-3, False, 0)
     assert loss == pytest.approx(sum(losses) / len(losses), abs=1e-4)
 
 

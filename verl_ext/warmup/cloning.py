@@ -47,8 +47,8 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     return pack(calls), len(calls) == len(transcript.turns)
 
 
-def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: float, seed: int) -> float:
-    """AdamW on the mean loss of a batch's reply tokens. Gives that loss over the last tenth of the steps."""
+def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: float, muon: bool, seed: int) -> float:
+    """Descend the mean loss of a batch's reply tokens. Gives that loss over the last tenth of the steps."""
     masked = model.config._attn_implementation == ATTENTION
     if masked:
         guard(model)
@@ -56,8 +56,8 @@ def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: floa
     if on_gpu:
         model.gradient_checkpointing_enable()
     model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), fused=True)
-    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
+    optimizers = _optimizers(model, rate, muon)
+    schedules = [get_cosine_schedule_with_warmup(optimizer, steps // 20, steps) for optimizer in optimizers]
     rng, losses = random.Random(seed), []
     shuffled = (row for _ in count() for row in rng.sample(rows, len(rows)))
     for step in (bar := tqdm(range(steps), "fine-tuning", mininterval=2)):
@@ -74,12 +74,24 @@ def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: floa
             total += loss.item()
         if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
             raise InputError(f"The gradient is not finite at step {step + 1}. Lower --lr.")
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
+        model.zero_grad()
         losses.append(total)
         bar.set_postfix(loss=f"{np.mean(losses[-20:]):.4f}", refresh=False)
     return float(np.mean(losses[-max(1, steps // 10) :]))
+
+
+def _optimizers(model: Any, rate: float, muon: bool) -> list[torch.optim.Optimizer]:
+    """Muon is for the matrices of the layers alone. AdamW takes the rest."""
+    outer = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    matrices = [weight for weight in model.parameters() if muon and weight.ndim == 2 and weight not in outer]
+    rest = [weight for weight in model.parameters() if not any(weight is matrix for matrix in matrices)]
+    adamw = torch.optim.AdamW(rest, rate, betas=(0.9, 0.98), fused=True)
+    if not muon:
+        return [adamw]
+    return [adamw, torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")]
 
 
 def _micro_batches(rows: Sequence[Row]) -> Iterator[list[Row]]:

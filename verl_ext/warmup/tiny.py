@@ -52,6 +52,7 @@ def new_model(tokenizer: Any, width: int, layers: int, context: int) -> Any:
         max_position_embeddings=context,
         rope_parameters={"rope_type": "default", "rope_theta": 100.0},  # contexts are short, and neighbours matter
         tie_word_embeddings=True,
+        initializer_range=0.06,  # the usual 0.02 suits models ten times as wide, and these then learn slowly
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,

@@ -1,3 +1,4 @@
+# agentic_rag_mini, without its instructions.
 task: search
 extends: agentic_rag_mini
 prompt: short
