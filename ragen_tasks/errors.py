@@ -1,7 +1,8 @@
 """Errors that a user can mend."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -15,6 +16,15 @@ class InputError(ValueError):
 
 class ServerError(RuntimeError):
     """A server failed too often for the run to go on. The message gives the cause."""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """For importing what the base install lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"This needs {error.name}. Run: pip install 'ragen-agent-eval[{extra}]'") from None
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

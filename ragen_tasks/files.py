@@ -27,6 +27,17 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
+def read_text(path: Path) -> str:
+    """A UTF-8 file, without a byte-order mark and with every line ending as a newline."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file in UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
 def plain_keys(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row with its keys trimmed and in lower case."""
     return {key.strip().lower(): value for key, value in row.items()}

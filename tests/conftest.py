@@ -12,8 +12,7 @@ def no_download_and_no_real_cache(tmp_path_factory):
     """In this process and its children, every WebShop task plays the made-up catalogue unless a test names another."""
     with pytest.MonkeyPatch.context() as variables:
         variables.setenv("RAGEN_WEBSHOP_DIR", str(MINI))
-        for name in ("RAGEN_CACHE_DIR", "VERL_EXT_CACHE"):
-            variables.setenv(name, str(tmp_path_factory.mktemp("cache")))
+        variables.setenv("RAGEN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, needing_extra
 from verl_ext import difficulty
 from verl_ext.memory.questions import open_corpus
 from verl_ext.retrieval import RetrieverError, RetrieverSettings, open_local
-from verl_ext.retrieval.local import check_size, needing_extra
+from verl_ext.retrieval.local import check_size
 from verl_ext.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
 from verl_ext.warmup import command as warmup
 
-_CORPUS = "a JSONL file of passages, or a question file that carries its own"
+_CORPUS = "a folder of text or Markdown documents, a JSONL file of passages, or a question file that carries its own"
 _DEVICE = "a torch device, such as cuda:0 (default: cpu)"
 
 
@@ -62,13 +62,14 @@ def _index(args: argparse.Namespace) -> None:
         from verl_ext.retrieval.build import build_index
         from verl_ext.retrieval.encoder import Encoder
 
-    if not args.corpus.is_file():
-        raise InputError(f"{args.corpus} is not a file. Give {_CORPUS}.")
-    folder = args.out or args.corpus.with_suffix(".index")
+    if not args.corpus.exists():
+        raise InputError(f"{args.corpus} does not exist. Give {_CORPUS}.")
+    path = args.corpus.resolve()
+    folder = args.out or (Path(f"{path}.index") if path.is_dir() else args.corpus.with_suffix(".index"))
     default = SEARCH_R1_ENCODER if args.vectors else DEFAULT_ENCODER
     recorded = Manifest.read(folder).encoder if (folder / MANIFEST).exists() else None
+    corpus = open_corpus(path)
     encoder = Encoder(args.encoder or recorded or default, args.device)
-    corpus = open_corpus(args.corpus.resolve())
     build_index(corpus, encoder, folder, args.kind, args.vectors)
     print(f"{folder} now indexes {len(corpus):,} passages ({args.kind}).")
     print(f"Search it with `retriever: faiss`, `corpus: {args.corpus}` and `index: {folder}` under `env`.")

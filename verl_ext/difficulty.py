@@ -53,7 +53,7 @@ def add_command(subparsers: Any) -> None:
     )
     parser.add_argument("questions", type=Path, help="a question file")
     parser.add_argument("samples", type=Path, nargs="+", help="lm_eval's attempts at them; several files add up")
-    parser.add_argument("-o", "--output", type=Path, required=True, help="a new JSONL file for the kept questions")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="a new JSONL file for the kept questions")
     parser.set_defaults(run=run)
 
 
@@ -68,13 +68,13 @@ def run(args: argparse.Namespace) -> None:
         fix = _HOW_TO_ATTEMPT if counts[Verdict.UNTRIED] else "Try more questions, more rollouts or another model."
         raise InputError(f"{report} Nothing was written. {fix}")
     try:
-        with args.output.open("x", encoding="utf-8") as file:
+        with args.out.open("x", encoding="utf-8") as file:
             for question, kind in zip(questions, verdicts, strict=True):
                 if kind is Verdict.KEPT:
                     file.write(json.dumps({"format_version": 1, **question}) + "\n")
     except OSError as error:
-        raise InputError(f"Cannot write {args.output}: {error.strerror}. Give --output a new file.") from None
-    print(f"{report} Wrote {args.output}.")
+        raise InputError(f"Cannot write {args.out}: {error.strerror}. Give --out a new file.") from None
+    print(f"{report} Wrote {args.out}.")
 
 
 def _read_attempts(paths: Sequence[Path]) -> dict[str, list[Transcript]]:

@@ -95,7 +95,7 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
         ((write_rows(tmp_path / "other.jsonl", [{**row, "question": "Why?"}]), good, "-o", out), "another question"),
         ((questions, questions, "-o", out), r"q\.jsonl, line 1 holds no episodes"),
         ((questions, samples(tmp_path / "one.jsonl", *attempts(DEEP)), "-o", out), '1 with fewer.*"rollouts": 10'),
-        ((questions, good, "-o", questions), "Give --output a new file"),
+        ((questions, good, "-o", questions), "Give --out a new file"),
     ]:
         with pytest.raises(InputError, match=message):
             command(*arguments)

@@ -14,6 +14,7 @@ from verl_ext.memory.evidence import own_passages, supporting_passages
 from verl_ext.memory.tables import read_rows
 from verl_ext.retrieval import Corpus
 from verl_ext.retrieval.cache import cached_folder, file_stamp
+from verl_ext.retrieval.documents import folder_corpus
 
 _QUESTION_KEYS = ("question", "question_text", "query", "prompt")
 _ANSWER_KEYS = ("golden_answers", "answers", "answer", "answer_aliases")
@@ -55,11 +56,13 @@ def pooled_corpus(path: Path) -> Corpus:
         with (folder / "corpus.jsonl").open("w") as file:
             file.writelines(json.dumps(passage._asdict()) + "\n" for passage in passages)
 
-    return Corpus(cached_folder("pools", file_stamp(path), fill) / "corpus.jsonl", pooled_from=path)
+    return Corpus(cached_folder("pools", file_stamp(path), fill) / "corpus.jsonl", str(path), pooled=True)
 
 
 def open_corpus(path: Path) -> Corpus:
-    """A file of passages, or a question file that carries its own."""
+    """A folder of documents, a file of passages, or a question file that carries its own."""
+    if path.is_dir():
+        return folder_corpus(path)
     try:
         return Corpus(path)
     except InputError as error:

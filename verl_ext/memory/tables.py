@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import plain_keys, read_jsonl
+from ragen_tasks.files import plain_keys, read_jsonl, read_text
 
 #: Each row, with its place for error messages. Keys are lower-cased and trimmed.
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -37,19 +37,11 @@ def read_rows(path: Path, columns: Collection[str]) -> Rows:
         elif first in (b"{", b""):
             yield from read_jsonl(path)
         elif first == b"[":
-            yield from _json_array(path, _text(path))
+            yield from _json_array(path, read_text(path))
         else:
-            yield from _csv(path, _text(path), columns)
+            yield from _csv(path, read_text(path), columns)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file in UTF-8.") from None
 
 
 def _parquet(path: Path) -> Rows:

@@ -32,9 +32,9 @@ from verl_ext.retrieval.local import check_size
 logger = logging.getLogger(__name__)
 
 _HOW_TO_GET_A_CORPUS = (
-    "Set env.corpus (in verl, ext.env.corpus) to a JSONL file of passages, or env.retriever to the URL of a retrieval "
-    "server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; docs/retrieval.md has the "
-    "commands to fetch, index and serve it."
+    "Set env.corpus (in verl, ext.env.corpus) to a folder of documents or a JSONL file of passages, or env.retriever "
+    "to the URL of a retrieval server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; "
+    "docs/retrieval.md has the commands to fetch, index and serve it."
 )
 _PLAIN_RAG_BATCH = 128
 

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 from filelock import FileLock
-from platformdirs import user_cache_path
 
+from ragen_tasks.cache import CACHE_VARIABLE, cache_folder
 from ragen_tasks.errors import InputError
 
 #: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
@@ -31,12 +31,11 @@ def file_stamp(path: Path) -> str:
 
 def cache_path(kind: str, key: str) -> Path:
     """Where the cache keeps one thing. Its parent exists."""
-    root = Path(os.environ.get("VERL_EXT_CACHE") or user_cache_path("verl-ext")).expanduser().absolute()
-    parent = root / f"v{FORMAT_VERSION}" / kind
+    parent = cache_folder("retrieval") / f"v{FORMAT_VERSION}" / kind
     try:
         parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot make {parent}: {error.strerror}. Set VERL_EXT_CACHE to another folder.") from None
+        raise InputError(f"Cannot make {parent}: {error.strerror}. Set {CACHE_VARIABLE} to another folder.") from None
     return parent / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
 
 

@@ -21,7 +21,7 @@ from ragen_tasks.files import MAX_LINE_CHARS, plain_keys
 from verl_ext.retrieval.base import Passage, RetrieverError
 from verl_ext.retrieval.cache import cached_folder, file_stamp
 
-_FIX = "A corpus has one JSON object on each line, in UTF-8."
+_FIX = "A corpus has one JSON object on each line, in UTF-8, or is a folder of text and Markdown documents."
 _TEXT_KEYS = ("contents", "text", "paragraph_text")
 
 
@@ -31,8 +31,9 @@ class Corpus(Sequence[Passage]):
     The first opening checks every row. `digest` covers the titles and texts in order, and not how they were saved.
     """
 
-    def __init__(self, path: Path, pooled_from: Path | None = None) -> None:
-        self.path, self.name, self.pooled = path, str(pooled_from or path), pooled_from is not None
+    def __init__(self, path: Path, name: str | None = None, pooled: bool = False) -> None:
+        """`name` is where the passages came from, if `path` is a cached copy."""
+        self.path, self.name, self.pooled = path, name or str(path), pooled
         stamp = file_stamp(path)
         if not path.is_file():
             raise InputError(f"{path} is not a file. {_FIX}")

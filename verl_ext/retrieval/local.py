@@ -2,19 +2,19 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
 from filelock import FileLock
 
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, needing_extra
 from verl_ext.retrieval.base import Hit, Index, Passage
 from verl_ext.retrieval.bm25 import BM25Retriever
 from verl_ext.retrieval.cache import QueryCache, cache_path, file_stamp
 from verl_ext.retrieval.corpus import Corpus
+from verl_ext.retrieval.documents import list_documents
 from verl_ext.retrieval.settings import DEFAULT_ENCODER, RetrieverSettings
 from verl_ext.retrieval.store import MANIFEST
 
@@ -58,19 +58,11 @@ def open_local(corpus: Corpus, settings: RetrieverSettings) -> LocalRetriever:
 
 def check_size(path: Path, settings: RetrieverSettings) -> None:
     """Refuse, before reading it, a corpus that is too large to do without an index."""
-    if settings.index is None and path.is_file() and path.stat().st_size > MAX_UNINDEXED_BYTES:
+    files = [] if settings.index else list_documents(path)[0] if path.is_dir() else [path]
+    if sum(file.stat().st_size for file in files if file.is_file()) > MAX_UNINDEXED_BYTES:
         raise InputError(
             f"{path} is larger than 1 GiB, the limit for BM25 and for indexing on first use. {_index_it(path)}"
         )
-
-
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
-    """For importing what the base install lacks."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise InputError(f"This needs {error.name}. Run: pip install 'ragen-agent-eval[{extra}]'") from None
 
 
 def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Index:

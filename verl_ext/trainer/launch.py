@@ -18,7 +18,7 @@ from verl_ext.trainer.dataset import close_tasks
 from verl_ext.trainer.refusals import refuse_unsupported
 
 #: Where our data lies. No secret belongs here, since verl prints its settings.
-_FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR", "VERL_EXT_CACHE")
+_FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR")
 _PATH_KEYS = (
     "ext.tasks",
     *(f"ext.env.{key}" for key in ("questions", "corpus", "index", "encoder", "levels", "data_dir")),
@@ -142,4 +142,4 @@ def _check_local_gpus(config: DictConfig, reason: str) -> None:
             "torch is a CUDA build; or set ext.device=cpu."
         )
     if config.actor_rollout_ref.rollout.name == "vllm" and find_spec("vllm") is None:
-        raise InputError("Training on GPUs needs vLLM. In the project's folder, run: pip install '.[vllm]'")
+        raise InputError("Training on GPUs needs vLLM. Run: pip install 'ragen-agent-eval[vllm]'")

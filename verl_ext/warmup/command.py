@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragen_tasks.episode import Transcript
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.errors import InputError, Settings, needing_extra
 from ragen_tasks.spec import TaskSpec, load_spec
 from verl_ext.folders import new_folder
-from verl_ext.retrieval.local import needing_extra
 
 Lessons = list[tuple[TaskSpec, list[Transcript]]]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from ragen_tasks.envs.webshop.cache import cache_folder, writing_in
+from ragen_tasks.cache import cache_folder, writing_in
 from ragen_tasks.errors import InputError
 
 DATA_VARIABLE = "RAGEN_WEBSHOP_DIR"
@@ -76,7 +76,7 @@ def how_to_get(names: Sequence[str]) -> str:
 
 def download(names: Sequence[str]) -> list[Path]:
     """The files in the cache, fetched if they are absent or damaged."""
-    folder = cache_folder() / "downloads"
+    folder = cache_folder("webshop") / "downloads"
     for path in (folder / name for name in names):
         if not _is_intact(path):
             with writing_in(folder):

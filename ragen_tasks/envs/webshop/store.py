@@ -10,7 +10,7 @@ import json
 import shutil
 from pathlib import Path
 
-from ragen_tasks.envs.webshop.cache import cache_folder, writing_in
+from ragen_tasks.cache import cache_folder, writing_in
 from ragen_tasks.envs.webshop.catalogue import write_catalogue
 from ragen_tasks.envs.webshop.goals import GoalWriter
 from ragen_tasks.envs.webshop.records import read_products
@@ -33,7 +33,7 @@ def stamp(*paths: Path) -> str:
 
 def ensure_store(listings: Path, annotations: Path) -> Path:
     """The folder of the store for these files as they are now."""
-    home = cache_folder() / f"stores-v{FORMAT_VERSION}" / _hash([str(listings), str(annotations)])
+    home = cache_folder("webshop") / f"stores-v{FORMAT_VERSION}" / _hash([str(listings), str(annotations)])
     folder = home / stamp(listings, annotations)
     if not _is_whole(folder):
         with writing_in(home):

@@ -1,4 +1,4 @@
-"""The folder for downloads and stores, and how processes take turns at writing there."""
+"""The folder for downloads and whatever is built once, and how processes take turns at writing there."""
 
 import logging
 import os
@@ -16,9 +16,9 @@ CACHE_VARIABLE = "RAGEN_CACHE_DIR"
 logger = logging.getLogger(__name__)
 
 
-def cache_folder() -> Path:
+def cache_folder(part: str) -> Path:
     root = os.environ.get(CACHE_VARIABLE) or Path(constants.HF_ASSETS_CACHE) / "ragen-agent-eval"
-    return Path(root).expanduser() / "webshop"
+    return Path(root).expanduser().absolute() / part
 
 
 @contextmanager
