@@ -9,11 +9,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import yaml
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from ragen_tasks.episode import Task
 from ragen_tasks.errors import InputError, Settings, suggest
+from ragen_tasks.yaml_files import read_yaml
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the YAMLs inside the package; a checkout holds them beside it.
@@ -24,6 +24,8 @@ HOST_KEYS = ("class", "metadata", "tag", "task_alias")
 
 #: Keys whose own keys are laid over those of the task that is extended. Any other value replaces the inherited one.
 MERGED_KEYS = ("env", "generator")
+
+MAX_EXTENDS = 50
 
 Layer = tuple[Mapping[str, Any], Path | None]  # some keys, and the folder that their paths are relative to, if known
 
@@ -125,6 +127,8 @@ def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path |
     """The keys of a config and of all that it extends, the base first."""
     if path in children:
         raise InputError(f"{path} extends itself. Point `extends:` at another task.")
+    if len(children) > MAX_EXTENDS:
+        raise InputError(f"{children[0]} extends a chain of over {MAX_EXTENDS} files. Merge some of them.")
     folder = path.parent if path else None
     own = {key: value for key, value in config.items() if key not in (*HOST_KEYS, "extends")}
     metadata = config.get("metadata")
@@ -155,31 +159,3 @@ def _locate(task: str | Path, folder: Path | None) -> Path:
     if path is None or not path.is_file():
         raise InputError(f"{str(task)!r} is neither a built-in task nor a YAML file. {suggest(str(task), shipped)}")
     return path
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads lm-eval's `!function` as text, and imports nothing."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuse a repeated key, of which PyYAML would silently keep the last."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}. Keep one of them.")
-            seen.add(key.value)
-        return node
-
-
-_Loader.add_constructor("!function", lambda _, node: node.value)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The keys of one file, without those that it extends."""
-    try:
-        with path.open("rb") as file:
-            config = yaml.load(file, _Loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} must hold keys and values, such as `task: my_task`.")
-    return config

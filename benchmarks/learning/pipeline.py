@@ -125,7 +125,7 @@ def run(name: str, experiment: Experiment, seed: int, out: Path) -> None:
     if (folder / "result.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
-    model = warm_start(experiment.start, seed, out)
+    model = warm_start(experiment.start, 0 if experiment.overrides else seed, out)  # RL's seeds share their start
     result: dict[str, Any] = {"experiment": name, "seed": seed, "before": score(model, experiment)}
     if experiment.overrides:
         result |= train(model, experiment, seed, folder)

@@ -21,11 +21,30 @@ def rl(recipe: str, steps: int, rate: float, groups: int = 16, rollouts: int = 8
 
 
 CHANCE = Start("chance", "bandit", "--mistakes 1 --steps 100 --batch-size 64 --width 32 --layers 1 --lr 1e-2")
-SHORT = Start("short", "sokoban", "--steps 200 --lr 1e-3")
-GRPO = "algorithm.adv_estimator=grpo"
+SHORT = Start("short", "sokoban", "--steps 250")
+LONG = Start("long", "sokoban", "--steps 2000")
+
+COPIER = Start("copier", "search_easy search_one", "--steps 1200")
+READER = Start("reader", "search_one search", "--steps 900 --lr 2e-3 --optimizer muon", COPIER)
+HURRY = "--mistakes 0.7 --steps 60 --lr 3e-4"
+HASTY, HASTY_LIMITED = Start("hasty", "search", HURRY, READER), Start("hasty-limit", "limit", HURRY, READER)
+HASTY_UNAIDED = Start("hasty-no-memory", "limit_no_memory", HURRY, READER)
+
+LIMITED = rl("agentic_rag", 16, 1e-4, groups=8)
+ABLATIONS = {
+    "no-process-rewards": "ext.rewards.format=0 ext.rewards.retrieval=0 ext.rewards.memory=0",
+    "mask-off": "ext.pop_mask=off",
+    **{f"rejection-{rule}": f"ext.rejection.rule={rule}" for rule in ("none", "paper", "spread", "top_p")},
+}
 
 EXPERIMENTS = {
-    "bandit": Experiment("bandit", CHANCE, f"{rl('starpo', 200, 1e-3, 8)} critic.optim.lr=1e-3", rollouts=4),
+    "bandit": Experiment("bandit", CHANCE, f"{rl('starpo', 30, 1e-3, groups=8)} critic.optim.lr=1e-3", rollouts=4),
+    "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
+    "search-cloning": Experiment("search", READER),
+    "search": Experiment("search", HASTY, rl("agentic_rag", 24, 1e-4)),
+    "limit": Experiment("limit", HASTY_LIMITED, LIMITED),
+    "limit-no-memory": Experiment("limit_no_memory", HASTY_UNAIDED, LIMITED),
+    **{f"limit-{name}": Experiment("limit", HASTY_LIMITED, f"{LIMITED} {more}") for name, more in ABLATIONS.items()},
 }
 
 

@@ -49,9 +49,25 @@ def test_a_relative_path_is_refused_when_the_yamls_folder_is_unknown(tmp_path):
         ("task: mine\nextends: ragen_sokoban\nenv: {levels: a}\nenv: {}", "line 4 repeats the key 'env'"),
         ("task: [", "not valid YAML"),
         ("", "must hold keys"),
+        ("task: 2026-13-01", "line 1: month must be in 1..12"),
+        ("task: \0", "Save the file in UTF-8"),
+        ("#" * (2**20 + 1), "over 1 MiB"),
+        ("env: " + "[" * 10_000, "line 1 is nested over 50 deep"),
+        ("env: &a [*a]", "aliases stand for over 1,000,000 values"),
+        ("0: &0 x\n" + "".join(f"{n + 1}: &{n + 1} [{f'*{n},' * 10}]\n" for n in range(9)), "by line 7, its aliases"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_fault_names_the_file_and_the_fix(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=f"(?s)mine.yaml.*{re.escape(message)}"):
         load_spec(tmp_path / "mine.yaml")
+
+
+def test_aliases_work_and_a_long_chain_of_files_is_refused(tmp_path):
+    (tmp_path / "0.yaml").write_text("task: a\nextends: ragen_sokoban\nmax_turns: &n 3\nrollouts: *n")
+    for number in range(1, 60):
+        (tmp_path / f"{number}.yaml").write_text(f"task: a\nextends: {number - 1}.yaml")
+    assert load_spec(tmp_path / "20.yaml").rollouts == 3
+    with pytest.raises(InputError, match=r"59\.yaml extends a chain of over 50 files"):
+        load_spec(tmp_path / "59.yaml")
