@@ -3,10 +3,7 @@
 import json
 import subprocess
 import sys
-import sysconfig
 import threading
-import zipfile
-from email import message_from_bytes
 
 import pytest
 
@@ -72,31 +69,3 @@ def test_starting_python_imports_nothing_of_ours_and_evaluating_needs_no_torch(t
         "print('torch' in sys.modules)"
     )
     assert run_python(code, tmp_path) == ["False"] * 3
-
-
-@pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_is_found_by_both_hosts(tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        [metadata] = (message_from_bytes(archive.read(n)) for n in archive.namelist() if n.endswith("/METADATA"))
-    base = [need for need in metadata.get_all("Requires-Dist") if "extra ==" not in need]
-    assert any(need.startswith("lm-eval[api]") for need in base)
-    assert not any(need.startswith(("torch", "verl", "transformers")) for need in base)
-
-    # A new environment that borrows this one's packages, but runs none of its .pth files.
-    venv = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    python = venv / "bin" / "python"
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
-    [site] = venv.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    code = (
-        "from lm_eval.tasks import TaskManager; manager = TaskManager(include_defaults=False)\n"
-        "print(manager.task_index['ragen_sokoban'].yaml_path)\n"
-        "print(len(manager.load('ragen_sokoban')['tasks']['ragen_sokoban'].eval_docs))\n"
-        "import hydra; hydra.initialize(version_base=None)\n"
-        "print(hydra.compose(overrides=['+ext=agentic_rag']).ext.tasks[0])"
-    )
-    expected = [str(site / "ragen_tasks/task_configs/ragen_sokoban.yaml"), "256", "agentic_rag_mini"]
-    assert run_python(code, tmp_path, python) == expected

@@ -1,0 +1,124 @@
+"""The commands of the README and the docs' first pages, as written but small, from an installed wheel."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from email import message_from_bytes
+
+import pyarrow.parquet
+import pytest
+
+from support import ROOT
+from support.chat_server import serve
+from support.search import retrieval_server
+from support.verl_runs import compose_config
+from verl_ext.cli import main
+
+pytestmark = pytest.mark.slow
+
+MAIN_PPO = "python -m verl.trainer.main_ppo"
+SMALL = "ext.device=cpu trainer.total_training_steps=1 trainer.val_before_train=false"
+
+
+def blocks(page):
+    return re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text().replace("\\\n", ""), re.S)
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """A wheel built from the sdist, in an environment that borrows this one's packages but none of its .pth files."""
+    folder = tmp_path_factory.mktemp("venv")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    [wheel], [site] = folder.glob("dist/*.whl"), folder.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    subprocess.run([*pip, "install", "-q", "--no-deps", wheel], check=True)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder
+
+
+@pytest.fixture
+def follow(venv, tmp_path):
+    """Runs a block in a folder that holds only examples/, and gives its output."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("*.index"))
+
+    def follow(block, model="", **variables):
+        script = re.sub(r"(?m)^pip install.*", "", block).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
+        script = re.sub(r"(?m)^lm_eval", "python -m lm_eval", script)
+        small = f"{SMALL} actor_rollout_ref.model.path={model}"
+        script = re.sub(f"(?m)^{MAIN_PPO}.*", lambda line: f"{ROOT}/scripts/local-ray {line[0]} {small}", script)
+        env = {**os.environ, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", **variables}
+        run = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert run.returncode == 0, run.stdout + run.stderr
+        return run.stdout
+
+    return follow
+
+
+def test_the_base_install_needs_no_torch(venv):
+    [metadata] = venv.glob("lib/*/site-packages/ragen_agent_eval-*/METADATA")
+    base = [need for need in message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist") if "extra" not in need]
+    assert any(need.startswith("lm-eval[api]") for need in base)
+    assert not any(need.startswith(("torch", "verl", "transformers")) for need in base)
+
+
+def test_the_readme(follow, tiny_gamer):
+    output = follow(blocks("README.md")[0], tiny_gamer)
+    assert re.search(r"ragen_sokoban.*\n(.*\n)*.*success_floor", output) and "ext/logprob_gap_max" in output
+
+
+def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
+    with serve(lambda body: "<answer>Dragon || Up || Left</answer>") as server:
+        follow(blocks("docs/first-steps.md")[0], MODEL="my model", URL=server.url)
+    entry = json.loads((tmp_path / "outputs/entry/entry.json").read_text())
+    assert len(entry["tasks"]) == 4 and entry["tasks"]["ragen_bandit"]["scores"]["success_rate"] == 1
+    assert "ragen_webshop" in (tmp_path / "outputs/report.html").read_text()
+
+
+def test_a_task_of_ones_own(follow, tiny_gamer):
+    checks, _, overrides = blocks("docs/first-steps.md")[1].partition(MAIN_PPO)  # test_games.py trains on such files
+    output = follow(
+        f"{checks}verl-ext doctor {overrides.strip()} ext.device=cpu actor_rollout_ref.model.path={tiny_gamer}"
+    )
+    assert "blackjack is ready" in output and "No fault found" in output
+
+
+def test_own_questions_and_documents_from_index_to_score(follow, tiny_agent, tmp_path):
+    follow(blocks("docs/first-steps.md")[2], tiny_agent)
+    [path] = tmp_path.glob("outputs/handbook/*/results_*.json")
+    results = json.loads(path.read_text())
+    searched = results["configs"]["handbook"]["metadata"]["ragen"]["resources"]
+    assert (searched["corpus"]["passages"], searched["retriever"]["name"]) == (6, "faiss")
+    assert results["results"]["handbook"]["sample_len"] == 3
+
+
+def test_the_command_for_search_r1s_files_and_server(tiny_agent, tmp_path, monkeypatch, capsys):
+    row = {"prompt": [{"role": "user", "content": "Who?"}], "reward_model": {"ground_truth": {"target": ["Bo"]}}}
+    (tmp_path / "data/nq_search").mkdir(parents=True)
+    for split in ("train", "test"):
+        pyarrow.parquet.write_table(
+            pyarrow.Table.from_pylist([row] * 512), tmp_path / f"data/nq_search/{split}.parquet"
+        )
+    monkeypatch.chdir(tmp_path)
+    overrides = shlex.split(blocks("docs/migrating.md")[0].removeprefix(MAIN_PPO))
+    with retrieval_server() as server:
+        local = ["ext.device=cpu", f"ext.env.retriever={server.url}", f"actor_rollout_ref.model.path={tiny_agent}"]
+        assert main(["doctor", *overrides, *local]) == 0
+    assert "512 training instances" in capsys.readouterr().out
+
+
+def test_every_key_that_the_mapping_gives_exists():
+    cells = re.findall(r"(?m)^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text())
+    keys = {key for cell in cells for key in re.findall(r"`((?:ext|data|algorithm|actor_rollout_ref)\.[\w.]+)", cell)}
+    configs = [compose_config(f"+ext={recipe}", "ext.device=cpu") for recipe in ("starpo", "agentic_rag")]
+
+    def has(node, key):
+        first, _, rest = key.partition(".")
+        return first in list(node) and (not rest or has(node[first], rest))
+
+    assert len(keys) > 20 and [key for key in keys if not any(has(config, key) for config in configs)] == []

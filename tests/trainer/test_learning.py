@@ -1,0 +1,28 @@
+"""One short run that must learn. With the sign of the advantages flipped, it unlearns."""
+
+from statistics import fmean
+
+import pytest
+
+from support import ROOT
+from support.verl_runs import main_ppo
+from verl_ext.cli import main
+
+pytestmark = pytest.mark.slow
+
+TASK = str(ROOT / "benchmarks/learning/tasks/bandit.yaml")
+
+
+def test_a_model_that_pulls_either_arm_learns_the_better_one(tmp_path):
+    warmup = "--mistakes 1 --steps 100 --batch-size 64 --width 32 --layers 1 --lr 1e-2"
+    assert main(["warmup", TASK, "--out", str(tmp_path / "start"), *warmup.split()]) == 0
+    run = main_ppo(
+        tmp_path,
+        *(f"ext.tasks=['{TASK}']", "ext.max_tokens=null", "actor_rollout_ref.model.path=start"),
+        *("algorithm.adv_estimator=grpo", "actor_rollout_ref.actor.optim.lr=1e-3", "actor_rollout_ref.rollout.n=16"),
+        *("trainer.total_training_steps=12", "trainer.val_before_train=false", "trainer.test_freq=-1"),
+        recipe="starpo",
+    )
+    assert run.code == 0, run.output
+    success = [step["ext/success_rate"] for step in run.steps.values()]
+    assert success[0] < 0.65 and fmean(success[-3:]) > 0.85, success
