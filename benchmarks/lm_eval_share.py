@@ -18,7 +18,7 @@ from types import FrameType
 
 DEFAULTS = [
     *("--model", "hf", "--model_args", "pretrained=HuggingFaceTB/SmolLM2-135M-Instruct,dtype=float32"),
-    *("--device", "cpu", "--batch_size", "16", "--tasks", "ragen_sokoban", "--limit", "1"),
+    *("--device", "cpu", "--tasks", "ragen_sokoban", "--limit", "2", "--metadata", '{"ragen": {"rollouts": 1}}'),
 ]
 OURS = tuple(f"{Path(find_spec(name).origin).parent}/" for name in ("ragen_tasks", "verl_ext"))
 HOSTS_WORK = {("huggingface.py", "_model_generate"), ("_index.py", "build"), ("_yaml_loader.py", "load_yaml")}

@@ -74,7 +74,7 @@ def test_the_readme(follow, tiny_gamer):
 
 def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
     with serve(lambda body: "<answer>Dragon || Up || Left</answer>") as server:
-        follow(blocks("docs/first-steps.md")[0], MODEL="my model", URL=server.url)
+        follow(blocks("docs/first-steps.md")[0], MODEL="/models/mine", URL=server.url)
     entry = json.loads((tmp_path / "outputs/entry/entry.json").read_text())
     assert len(entry["tasks"]) == 4 and entry["tasks"]["ragen_bandit"]["scores"]["success_rate"] == 1
     assert "ragen_webshop" in (tmp_path / "outputs/report.html").read_text()

@@ -131,6 +131,6 @@ def run(name: str, experiment: Experiment, seed: int, out: Path) -> None:
         result |= train(model, experiment, seed, folder)
         command("export", folder / "run", "--out", model := folder / "model")
         result["after"] = score(model, experiment)
-    if experiment.task == "sokoban":
+    if experiment.task.startswith("sokoban"):
         result["wrong_board"] = score_on_wrong_boards(model, experiment)
     (folder / "result.json").write_text(json.dumps(result))

@@ -5,4 +5,4 @@ prompt: short
 history: 0
 max_tokens: 12
 max_context_tokens: 128
-train_size: 8192
+train_size: 3200

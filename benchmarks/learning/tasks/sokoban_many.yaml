@@ -1,0 +1,3 @@
+task: sokoban_many
+extends: sokoban.yaml
+train_size: 16384
