@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +23,7 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         """A batch starts once nothing new has come for `patience` seconds."""
         self._work: Callable[[list[Item]], Any] = (
-            work if iscoroutinefunction(work) else partial(asyncio.to_thread, work)
+            work if iscoroutinefunction(work) else lambda items: asyncio.to_thread(work, items)
         )
         self._max_size, self._patience = max_size, patience
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []

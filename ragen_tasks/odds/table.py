@@ -88,7 +88,8 @@ def greedy_plan(table: Table, actions: int) -> list[int]:
         worth.append(_PATIENCE * table.backed_up(value))
         worth[-1][WON] = 1
         value = worth[-1].max(axis=1)
-    plan, belief = [], np.zeros(len(value))
+    plan: list[int] = []
+    belief: np.ndarray = np.zeros(len(value))
     belief[START] = 1
     while worth and (expected := belief[START:] @ worth.pop()[START:]).any():
         plan.append(int(expected.argmax()))

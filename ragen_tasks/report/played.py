@@ -48,7 +48,7 @@ class Played:
 
     def scores(self) -> dict[str, float]:
         """The task's scores and their standard errors, named and computed as by lm-eval."""
-        scores = {}
+        scores: dict[str, float] = {}
         for name, by_instance in self.by_metric.items():
             values = list(by_instance.values())
             scores |= {name: fmean(values), f"{name}_stderr": standard_error(values)}

@@ -82,7 +82,8 @@ def _protocols(results: Results, asked: Sequence[str]) -> dict[str, str]:
     """The protocol of each task to submit. All refusals come at once, before anything is replayed."""
     if not results.records:
         raise InputError(f"{results.path} holds no multi-turn task. `ragen-tasks list` shows them.")
-    protocols, faults = {}, []
+    protocols: dict[str, str] = {}
+    faults = []
     for task in asked or results.records:
         try:
             if task not in results.records:

@@ -1,10 +1,13 @@
-"""One short run that must learn. With the sign of the advantages flipped, it unlearns."""
+"""Short runs from a warm start."""
 
+import os
+import re
+import subprocess
 from statistics import fmean
 
 import pytest
 
-from support import ROOT
+from support import BIN, ROOT
 from support.verl_runs import main_ppo
 from verl_ext.cli import main
 
@@ -14,6 +17,7 @@ TASK = str(ROOT / "benchmarks/learning/tasks/bandit.yaml")
 
 
 def test_a_model_that_pulls_either_arm_learns_the_better_one(tmp_path):
+    """With the sign of the advantages flipped, it learns the worse one."""
     warmup = "--mistakes 1 --steps 100 --batch-size 64 --width 32 --layers 1 --lr 1e-2"
     assert main(["warmup", TASK, "--out", str(tmp_path / "start"), *warmup.split()]) == 0
     run = main_ppo(
@@ -26,3 +30,11 @@ def test_a_model_that_pulls_either_arm_learns_the_better_one(tmp_path):
     assert run.code == 0, run.output
     success = [step["ext/success_rate"] for step in run.steps.values()]
     assert success[0] < 0.65 and fmean(success[-3:]) > 0.8, success
+
+
+def test_the_demo_runs_to_its_last_line_at_a_small_size(tmp_path):
+    env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "WARMUP_STEPS": "60", "RL_STEPS": "1"}
+    run = subprocess.run([ROOT / "examples/demo.sh", tmp_path], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.fullmatch(r"success_rate before 0\.\d+ after 0\.\d+", run.stdout.splitlines()[-1])
+    assert run.stdout.count("\nBoard ") == 3

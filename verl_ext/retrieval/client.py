@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import httpx
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import Retrying
 
 from ragen_tasks.errors import InputError
+from verl_ext.remote import may_use_proxy, retry_policy
 from verl_ext.retrieval.base import Passage, RetrieverError
 from verl_ext.retrieval.cache import QueryCache
 from verl_ext.retrieval.corpus import passage_of
@@ -30,8 +31,7 @@ class HttpRetriever:
         address = httpx.URL(url)
         self.url = address.copy_with(path=address.path.rstrip("/") or "/retrieve")
         self._timeout = timeout
-        own_machine = address.host in ("localhost", "::1") or address.host.startswith("127.")
-        self._client = httpx.Client(timeout=timeout, trust_env=not own_machine)  # no proxy can reach our loopback
+        self._client = httpx.Client(timeout=timeout, trust_env=may_use_proxy(address))
         self._cache = QueryCache(self._search)
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
@@ -49,12 +49,7 @@ class HttpRetriever:
     def _search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         # Always with scores: Search-R1's server cannot answer without.
         request = {"queries": queries, "topk": top_k, "return_scores": True}
-        retrying = Retrying(
-            retry=retry_if_exception_type(_Passing),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=wait_exponential(multiplier=FIRST_PAUSE),
-            reraise=True,
-        )
+        retrying = Retrying(**retry_policy(_Passing, ATTEMPTS, FIRST_PAUSE))
         try:
             return retrying(lambda: _passages(self._call("POST", self.url, request), len(queries), top_k))
         except RetrieverError as error:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import httpx
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import AsyncRetrying
 
 from ragen_tasks.episode import Message
 from ragen_tasks.episode.replies import END_THINK, THINK
 from ragen_tasks.episode.text import as_text
+from verl_ext.remote import may_use_proxy, retry_policy
 from verl_ext.retrieval import Passage
 from verl_ext.rewards.cases import Case, Entry, RewardError, Search
 from verl_ext.rewards.settings import RewardSettings
@@ -96,12 +97,7 @@ class LLMJudge:
             async with slots:
                 if len(unanswered) >= _GIVE_UP_AFTER:
                     return unanswered[-1]
-                retrying = AsyncRetrying(
-                    retry=retry_if_exception_type(_UnansweredError),
-                    stop=stop_after_attempt(ATTEMPTS),
-                    wait=wait_exponential(multiplier=BACKOFF_SECONDS),
-                    reraise=True,
-                )
+                retrying = AsyncRetrying(**retry_policy(_UnansweredError, ATTEMPTS, BACKOFF_SECONDS))
                 try:
                     reply: str = await retrying(self._complete, client, case)
                     unanswered.clear()
@@ -115,9 +111,8 @@ class LLMJudge:
 
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=self._settings.judge_concurrency)
-        direct = self._url.host in ("localhost", "127.0.0.1", "::1")  # no proxy can reach our loopback
         async with httpx.AsyncClient(
-            headers=headers, limits=limits, timeout=None, verify=self._tls, trust_env=not direct
+            headers=headers, limits=limits, timeout=None, verify=self._tls, trust_env=may_use_proxy(self._url)
         ) as client:
             return await asyncio.gather(*(rate(client, case) for case in cases))
 

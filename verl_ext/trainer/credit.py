@@ -14,7 +14,7 @@ def token_advantages(rows: Mapping[str, Row], kept: Mapping[str, Advantage], con
     outcome, returns = ({key: row[field].copy() for key, row in rows.items()} for field in ("advantages", "returns"))
     sampled = {key: rows[key]["loss_mask"] > 0 for key in kept}
     if has_own_grpo(config):
-        outcome |= {key: sampled[key] * own.outcome for key, own in kept.items()}
+        outcome |= {key: (sampled[key] * own.outcome).astype(float) for key, own in kept.items()}
         returns = dict(outcome)
     elif config.ext.bi_level_gae:
         discounts = config.algorithm.gamma, config.algorithm.lam, config.ext.turn_gamma

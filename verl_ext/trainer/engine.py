@@ -112,9 +112,10 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         inputs, picks = (replayed if self._replays else merged)(rows.ids, rows.depths, wanted).to(device)
         self._this_pass.enter_context(picking(self._model, picks))
         labels = torch.from_numpy(rows.ids[wanted + 1]).to(device)
+        fused: dict[str, Any] = {}
         if self.model_config.use_fused_kernels:
-            inputs |= {"shift_labels": labels[None], "temperature": micro_batch["temperature"], "return_dict": True}
-        return inputs, {"wanted": torch.from_numpy(wanted).to(device), "labels": labels}
+            fused = {"shift_labels": labels[None], "temperature": micro_batch["temperature"], "return_dict": True}
+        return {**inputs, **fused}, {"wanted": torch.from_numpy(wanted).to(device), "labels": labels}
 
     def prepare_model_outputs(
         self, output: Any, output_args: dict[str, Any], micro_batch: TensorDict, logits_processor_func: Any

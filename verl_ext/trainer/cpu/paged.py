@@ -101,7 +101,7 @@ class Pass:
         table[real] = np.concatenate(seen)
         first_rows = torch.arange(key_heads, dtype=torch.int32).view(-1, 1, 1, 1) * self._capacity
         columns = (first_rows + torch.from_numpy(table)[:, None]).expand(-1, -1, heads // key_heads, -1).flatten()
-        starts = torch.arange(0, len(columns) + 1, table.shape[1], dtype=torch.int32)
+        starts = torch.arange(0, len(columns) + 1, int(lengths.max()), dtype=torch.int32)
         size = (heads * len(seen), key_heads * self._capacity)
         pattern = torch.sparse_csr_tensor(starts, columns, torch.zeros(len(columns)), size, check_invariants=False)
         return pattern, torch.from_numpy(np.where(real, 0, -np.inf)).float()[:, None]
