@@ -24,11 +24,11 @@ CHANCE = Start("chance", "bandit", "--mistakes 1 --steps 100 --batch-size 64 --w
 SHORT = Start("short", "sokoban", "--steps 380 --lr 2e-3 --optimizer adamw")
 LONG = Start("long", "sokoban_many", "--steps 2000")
 PUSHING = (
-    f"{rl('starpo', 234, 3e-4)} actor_rollout_ref.actor.optim.lr_warmup_steps=8 "
-    "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine actor_rollout_ref.rollout.temperature=0.7 "
-    "ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
+    "actor_rollout_ref.actor.optim.lr_warmup_steps=8 actor_rollout_ref.actor.optim.lr_scheduler_type=cosine "
+    "actor_rollout_ref.rollout.temperature=0.7 ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
 )
-GRPO = "algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
+GRPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
+PPO = f"{rl('starpo', 120, 3e-4)} {PUSHING} critic.optim.lr=1e-3"
 
 COPIER = Start("copier", "search_easy search_one", "--steps 1200")
 READER = Start("reader", "search_one search", "--steps 900 --lr 2e-3 --optimizer muon", COPIER)
@@ -45,8 +45,8 @@ ABLATIONS = {
 
 EXPERIMENTS = {
     "bandit": Experiment("bandit", CHANCE, f"{rl('starpo', 30, 1e-3, groups=8)} critic.optim.lr=1e-3", rollouts=4),
-    "sokoban-grpo": Experiment("sokoban_near", SHORT, f"{PUSHING} {GRPO}", rollouts=4),
-    "sokoban-ppo": Experiment("sokoban_near", SHORT, f"{PUSHING} critic.optim.lr=1e-3", rollouts=4),
+    "sokoban-grpo": Experiment("sokoban_near", SHORT, GRPO, rollouts=4),
+    "sokoban-ppo": Experiment("sokoban_near", SHORT, PPO, rollouts=4),
     "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
     "search-cloning": Experiment("search", READER),
     "search": Experiment("search", HASTY, rl("agentic_rag", 24, 1e-4)),

@@ -38,6 +38,7 @@ def register() -> None:
 
     manager.TaskIndex.build = staticmethod(build)
     _mark_our_yamls()
+    _name_missing_extras()
 
 
 def _mark_our_yamls() -> None:
@@ -56,3 +57,20 @@ def _mark_our_yamls() -> None:
         return config
 
     _yaml_loader.load_yaml = _factory.load_yaml = load_yaml
+
+
+def _name_missing_extras() -> None:
+    """The base install has no torch, and lm-eval would say only which import failed."""
+    from lm_eval.api import registry
+
+    stock_get = registry.get_model
+
+    def get_model(model_name: str) -> Any:
+        try:
+            return stock_get(model_name)
+        except ModuleNotFoundError as error:
+            if model_name in ("hf", "vllm"):
+                error.msg = f"{error.msg}. Run: pip install 'ragen-agent-eval[{model_name}]'"
+            raise
+
+    registry.get_model = get_model

@@ -69,3 +69,17 @@ def test_starting_python_imports_nothing_of_ours_and_evaluating_needs_no_torch(t
         "print('torch' in sys.modules)"
     )
     assert run_python(code, tmp_path) == ["False"] * 3
+
+
+@pytest.mark.parametrize(
+    ("absent", "command", "extra"),
+    [
+        ("accelerate", "lm_eval --model hf --tasks ragen_bandit", "hf"),
+        ("transfer_queue", "verl_ext.cli doctor ext.device=cpu", "train"),
+        ("faiss", "verl_ext.cli index .", "hf"),
+    ],
+)
+def test_a_missing_extra_is_named(tmp_path, absent, command, extra):
+    (tmp_path / f"{absent}.py").write_text("raise ModuleNotFoundError('No module', name=__name__)")
+    run = subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode and f"pip install 'ragen-agent-eval[{extra}]'" in run.stderr.splitlines()[-1], run.stderr

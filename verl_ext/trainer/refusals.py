@@ -5,7 +5,7 @@ from typing import Any
 import verl
 from omegaconf import DictConfig, OmegaConf
 
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, needing_extra
 from verl_ext.trainer import NAME
 from verl_ext.trainer.selection import has_critic
 
@@ -42,6 +42,8 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 def refuse_unsupported(config: DictConfig) -> None:
     if verl.__version__ != VERL_VERSION:
         raise InputError(f"verl {verl.__version__} is not supported. Run: pip install verl=={VERL_VERSION}")
+    with needing_extra("train"):  # verl by itself lacks it, and only Ray's workers would notice
+        import transfer_queue  # noqa: F401
     for key, (values, reason) in _SUPPORTED.items():
         if (value := OmegaConf.select(config, key, default=values[0])) not in values:
             raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
