@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: examples/demo.sh [FOLDER]
-# A model from nothing learns to search by RL, on two CPU cores. WARMUP_STEPS and RL_STEPS shorten it.
+# A model from nothing learns to search by RL, on two CPU cores. WARMUP_STEPS, RL_STEPS and LIMIT shorten it.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 tasks=$root/benchmarks/learning/tasks
@@ -12,7 +12,7 @@ cd "$out"
 
 score() {  # MODEL TASK
     lm_eval --model hf --model_args "pretrained=$1" --tasks "$tasks/$2.yaml" --device cpu --batch_size 256 \
-        --metadata '{"ragen": {"rollouts": 1}}' --log_samples --output_path "scores/$1"
+        --metadata '{"ragen": {"rollouts": 1}}' --log_samples --output_path "scores/$1" ${LIMIT:+--limit "$LIMIT"}
 }
 
 echo "== verl-ext warmup: learn the actions from a teacher, and then a habit of answering too early"

@@ -1,10 +1,29 @@
+import os
+import shutil
+
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from ragen_tasks.envs.webshop.sources import MINI
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.getparent(pytest.Module).get_closest_marker("slow"))
+
+
+def trained_once(train, tmp_path_factory):
+    """xdist's workers share the parent of their temporary folders."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / train.__name__
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            shutil.move(train(tmp_path_factory.mktemp("draft")), folder)
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,7 +40,7 @@ def tiny_agent(tmp_path_factory):
     """The folder of a tiny model that writes random, mostly well-formed stack actions."""
     from support.tiny_model import train_tiny_agent
 
-    return train_tiny_agent(tmp_path_factory.mktemp("tiny_agent"))
+    return trained_once(train_tiny_agent, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -29,4 +48,4 @@ def tiny_gamer(tmp_path_factory):
     """The folder of a tiny model that writes random, mostly valid actions in the four games."""
     from support.tiny_model import train_tiny_gamer
 
-    return train_tiny_gamer(tmp_path_factory.mktemp("tiny_gamer"))
+    return trained_once(train_tiny_gamer, tmp_path_factory)

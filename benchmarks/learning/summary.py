@@ -23,8 +23,8 @@ def interval(shares: list[float]) -> str:
 def summarise(folder: Path, names: list[str]) -> None:
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
     runs = {name: own for name in names if (own := [result for result in results if result["experiment"] == name])}
-    print("| Experiment | Before | After | Gain | Each seed after | On wrong boards | Pops before, after |")
-    print("|---" * 7 + "|")
+    print("| Experiment | Before | After | Gain | Each seed | In training | Wrong boards | Pops before, after |")
+    print("|---" * 8 + "|")
     for name, own in runs.items():
         before, after, wrong = (
             [run[part]["success_rate"] for run in own if part in run] for part in ("before", "after", "wrong_board")
@@ -34,9 +34,9 @@ def summarise(folder: Path, names: list[str]) -> None:
         pops = ", ".join(
             f"{fmean(run[part]['pops'] for run in own):.2f}" for part in ("before", "after") if part in own[0]
         )
-        print(
-            f"| {name} | {' | '.join(map(interval, (before, after, gains)))} | {seeds} | {interval(wrong)} | {pops} |"
-        )
+        training = [fmean(run["curve"]) for run in own if "curve" in run]
+        cells = [name, *map(interval, (before, after, gains)), seeds, *map(interval, (training, wrong)), pops]
+        print(f"| {' | '.join(cells)} |")
     if trained := {name: own for name, own in runs.items() if "curve" in own[0]}:
         plot(trained, folder / "curves.png")
 
@@ -46,7 +46,7 @@ def plot(runs: Runs, path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = {word: list(names) for word, names in groupby(runs, lambda name: name.split("-")[0])}
-    figure = Figure(figsize=(3.4 * len(panels), 3), layout="constrained")
+    figure = Figure(figsize=(3.4 * len(panels), 3.6), layout="constrained")
     for axes, (word, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name in names:
             width = max(1, len(runs[name][0]["curve"]) // 20)

@@ -1,6 +1,7 @@
 """The agent under real lm-eval, with files in the layouts of the hub's."""
 
 import asyncio
+import json
 import re
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -11,7 +12,6 @@ import pyarrow.parquet
 import pytest
 from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
-from omegaconf import OmegaConf
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.errors import ServerError
@@ -19,6 +19,7 @@ from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.search import retrieval_server, search_r1_answer, write_corpus
 from support.tiny_model import tiny_tokenizer
+from support.verl_runs import compose_config
 from verl_ext.retrieval import client
 from verl_ext.trainer.agent_loop import EpisodeLoop
 
@@ -166,22 +167,23 @@ class Tokenizing(Reader):
         return "<conclusion>De Morgan</conclusion>" if "[1]" in prompt else "<search>Ada</search>"
 
 
-def train_on(model, spec):
+def train_on(model, settings):
     """The transcript of verl's agent loop for the first question, and the prompts that it sampled from."""
     prompts = []
 
     async def generate(_, prompt_ids, sampling_params):
         prompts.append(prompt_ids)
         ids = model.tok_encode(model.reply(model.tokenizer.decode(prompt_ids)))
-        return SimpleNamespace(token_ids=ids, log_probs=[], stop_reason="completed", extra_fields={})
+        return SimpleNamespace(token_ids=ids, log_probs=[0.0] * len(ids), stop_reason="completed", extra_fields={})
 
-    rollout = {"name": "vllm", "full_determinism": False}
-    config = OmegaConf.create({"data": {"apply_chat_template_kwargs": {}}, "actor_rollout_ref": {"rollout": rollout}})
+    limits = [f"ext.{key}={settings.get(key, 'null')}" for key in ("max_turns", "max_tokens", "max_context_tokens")]
+    files = [f"ext.env.{key}='{path}'" for key, path in settings["env"].items()]
+    config = compose_config("+ext=agentic_rag", "ext.device=cpu", *limits, *files)
     loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), model.tokenizer)
-    task = spec.open()
-    episode = task.start(task.instances("validation")[0], 0)
-    asyncio.run(loop._take_turns(episode, spec, task, {}, {}))
-    return episode.transcript, prompts
+    [question] = load_spec("agentic_rag_mini", settings).open().instances("validation")
+    place = {"session_id": 0, "index": 0, "global_steps": 0}
+    row = asyncio.run(loop.run({}, data_source="agentic_rag_mini", instance=json.dumps(question), **place))
+    return Transcript.model_validate_json(row.extra_fields["transcript"]), prompts
 
 
 def test_a_result_that_fills_the_context_exactly_and_by_one_too_many_in_both_hosts(tmp_path):
@@ -189,12 +191,12 @@ def test_a_result_that_fills_the_context_exactly_and_by_one_too_many_in_both_hos
     files = {"questions": write_rows(tmp_path / "q", ROWS[:1]), "corpus": write_corpus(tmp_path / "c", [long])}
     settings = {"max_tokens": 64, "env": {key: str(path) for key, path in files.items()}}
     tokenizer, task = tiny_tokenizer([long[1]]), "agentic_rag_mini"
-    full = len(train_on(Tokenizing(tokenizer), load_spec(task, settings))[1][-1])
+    full = len(train_on(Tokenizing(tokenizer), settings)[1][-1])
 
     for spare, reason, calls in [(0, StopReason.FINISHED, 2), (-1, StopReason.CONTEXT_OVERFLOW, 1)]:
         model, limited = Tokenizing(tokenizer), settings | {"max_context_tokens": full + 64 + spare}
         results = evaluate(task, model, **limited)
-        [evaluated], (trained, prompts) = transcripts(results, task), train_on(model, load_spec(task, limited))
+        [evaluated], (trained, prompts) = transcripts(results, task), train_on(model, limited)
         assert (evaluated.stop_reason, trained.stop_reason, len(prompts)) == (reason, reason, calls)
         assert [model.tok_encode(prompt) for prompt in model.prompts] == prompts
         assert evaluated.metrics == trained.metrics and len(trained.turns[0].observation) == 1500

@@ -76,7 +76,7 @@ def test_it_filters_a_question_file_by_what_lm_eval_logged(tmp_path, capsys):
     tracker.save_results_aggregated(results, logged)
     tracker.save_results_samples("agentic_rag_hotpotqa", logged["agentic_rag_hotpotqa"])
 
-    command(questions, *tmp_path.glob("attempts/*/samples_*.jsonl"), "--output", tmp_path / "hard.jsonl")
+    command(questions, *tmp_path.glob("attempts/*/samples_*.jsonl"), "--out", tmp_path / "hard.jsonl")
     assert read_questions(tmp_path / "hard.jsonl") == rows[:1]
     assert "1 kept, 1 never solved, 1 solved half the time or more, 1 solved with at most" in capsys.readouterr().out
 

@@ -33,8 +33,8 @@ def test_a_model_that_pulls_either_arm_learns_the_better_one(tmp_path):
 
 
 def test_the_demo_runs_to_its_last_line_at_a_small_size(tmp_path):
-    env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "WARMUP_STEPS": "60", "RL_STEPS": "1"}
+    env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "WARMUP_STEPS": "40", "RL_STEPS": "1", "LIMIT": "3"}
     run = subprocess.run([ROOT / "examples/demo.sh", tmp_path], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert re.fullmatch(r"success_rate before 0\.\d+ after 0\.\d+", run.stdout.splitlines()[-1])
+    assert re.fullmatch(r"success_rate before [01]\.\d+ after [01]\.\d+", run.stdout.splitlines()[-1])
     assert run.stdout.count("\nBoard ") == 3

@@ -70,7 +70,7 @@ class RagEpisode(Episode):
         metrics = self.transcript.metrics = {
             "em": float(self.transcript.success),
             "f1": 0.0 if self.conclusion is None else token_f1(self.conclusion, answers),
-            "searches": float(counts["searches"]),
+            "searches": float(counts.get("searches", 0)),
             "pops": float(counts["pops"]),
         }
         if supporting := self.instance.get("supporting"):
