@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -112,7 +113,23 @@ def measure(config, oracles, path, mode, role, overrides, settings):
     return {**result, "update": ((update - gradient).norm() / gradient.norm()).item()}
 
 
-def run_rank(config, rank, ranks):
+def run_config():
+    # With these the update is minus the gradient, whereas Adam's first step would keep little but its signs.
+    plain_descent = ("optimizer=SGD", "lr=1.0", "weight_decay=0.0", "clip_grad=1e9")
+    return compose_config(
+        "+ext=agentic_rag",
+        "ext.device=cpu",
+        "actor_rollout_ref.actor.use_kl_loss=false",
+        f"actor_rollout_ref.actor.entropy_coeff={ENTROPY_BONUS}",
+        "+critic.model.load_tokenizer=false",
+        f"critic.model.path={read_rows(Path('cases.jsonl'))[0]['path']}",
+        *(f"{part}.optim.{setting}" for part in ("actor_rollout_ref.actor", "critic") for setting in plain_descent),
+    )
+
+
+def run_rank(rank, ranks):
+    torch.set_num_threads(1)
+    config = run_config()
     join_ranks(Path.cwd(), rank, ranks)
     results, oracles = {}, {}
     for case in read_rows(Path("cases.jsonl")):
@@ -127,18 +144,6 @@ def run_rank(config, rank, ranks):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    # With these the update is minus the gradient, whereas Adam's first step would keep little but its signs.
-    plain_descent = ("optimizer=SGD", "lr=1.0", "weight_decay=0.0", "clip_grad=1e9")
-    shared = compose_config(
-        "+ext=agentic_rag",
-        "ext.device=cpu",
-        "actor_rollout_ref.actor.use_kl_loss=false",
-        f"actor_rollout_ref.actor.entropy_coeff={ENTROPY_BONUS}",
-        "+critic.model.load_tokenizer=false",
-        f"critic.model.path={read_rows(Path('cases.jsonl'))[0]['path']}",
-        *(f"{part}.optim.{setting}" for part in ("actor_rollout_ref.actor", "critic") for setting in plain_descent),
-    )
-    for places in ([(0, 1)], [(0, 2), (1, 2)]):  # forked, to import verl only once
-        with multiprocessing.get_context("fork").Pool(len(places)) as pool:
-            pool.starmap_async(run_rank, [(shared, *place) for place in places], chunksize=1).get(timeout=600)
+    for places in ([(0, 1)], [(0, 2), (1, 2)]):  # not forked: verl's imports may have started threads
+        with ProcessPoolExecutor(len(places), multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(run_rank, *zip(*places, strict=True)))
