@@ -1,4 +1,4 @@
-"""Reading users' text files."""
+"""Reading users' text files, and sparing their folders."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -36,6 +36,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file in UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether anything but an empty folder is there."""
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 
 
 def plain_keys(row: Mapping[str, Any]) -> dict[str, Any]:

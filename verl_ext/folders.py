@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.files import is_in_use
 
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """A draft that becomes `out` if no error is raised. Its parent is scratch space."""
     out = out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if is_in_use(out):
         raise InputError(f"{out} is in use. Give --out a new folder.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,7 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.files import is_in_use
 
 FORMAT_VERSION = 1
 ENTRY_FILE = "entry.json"
@@ -210,7 +211,7 @@ def write_entry(folder: Path, entry: Entry, episodes: Mapping[str, Sequence[Stor
 
 
 def check_unused(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if is_in_use(folder):
         raise InputError(
             f"--out: {folder} is in use. An entry needs a folder of its own, such as leaderboard/my-model."
         )
