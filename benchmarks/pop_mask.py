@@ -21,7 +21,8 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from verl_ext.allocator import reusing_memory
-from verl_ext.popmask import ATTENTION, guard, pack
+from verl_ext.popmask import guard, pack
+from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.kernels.choice import KERNEL_VARIABLE, KERNELS
 from verl_ext.popmask.plan import Plan, chains
 

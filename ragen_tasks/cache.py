@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.files import reading
 
 CACHE_VARIABLE = "RAGEN_CACHE_DIR"
 
@@ -21,12 +22,20 @@ def cache_folder(part: str) -> Path:
     return Path(root).expanduser().absolute() / part
 
 
+def file_stamp(path: Path) -> str:
+    """Text that changes whenever the file does. Reading gigabytes to find that out would take too long."""
+    with reading(path):
+        stat = path.stat()
+    # Copies and archives restore the time of modification, but nothing restores the time of change.
+    return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
 @contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """Be the only process that writes in `folder`. One that is killed gives its turn up."""
+def writing_in(folder: Path, part: str = "") -> Iterator[None]:
+    """Be the only process that writes in `folder`, or that `part` of it. One that is killed gives its turn up."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
+        lock = FileLock(folder / f"{part}.lock")
         try:
             lock.acquire(timeout=5)
         except Timeout:

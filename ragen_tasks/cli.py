@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks import terminal
+from ragen_tasks.commands import new_parser, run_command
 from ragen_tasks.conformance import check_task
-from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.errors import InputError
 from ragen_tasks.report.entry import entry_folders
 from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
 from ragen_tasks.report.pages import write_pages
@@ -24,20 +24,11 @@ from ragen_tasks.spec import TaskSpec, load_spec, shipped_groups, shipped_tasks
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    try:
-        return arguments.run(arguments) or 0
-    except (InputError, ServerError) as error:
-        print(f"ragen-tasks: {error}", file=sys.stderr)
-        return 2
-    except BrokenPipeError:  # as under `| head`; Python would try to flush again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    return run_command(_parser(), argv)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("ragen-tasks", description="Play and check multi-turn tasks, and show their runs.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser, commands = new_parser("ragen-tasks", "Play and check multi-turn tasks, and show their runs.")
     settings = argparse.ArgumentParser(add_help=False)
     settings.add_argument(
         "--set", type=_settings, default={}, metavar="JSON", help="""keys of the YAML to change: '{"max_turns": 3}'"""
@@ -69,14 +60,16 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "runs", type=Path, nargs="+", metavar="DIR", help="lm-eval's output, an entry, or a training run's folder"
     )
-    report.add_argument("--out", type=Path, default="report.html", metavar="FILE", help="(default: report.html)")
+    report.add_argument("-o", "--out", type=Path, default="report.html", help="the page (default: report.html)")
 
     entry = command("submit", _submit, "turn lm-eval's output into a leaderboard entry")
     entry.add_argument("results", type=Path, metavar="RESULTS_DIR", help="lm_eval's --output_path, or one results file")
     entry.add_argument("--name", required=True, help="what the leaderboard calls the entry")
-    entry.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the entry")
-    entry.add_argument("--trained-on", type=_names, metavar="TASKS", help="tasks with commas between, `all` or `none`")
-    entry.add_argument("--tasks", type=_names, default=[], help="only these tasks of the run, with commas between")
+    entry.add_argument("-o", "--out", type=Path, required=True, help="a new folder for the entry")
+    entry.add_argument(
+        "--trained-on", type=_names, metavar="TASKS", help="those that the model saw in training: a,b or all or none"
+    )
+    entry.add_argument("--tasks", type=_names, default=[], help="only these tasks of the run, as a,b")
     entry.add_argument("--model", help="the model's public name, if the run loaded it from a folder")
     entry.add_argument("--revision", help="its commit or version, if lm-eval did not record one")
     entry.add_argument("--note", help="a line for readers, such as how the model was trained")
@@ -86,9 +79,9 @@ def _parser() -> argparse.ArgumentParser:
 
     board = command("leaderboard", _leaderboard, "verify entries, and write a static site and a Markdown table")
     board.add_argument(
-        "entries", type=Path, nargs="?", default="leaderboard", metavar="DIR", help="(default: leaderboard)"
+        "entries", type=Path, nargs="?", default="leaderboard", metavar="DIR", help="the entries (default: leaderboard)"
     )
-    board.add_argument("--out", type=Path, default="site", metavar="DIR", help="(default: site)")
+    board.add_argument("-o", "--out", type=Path, default="site", help="the site's folder (default: site)")
     return parser
 
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from ragen_tasks.commands import new_parser, run_command
 from ragen_tasks.errors import InputError, needing_extra
 from verl_ext import difficulty
 from verl_ext.memory.questions import open_corpus
-from verl_ext.retrieval import RetrieverError, RetrieverSettings, open_local
+from verl_ext.retrieval import RetrieverSettings, open_local
 from verl_ext.retrieval.local import check_size
 from verl_ext.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
@@ -20,23 +21,18 @@ _DEVICE = "a torch device, such as cuda:0 (default: cpu)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="verl-ext", description="What comes before and after training in verl.")
-    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    return run_command(_parser(), argv)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser, subparsers = new_parser("verl-ext", "What comes before and after training in verl.")
     _add_index(subparsers)
     _add_serve(subparsers)
     difficulty.add_command(subparsers)
     warmup.add_command(subparsers)
     _add_doctor(subparsers)
     _add_export(subparsers)
-    args = parser.parse_args(argv)
-    try:
-        args.run(args)
-    except (InputError, RetrieverError) as error:
-        print(f"verl-ext: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return parser
 
 
 def _add_index(subparsers: Any) -> None:
@@ -48,7 +44,13 @@ def _add_index(subparsers: Any) -> None:
     )
     parser.add_argument("corpus", type=Path, help=_CORPUS)
     parser.add_argument("-o", "--out", type=Path, help="the index's folder (default: the corpus's name, with .index)")
-    parser.add_argument("--kind", choices=get_args(Kind), type=str.lower, default="flat", help="default: flat")
+    parser.add_argument(
+        "--kind",
+        choices=get_args(Kind),
+        type=str.lower,
+        default="flat",
+        help="flat (the default) is exact. For millions of passages, ivfpq is small and hnsw fast",
+    )
     parser.add_argument(
         "--encoder", help=f"an E5 model (default: the folder's; with --vectors, Search-R1's; or {DEFAULT_ENCODER})"
     )
@@ -86,9 +88,9 @@ def _add_serve(subparsers: Any) -> None:
     parser.add_argument("--retriever", choices=("bm25", "faiss"), help="default: faiss with --index or --encoder")
     parser.add_argument("--encoder", help="an E5 model (default: the index's)")
     parser.add_argument("--device", help=_DEVICE)
-    parser.add_argument("--nprobe", type=int, help="lists that an IVF index searches")
-    parser.add_argument("--ef-search", type=int, help="breadth of an HNSW search")
-    parser.add_argument("--top-k", type=int, default=3, help="for requests that name none (default: 3)")
+    parser.add_argument("--nprobe", type=int, help="lists that an IVF index searches (default: 256)")
+    parser.add_argument("--ef-search", type=int, help="breadth of an HNSW search (default: 128)")
+    parser.add_argument("--top-k", type=int, default=3, help="passages for a request that names no number (default: 3)")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.set_defaults(run=_serve)

@@ -28,7 +28,7 @@ PUSHING = (
     "actor_rollout_ref.rollout.temperature=0.7 ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
 )
 GRPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
-PPO = f"{rl('starpo', 120, 3e-4)} {PUSHING} critic.optim.lr=1e-3"
+PPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} critic.optim.lr=1e-3"
 
 COPIER = Start("copier", "search_easy search_one", "--steps 1200")
 READER = Start("reader", "search_one search", "--steps 900 --lr 2e-3 --optimizer muon", COPIER)
@@ -49,7 +49,7 @@ EXPERIMENTS = {
     "sokoban-ppo": Experiment("sokoban_near", SHORT, PPO, rollouts=4),
     "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
     "search-cloning": Experiment("search", READER),
-    "search": Experiment("search", HASTY, rl("agentic_rag", 24, 1e-4)),
+    "search": Experiment("search", HASTY, rl("agentic_rag", 36, 1e-4)),
     "limit": Experiment("limit", HASTY_LIMITED, LIMITED),
     "limit-no-memory": Experiment("limit_no_memory", HASTY_UNAIDED, LIMITED),
     **{f"limit-{name}": Experiment("limit", HASTY_LIMITED, f"{LIMITED} {more}") for name, more in ABLATIONS.items()},

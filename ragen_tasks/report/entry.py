@@ -7,7 +7,6 @@ one is bounded in size and follows no link.
 import gzip
 import json
 import shlex
-import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.files import is_in_use
+from ragen_tasks.folders import new_folder
 
 FORMAT_VERSION = 1
 ENTRY_FILE = "entry.json"
@@ -200,21 +199,12 @@ def write_entry(folder: Path, entry: Entry, episodes: Mapping[str, Sequence[Stor
         small = len(data) <= GZIP_ABOVE_BYTES
         files[f"{task}.jsonl" if small else f"{task}.jsonl.gz"] = data if small else gzip.compress(data, mtime=0)
     files[ENTRY_FILE] = entry.model_dump_json(indent=2).encode() + b"\n"
-    check_unused(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            (folder / name).write_bytes(data)
+        with new_folder(folder) as draft:
+            for name, data in files.items():
+                (draft / name).write_bytes(data)
     except OSError as error:
-        shutil.rmtree(folder, ignore_errors=True)  # it held nothing else
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-
-
-def check_unused(folder: Path) -> None:
-    if is_in_use(folder):
-        raise InputError(
-            f"--out: {folder} is in use. An entry needs a folder of its own, such as leaderboard/my-model."
-        )
 
 
 def _read(path: Path, limit: int) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ragen_tasks.episode import Bounds, Transcript
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import read_jsonl
+from ragen_tasks.files import read_jsonl, reading
 from ragen_tasks.report.played import Played
 
 _STAMP = re.compile(r"_((\d{4}-\d\d-\d\d)T\d\d-\d\d-\d\d(?:\.\d+)?)\.jsonl?$")
@@ -83,9 +83,10 @@ class Results:
 def laid_out(place: str, what: str) -> Iterator[None]:
     """Turn the faults of reading a file in another layout into a message."""
     try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {place}: {error.strerror}.") from None
+        with reading(place):
+            yield
+    except InputError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise InputError(f"{place} is not {what}: {cause}.") from None

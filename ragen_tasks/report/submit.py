@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.folders import check_unused
 from ragen_tasks.report import privacy
 from ragen_tasks.report.entry import (
     FORMAT_VERSION,
@@ -17,7 +18,6 @@ from ragen_tasks.report.entry import (
     Sampling,
     StoredEpisode,
     TaskResult,
-    check_unused,
     write_entry,
 )
 from ragen_tasks.report.played import Played

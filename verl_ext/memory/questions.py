@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.cache import file_stamp
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from verl_ext.memory.evidence import own_passages, supporting_passages
 from verl_ext.memory.tables import read_rows
 from verl_ext.retrieval import Corpus
-from verl_ext.retrieval.cache import cached_folder, file_stamp
+from verl_ext.retrieval.cache import cached_folder
 from verl_ext.retrieval.documents import folder_corpus
 
 _QUESTION_KEYS = ("question", "question_text", "query", "prompt")

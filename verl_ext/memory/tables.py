@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import plain_keys, read_jsonl, read_text
+from ragen_tasks.files import plain_keys, read_jsonl, read_text, reading
 
 #: Each row, with its place for error messages. Keys are lower-cased and trimmed.
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -23,7 +23,7 @@ _PACKED = {b"\x1f\x8b": "is compressed. Unpack it", b"PK\x03\x04": "is a workboo
 
 def read_rows(path: Path, columns: Collection[str]) -> Rows:
     """In a CSV file, the header is the first line that names one of `columns` and something else."""
-    try:
+    with reading(path):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for questions. Split it.")
         with path.open("rb") as file:
@@ -40,8 +40,6 @@ def read_rows(path: Path, columns: Collection[str]) -> Rows:
             yield from _json_array(path, read_text(path))
         else:
             yield from _csv(path, read_text(path), columns)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
 
 
 def _parquet(path: Path) -> Rows:

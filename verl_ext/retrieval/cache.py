@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache
-from filelock import FileLock
 
-from ragen_tasks.cache import CACHE_VARIABLE, cache_folder
-from ragen_tasks.errors import InputError
+from ragen_tasks.cache import cache_folder, writing_in
 
 #: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
 FORMAT_VERSION = 1
@@ -19,31 +17,16 @@ FORMAT_VERSION = 1
 Found = TypeVar("Found")
 
 
-def file_stamp(path: Path) -> str:
-    """Text that changes whenever the file does."""
-    try:
-        stat = path.stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    # Copies and archives restore the time of modification, but nothing restores the time of change.
-    return f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-
-
 def cache_path(kind: str, key: str) -> Path:
-    """Where the cache keeps one thing. Its parent exists."""
-    parent = cache_folder("retrieval") / f"v{FORMAT_VERSION}" / kind
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make {parent}: {error.strerror}. Set {CACHE_VARIABLE} to another folder.") from None
-    return parent / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+    """Where the cache keeps one thing."""
+    return cache_folder("retrieval") / f"v{FORMAT_VERSION}" / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
 
 
 def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     """A folder that `fill` has filled. Of several processes one fills it, and none sees it half full."""
     folder = cache_path(kind, key)
     if not folder.is_dir():
-        with FileLock(folder.with_suffix(".lock")):
+        with writing_in(folder.parent, folder.name):
             if not folder.is_dir():
                 partial = folder.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)

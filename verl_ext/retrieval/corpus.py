@@ -1,7 +1,6 @@
 """Corpus files, read from disk by offset."""
 
 import hashlib
-import json
 import mmap
 import os
 import tarfile
@@ -15,11 +14,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ragen_tasks.cache import file_stamp
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import MAX_LINE_CHARS, plain_keys
+from ragen_tasks.files import MAX_LINE_CHARS, is_blank, parse_line, reading
 from verl_ext.retrieval.base import Passage, RetrieverError
-from verl_ext.retrieval.cache import cached_folder, file_stamp
+from verl_ext.retrieval.cache import cached_folder
 
 _FIX = "A corpus has one JSON object on each line, in UTF-8, or is a folder of text and Markdown documents."
 _TEXT_KEYS = ("contents", "text", "paragraph_text")
@@ -68,7 +68,8 @@ class Corpus(Sequence[Passage]):
         start, end = self._offsets[row : row + 2].tolist()
         if self._state() != self._opened_as:
             raise RetrieverError(f"{self.path} changed while it was being searched. Start again.")
-        return _parse(self._bytes[start:end].decode(), self.name)
+        line = self._bytes[start:end].decode()
+        return parse_line(line[: line.rindex("}") + 1], self.name)  # without the blank lines that follow it
 
     def _state(self) -> tuple[int, int]:
         stat = os.fstat(self._file)
@@ -92,16 +93,14 @@ def passage_of(row: Mapping[str, Any], place: str) -> Passage:
 def _scan(path: Path, folder: Path) -> None:
     """Write where each row starts, then where the last one ends."""
     offsets, digest = array("q"), hashlib.sha256()
-    try:
+    with reading(path):
         start, end = _span(path)
         for number, (offset, line) in enumerate(_lines(path, start, end), start=1):
-            if line.strip("\ufeff \t\r\n"):
+            if not is_blank(line):
                 place = f"{path}, line {number}"
-                title, text = passage_of(_parse(line, place), place)
+                title, text = passage_of(parse_line(line, place, _FIX), place)
                 digest.update(f"{len(title)} {len(text)} {title}{text}".encode())
                 offsets.append(offset)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if not offsets:
         raise InputError(f"{path} holds no passages. {_FIX}")
     offsets.append(end)
@@ -126,7 +125,7 @@ def _span(path: Path) -> tuple[int, int]:
 
 
 def _lines(path: Path, start: int, end: int) -> Iterator[tuple[int, str]]:
-    """Each line with its offset. Bytes that are not UTF-8 become surrogates, for `_parse` to name."""
+    """Each line with its offset. Bytes that are not UTF-8 become surrogates, for `parse_line` to name."""
     progress = tqdm(desc=f"Reading {path.name}", total=end - start, unit="B", unit_scale=True, delay=5)
     with path.open("rb") as raw, progress:
         raw.seek(start)
@@ -137,16 +136,3 @@ def _lines(path: Path, start: int, end: int) -> Iterator[tuple[int, str]]:
             yield start, line.encode("latin-1").decode(errors="surrogateescape")
             start += len(line)
             progress.update(len(line))
-
-
-def _parse(line: str, place: str) -> dict[str, Any]:
-    try:
-        line.encode()
-        row = json.loads(line.strip("\ufeff \t\r\n"))
-    except UnicodeEncodeError:
-        raise InputError(f"{place} is not UTF-8 text. {_FIX}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', error)}). {_FIX}") from None
-    if not isinstance(row, dict):
-        raise InputError(f"{place} holds a {type(row).__name__}, not an object. {_FIX}")
-    return plain_keys(row)

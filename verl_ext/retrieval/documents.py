@@ -13,10 +13,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ragen_tasks.cache import file_stamp
 from ragen_tasks.errors import InputError
 from ragen_tasks.files import read_text
 from verl_ext.retrieval.base import Passage
-from verl_ext.retrieval.cache import cached_folder, file_stamp
+from verl_ext.retrieval.cache import cached_folder
 from verl_ext.retrieval.corpus import Corpus
 
 logger = logging.getLogger(__name__)

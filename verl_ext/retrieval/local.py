@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
-from filelock import FileLock
 
+from ragen_tasks.cache import file_stamp, writing_in
 from ragen_tasks.errors import InputError, needing_extra
 from verl_ext.retrieval.base import Hit, Index, Passage
 from verl_ext.retrieval.bm25 import BM25Retriever
-from verl_ext.retrieval.cache import QueryCache, cache_path, file_stamp
+from verl_ext.retrieval.cache import QueryCache, cache_path
 from verl_ext.retrieval.corpus import Corpus
 from verl_ext.retrieval.documents import list_documents
 from verl_ext.retrieval.settings import DEFAULT_ENCODER, RetrieverSettings
@@ -80,7 +80,7 @@ def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Index:
         return DenseIndex(corpus, settings.index, settings)
     encoder = Encoder(settings.encoder or DEFAULT_ENCODER, settings.device)
     folder = cache_path("faiss", f"{corpus.digest} {encoder.name}")
-    with FileLock(folder.with_suffix(".lock")):  # other workers wait, and then find nothing left to do
+    with writing_in(folder.parent, folder.name):  # other workers wait, and then find nothing left to do
         if not folder.exists():
             logger.warning("Encoding the %d passages of %s, once, into %s.", len(corpus), corpus.name, folder)
         build_index(corpus, encoder, folder)

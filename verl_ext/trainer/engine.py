@@ -18,7 +18,8 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
 from verl_ext.allocator import reusing_memory
-from verl_ext.popmask import ATTENTION, guard
+from verl_ext.popmask import guard
+from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picking, replayed
 from verl_ext.trainer import NAME

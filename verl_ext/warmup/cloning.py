@@ -14,7 +14,8 @@ from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.replies import END_THINK
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
-from verl_ext.popmask import ATTENTION, Row, guard, pack
+from verl_ext.popmask import Row, guard, pack
+from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.guards import stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picked_logits, replayed
 from verl_ext.sampling import Prompter

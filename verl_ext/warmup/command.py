@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, Settings, needing_extra
+from ragen_tasks.folders import new_folder
 from ragen_tasks.spec import TaskSpec, load_spec
-from verl_ext.folders import new_folder
 
 Lessons = list[tuple[TaskSpec, list[Transcript]]]
 
@@ -37,17 +37,17 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--model", help="the model to start from (default: a new tiny one, with its own tokenizer)")
     parser.add_argument("--write-episodes", type=Path, metavar="FILE", help="a new JSONL file of prompts and replies")
     parser.add_argument("--train-file", type=Path, metavar="FILE", help="questions or levels, in place of the task's")
-    parser.add_argument("--episodes", type=int, help="for each task (default: one an instance, if the steps use them)")
+    parser.add_argument("--episodes", type=int, help="to play for each task (default: at most one an instance)")
     parser.add_argument(
         "--mistakes", type=float, default=0, metavar="P", help="the teacher's chance of random moves or an early answer"
     )
-    parser.add_argument("--steps", type=int, default=500, help="default: 500")
+    parser.add_argument("--steps", type=int, default=500, help="updates of the weights (default: 500)")
     parser.add_argument("--batch-size", type=int, default=16, help="episodes a step (default: 16)")
     parser.add_argument("--lr", type=float, help="the peak rate (default: 4e-3 for a new model, otherwise 2e-5)")
     parser.add_argument("--optimizer", choices=("adamw", "muon"), help="default: muon for a new model, otherwise adamw")
     parser.add_argument("--width", type=int, default=64, help="of a new model (default: 64)")
     parser.add_argument("--layers", type=int, default=3, help="of a new model (default: 3)")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--seed", type=int, default=0, help="of the teacher, the batches and a new model (default: 0)")
     parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
     parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
     parser.set_defaults(run=run)

@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from ragen_tasks.episode import Transcript
-from verl_ext.popmask import ATTENTION
+from verl_ext.popmask.attention import ATTENTION
 
 _PAD, _REPLY, _END = "<|pad|>", "<|reply|>", "<|end|>"
 _TEMPLATE = (

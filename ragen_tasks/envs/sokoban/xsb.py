@@ -9,6 +9,7 @@ from ragen_tasks.envs.grids import reachable
 from ragen_tasks.envs.instances import Rows
 from ragen_tasks.envs.sokoban.board import MAX_SIDE, Board
 from ragen_tasks.errors import InputError
+from ragen_tasks.files import reading
 
 MAX_FILE_BYTES = 20_000_000
 
@@ -38,12 +39,10 @@ def read_levels(path: Path) -> list[Rows]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str | None]]:
     """Each line's number, and its cells if it is a row of a level."""
-    try:
+    with reading(path):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} has over {MAX_FILE_BYTES:,} bytes. Split it.")
         text = path.read_text(encoding="utf-8-sig", errors="replace")  # only titles and comments go beyond ASCII
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     lines = _COMMENT_BLOCK.sub(lambda block: "\n" * block[0].count("\n"), text).split("\n")
     cells = [line.lstrip("\ufeff").partition(";")[0].translate(_SPELLINGS).rstrip() for line in lines]
     is_row = ["#" in row and not _NOT_A_CELL.search(row) for row in cells]

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, StringConstraints, field_validator, mode
 
 from ragen_tasks.envs.webshop.stream import read_list, read_object
 from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.files import plain_keys
 
 DEFAULT_PRICE = 100.0
 MAX_ASIN_CHARS = 10
@@ -78,7 +79,7 @@ class _Listing(_Record):
 
 
 def _option_value(entry: Any, name: str) -> str:
-    value = (entry.get("value") or _clean_keys(entry).get("value")) if isinstance(entry, dict) else entry
+    value = (entry.get("value") or plain_keys(entry).get("value")) if isinstance(entry, dict) else entry
     if type(value) not in (str, int, float):
         raise ValueError(f'each entry of {name!r} must be like {{"value": "Small"}}, not {entry!r}')
     return str(value).strip().lower().replace("/", " | ")
@@ -105,15 +106,11 @@ class HumanInstruction(_Record):
 R = TypeVar("R", bound=_Record)
 
 
-def _clean_keys(row: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in row.items()}
-
-
 def _parse(model: type[R], row: Any, place: str, seen: set[str] | None = None) -> R:
     """The record in `row`. Other keys are ignored, and null or NaN means absent. `seen` collects the keys."""
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}. It must be an object with {list(model.model_fields)}.")
-    row = _clean_keys(row)
+    row = plain_keys(row)
     if seen is not None:
         seen.update(row.keys() & model.model_fields)
     given = {key: value for key in model.model_fields if (value := row.get(key)) is not None and value == value}

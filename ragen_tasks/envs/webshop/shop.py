@@ -5,12 +5,13 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.cache import file_stamp
 from ragen_tasks.envs.webshop.arrays import map_array
 from ragen_tasks.envs.webshop.catalogue import Catalogue
 from ragen_tasks.envs.webshop.goals import Goals, HumanGoals, TemplatedGoals
 from ragen_tasks.envs.webshop.search import Index
 from ragen_tasks.envs.webshop.sources import Sources
-from ragen_tasks.envs.webshop.store import ensure_store, stamp
+from ragen_tasks.envs.webshop.store import ensure_store
 from ragen_tasks.errors import InputError
 
 MAX_PRACTICE_GOALS = 100_000
@@ -53,7 +54,7 @@ class Shop:
 def open_shop(sources: Sources) -> Shop:
     """The shop of these files. Its store is built if need be."""
     store = ensure_store(sources.listings, sources.annotations)
-    return _shop(sources, store, stamp(sources.human) if sources.human else None)
+    return _shop(sources, store, file_stamp(sources.human) if sources.human else None)
 
 
 @lru_cache(maxsize=8)

@@ -10,12 +10,11 @@ import json
 import shutil
 from pathlib import Path
 
-from ragen_tasks.cache import cache_folder, writing_in
+from ragen_tasks.cache import cache_folder, file_stamp, writing_in
 from ragen_tasks.envs.webshop.catalogue import write_catalogue
 from ragen_tasks.envs.webshop.goals import GoalWriter
 from ragen_tasks.envs.webshop.records import read_products
 from ragen_tasks.envs.webshop.search import IndexWriter
-from ragen_tasks.errors import InputError
 
 #: Raise it when what is stored changes: the files, the cleaning of products, the terms or the draws.
 FORMAT_VERSION = 1
@@ -23,18 +22,10 @@ FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 
 
-def stamp(*paths: Path) -> str:
-    """Changes when any of the files does. Reading gigabytes to find that out would take too long."""
-    try:
-        return _hash([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in (path.stat() for path in paths)])
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
-
-
 def ensure_store(listings: Path, annotations: Path) -> Path:
     """The folder of the store for these files as they are now."""
     home = cache_folder("webshop") / f"stores-v{FORMAT_VERSION}" / _hash([str(listings), str(annotations)])
-    folder = home / stamp(listings, annotations)
+    folder = home / _hash([file_stamp(listings), file_stamp(annotations)])
     if not _is_whole(folder):
         with writing_in(home):
             if not _is_whole(folder):

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from tqdm import tqdm
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.files import reading
 
 MAX_MEMBER_CHARS = 4_000_000
 
@@ -39,7 +40,7 @@ def read_object(path: Path) -> Iterator[tuple[str, str, Any]]:
 
 def _members(path: Path, opening: str, closing: str) -> Iterator["_Window"]:
     """The window, once at the start of each member. The caller reads the member."""
-    try:
+    with reading(path):
         size = path.stat().st_size
         with (
             path.open("rb") as file,
@@ -60,8 +61,6 @@ def _members(path: Path, opening: str, closing: str) -> Iterator["_Window"]:
                 more = window.take("," + closing) == ","
             if window.peek():
                 raise window.malformed(f"there is more after the closing {closing}")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 class _Window:

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.files import read_jsonl
+from ragen_tasks.folders import new_folder
+from verl_ext.retrieval import Corpus
+
+
+def test_files_that_were_saved_with_a_mark_and_joined_read_as_one(tmp_path):
+    parts = ['{"Text": "a}"}\r\n\r\n', "\r\n", '{"text": "b"}\r\n']
+    (path := tmp_path / "joined.jsonl").write_bytes(b"".join(part.encode("utf-8-sig") for part in parts))
+    assert list(read_jsonl(path)) == [(f"{path}, line 1", {"text": "a}"}), (f"{path}, line 4", {"text": "b"})]
+    assert [passage.text for passage in Corpus(path)] == ["a}", "b"]
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat()
+    with new_folder(Path()) as draft:
+        (draft / "weights").touch()
+    assert os.path.samestat(before, tmp_path.stat()) and list(Path().iterdir()) == [Path("weights")]
+    with pytest.raises(InputError, match="is in use"), new_folder(Path()):
+        pass
+
+
+@pytest.mark.parametrize("out", ["", "new"])
+def test_a_failure_leaves_nothing_behind(tmp_path, out):
+    with pytest.raises(KeyboardInterrupt), new_folder(tmp_path / out) as draft:
+        (draft / "weights").touch()
+        raise KeyboardInterrupt
+    assert not any(tmp_path.iterdir())
