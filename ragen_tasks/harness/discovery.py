@@ -45,11 +45,11 @@ def _mark_our_yamls() -> None:
     """Supply a missing `class:`, and the path that lm-eval forgets when --tasks names a file or a folder."""
     from lm_eval.tasks import _factory, _yaml_loader
 
-    from ragen_tasks.harness.task import MultiTurnTask
-
     stock_load = _yaml_loader.load_yaml
 
     def load_yaml(path: str | Path, *, resolve_func: bool = True, **options: Any) -> dict[str, Any]:
+        from ragen_tasks.harness.task import MultiTurnTask  # importing it may be what led to `register`
+
         config = stock_load(path, resolve_func=resolve_func, **options)
         implied = MultiTurnTask if "task" in config and {"extends", "env_id"} & set(config) else None
         if resolve_func and config.get("class", implied) is MultiTurnTask:

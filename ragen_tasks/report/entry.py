@@ -39,8 +39,10 @@ S = TypeVar("S", bound=Settings)
 
 
 def _one_line(text: str) -> str:
-    if not text.isprintable() or not text.strip():
+    if not text.strip():
         raise ValueError("give one line of printable text")
+    if hidden := next((mark for mark in text if not mark.isprintable()), None):
+        raise ValueError(f"give one line of printable text, without the invisible character {hidden!a}")
     return text.strip()
 
 
@@ -134,7 +136,10 @@ def _rollouts(by_task: dict[str, int]) -> dict[str, Any]:
 
 
 def _as_arguments(arguments: Mapping[str, Any]) -> str:
-    """As key=value pairs where lm-eval would read those back the same, and else as JSON."""
+    """As key=value pairs where lm-eval would read those back the same, and else as JSON.
+
+    They are sorted, since a tool that formats entry.json may reorder its keys.
+    """
 
     def plain(value: Any) -> bool:
         if not isinstance(value, str):
@@ -143,8 +148,8 @@ def _as_arguments(arguments: Mapping[str, Any]) -> str:
         return word and not set(value) & set(",'\"()[]{} ")
 
     if all(map(plain, arguments.values())):
-        return ",".join(f"{key}={value}" for key, value in arguments.items())
-    return json.dumps(arguments)
+        return ",".join(f"{key}={value}" for key, value in sorted(arguments.items()))
+    return json.dumps(arguments, sort_keys=True)
 
 
 def entry_folders(path: Path) -> list[Path]:

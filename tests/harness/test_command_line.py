@@ -71,6 +71,17 @@ def test_starting_python_imports_nothing_of_ours_and_evaluating_needs_no_torch(t
     assert run_python(code, tmp_path) == ["False"] * 3
 
 
+@pytest.mark.parametrize("first", ["ragen_tasks.harness", "lm_eval.evaluator_utils", "lm_eval.api.task"])
+def test_users_tasks_load_whatever_is_imported_first(tmp_path, first):
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: ragen_bandit")
+    code = (
+        f"import sys; sys.stderr = sys.stdout; import {first}; sys.stderr = sys.__stderr__\n"
+        "from lm_eval.tasks import TaskManager\n"
+        "print(type(TaskManager(include_defaults=False, include_path='.').load('mine')['tasks']['mine']).__name__)"
+    )
+    assert run_python(code, tmp_path) == ["MultiTurnTask"]
+
+
 @pytest.mark.parametrize(
     ("absent", "command", "extra"),
     [

@@ -229,6 +229,8 @@ def test_f1_is_symmetric_and_between_exact_match_and_one(answer, gold):
     [
         ("The  Eiffel Tower!", "eiffel tower", True),
         ("U.S.A.", "USA", True),
+        ("Caf\xe9", "cafe\N{COMBINING ACUTE ACCENT}", True),
+        ("Caf\xe9", "cafe", False),
         ("Eiffel", "Eiffel Tower", False),
         ("theatre", "atre", False),
         ("?", "The The", False),

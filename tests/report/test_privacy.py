@@ -60,4 +60,4 @@ def test_a_shell_and_lm_eval_read_the_commands_arguments_back(arguments):
     model = Model(name="m", backend="hf", arguments=arguments)
     words = shlex.split(rerun_command(model, Sampling(seeds=(0, 1, 2, None), gen_kwargs={}), {"ragen_bandit": 1}))
     given = try_parse_json(words[words.index("--model_args") + 1])
-    assert repr(given if isinstance(given, dict) else key_val_to_dict(given)) == repr(arguments)
+    assert repr(given if isinstance(given, dict) else key_val_to_dict(given)) == repr(dict(sorted(arguments.items())))

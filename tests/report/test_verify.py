@@ -175,3 +175,14 @@ def test_links_doubles_and_strays(entry, refusal, careless_entry, capsys):
 
 def test_an_entry_of_format_1_from_a_real_model_still_verifies():
     assert command("verify", ROOT / "leaderboard" / "smollm2-135m-instruct") == 0
+
+
+def test_an_entry_whose_keys_a_formatter_reordered_still_verifies(entry):
+    values = json.loads((entry / "entry.json").read_text(), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    (entry / "entry.json").write_text(json.dumps(values, indent="\t"))
+    assert command("verify", entry) == 0
+
+
+def test_an_invisible_character_is_named(entry, refusal):
+    edit_entry(entry, lambda values: values.update(note="Copied\xa0text"))
+    assert r"invisible character '\xa0'" in refusal()

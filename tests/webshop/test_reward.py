@@ -89,3 +89,10 @@ def test_the_formula():
     assert score(goal(list(three.values())), whole, partial, chosen, price=10) == (4 / 7, 1, 1 / 3, 2 / 3, 1, 1)
     unrelated = partial._replace(asin="B", query="B", title="Ant")
     assert score(goal(three), product(title=" ".join(NOUNS[:6])), unrelated, chosen, price=10).reward == 2 / 7
+
+
+def test_an_accent_counts_the_same_however_it_is_stored():
+    joined, apart = "cr\xeape", "cre\N{COMBINING CIRCUMFLEX ACCENT}pe"
+    wanted, bought = product("A", joined), product("B", apart)
+    assert score(goal({}, [joined]), wanted, bought, [], 9).reward == 1
+    assert similar(joined[1:4], apart[1:5])

@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,8 +12,12 @@ _VERDICTS = ("yes", "no", "noanswer")
 
 
 def normalize(answer: str) -> str:
-    """SQuAD's normal form: lower case, with no ASCII punctuation, articles or extra spaces."""
-    return " ".join(_ARTICLES.sub(" ", answer.lower().translate(_PUNCTUATION)).split())
+    """SQuAD's normal form: lower case, with no ASCII punctuation, articles or extra spaces.
+
+    An accent also counts the same as one character with its letter, or as a second one.
+    """
+    composed = unicodedata.normalize("NFC", answer.lower())
+    return " ".join(_ARTICLES.sub(" ", composed.translate(_PUNCTUATION)).split())
 
 
 def exact_match(answer: str, gold_answers: Iterable[str]) -> bool:

@@ -11,7 +11,7 @@ from rapidfuzz import fuzz, utils
 from ragen_tasks.envs.webshop.goals import Goal
 from ragen_tasks.envs.webshop.labels import label_key
 from ragen_tasks.envs.webshop.records import Product
-from ragen_tasks.envs.webshop.words import COLOURS, likely_nouns
+from ragen_tasks.envs.webshop.words import COLOURS, folded, likely_nouns
 
 _WITHOUT_LATIN_1 = dict.fromkeys(range(128, 256))
 _PATH_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
@@ -30,9 +30,9 @@ class Score(NamedTuple):
 
 def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str], price: float) -> Score:
     """`wanted` is the goal's own product, and `chosen` the option values that were selected."""
-    texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
+    texts = [folded(text) for text in (bought.title, " ".join(bought.bullets), bought.description)]
     attributes = [
-        any(similar(own, asked) for own in bought.attributes) or any(asked.lower() in text for text in texts)
+        any(similar(own, asked) for own in bought.attributes) or any(folded(asked) in text for text in texts)
         for asked in goal.attributes
     ]
     options = [any(option_matches(own, name, value) for own in chosen) for name, value in asked_options(goal)]
@@ -59,7 +59,7 @@ def similar(one: str, other: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    return utils.default_process(text.translate(_WITHOUT_LATIN_1))
+    return utils.default_process(folded(text).translate(_WITHOUT_LATIN_1))
 
 
 def option_matches(chosen: str, name: str | None, asked: str) -> bool:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import re
-import unicodedata
 from array import array
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,6 +16,7 @@ from bm25s.tokenization import Tokenized
 
 from ragen_tasks.envs.webshop.arrays import KeyTable
 from ragen_tasks.envs.webshop.records import Product
+from ragen_tasks.envs.webshop.words import folded
 
 K1, B = 0.9, 0.4
 MAX_HITS = 50
@@ -32,7 +32,7 @@ logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG itself
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
+    return _WORD.findall(folded(text))
 
 
 def _stemmer() -> Stemmer.Stemmer:

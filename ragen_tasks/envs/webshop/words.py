@@ -4,6 +4,7 @@ Both lists are our own. tests/webshop/test_reference.py holds them to WebShop's 
 """
 
 import re
+import unicodedata
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 
@@ -23,7 +24,12 @@ _OTHER_WORDS = "upon without per full new double based"
 _NOT_NOUNS = frozenset([*STOPWORDS_EN_PLUS, *_OTHER_WORDS.split()]) - {"t"}  # as in T-shirt
 
 
+def folded(text: str) -> str:
+    """In lower case, with each accent joined to its letter."""
+    return unicodedata.normalize("NFC", text.lower())
+
+
 def likely_nouns(title: str) -> list[str]:
     """With repeats. WebShop asks a tagger, which takes most capitalised words of a title for nouns."""
-    words = _WORD.findall(title.lower())
+    words = _WORD.findall(folded(title))
     return [word for word in words if word.isalpha() and word not in _NOT_NOUNS and not _ADJECTIVE.fullmatch(word)]
