@@ -81,15 +81,15 @@ def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
 
 
 def test_a_task_of_ones_own(follow, tiny_gamer):
-    checks, _, overrides = blocks("docs/first-steps.md")[1].partition(MAIN_PPO)  # test_games.py trains on such files
-    output = follow(
-        f"{checks}verl-ext doctor {overrides.strip()} ext.device=cpu actor_rollout_ref.model.path={tiny_gamer}"
-    )
-    assert "blackjack is ready" in output and "No fault found" in output
+    """The two training commands are only checked: test_games.py trains on such files."""
+    trial, tiny = blocks("docs/first-steps.md")[1:3]
+    script = f"{trial.strip()} actor_rollout_ref.model.path={tiny_gamer}\n{tiny.replace('--steps 100', '--steps 1')}"
+    output = follow(script.replace(MAIN_PPO, "verl-ext doctor ext.device=cpu"))
+    assert "blackjack is ready" in output and output.count("No fault found") == 2
 
 
 def test_own_questions_and_documents_from_index_to_score(follow, tiny_agent, tmp_path):
-    follow(blocks("docs/first-steps.md")[2], tiny_agent)
+    follow(blocks("docs/first-steps.md")[3], tiny_agent)
     [path] = tmp_path.glob("outputs/handbook/*/results_*.json")
     results = json.loads(path.read_text())
     searched = results["configs"]["handbook"]["metadata"]["ragen"]["resources"]

@@ -173,7 +173,8 @@ class GameTask(Task[GameEpisode], Generic[S]):
 
     def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
         """What a player who knows the rules would do from here on. Nothing, if the game can no longer be won."""
-        raise InputError(f"{self.spec.task} has no teacher: only the built-in games have solvers.")
+        hint = " With --mistakes 1, random moves teach the form of a reply." if episode.words else ""
+        raise InputError(f"{self.spec.task} has no teacher: only the built-in games have solvers.{hint}")
 
     def start(self, instance: Instance, rollout: int) -> GameEpisode:
         env = self.make_env()

@@ -64,6 +64,8 @@ def test_on_real_questions_the_teacher_searches_for_the_gold_evidence():
     assert all(own.success for own in played) and actions(played).keys() >= {"search", "summary", "backtrack"}
 
 
-def test_a_task_without_a_solver_says_so():
-    with pytest.raises(InputError, match="blackjack has no teacher"):
-        taught(ROOT / "examples/tasks/blackjack.yaml")
+def test_a_task_without_a_solver_is_taught_random_moves_only():
+    blackjack = ROOT / "examples/tasks/blackjack.yaml"
+    with pytest.raises(InputError, match=r"blackjack has no teacher.*--mistakes 1"):
+        taught(blackjack)
+    assert actions(taught(blackjack, mistakes=1)).keys() == {"Hit", "Stick"}

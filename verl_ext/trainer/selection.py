@@ -77,7 +77,8 @@ class Selector:
         if self._rollouts > 1 and not information.any():
             logger.warning(
                 "This batch has nothing to learn from: no instance's rollouts differ in reward (mean outcome %.3g). "
-                "If that goes on, the instances are too hard or too easy for the model, or the temperature is too low.",
+                "If that goes on, the instances are too hard or too easy for the model, or the temperature is too low. "
+                "A model whose replies are malformed needs `verl-ext warmup` first.",
                 fmean(outcomes),
             )
         mixed = len(set(tasks)) > 1

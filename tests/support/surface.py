@@ -1,0 +1,68 @@
+"""Every public name, a line each. At a release: PYTHONPATH=tests python -m support.surface > .../surface.txt"""
+
+import importlib
+import inspect
+from enum import EnumMeta
+from importlib.metadata import entry_points
+
+import gymnasium
+from omegaconf import OmegaConf
+from pydantic import BaseModel
+
+from ragen_tasks import cli as ragen_tasks_cli
+from ragen_tasks.spec import shipped_groups, shipped_tasks
+from support import ROOT
+from verl_ext import cli as verl_ext_cli
+
+PYTHON = {
+    "ragen_tasks.harness": ["MultiTurnTask", "register"],
+    "ragen_tasks.episode": ["Transcript", "Turn", "StopReason"],
+    "verl_ext.popmask": ["pack", "Row", "guard"],
+}
+
+
+def flags(parser):
+    for name, command in parser._subparsers._group_actions[0].choices.items():
+        for action in command._actions:
+            for flag in {*action.option_strings} - {"-h", "--help"}:
+                yield from (f"{parser.prog} {name} {flag} {value}".strip() for value in action.choices or [""])
+        yield f"{parser.prog} {name}"
+
+
+def fields(model):
+    for name, field in model.model_fields.items():
+        nested = inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel)
+        yield from (f"{name}.{inner}" for inner in fields(field.annotation)) if nested else [name]
+
+
+def keys(node):
+    for name, value in node.items():
+        yield from (f"{name}.{inner}" for inner in keys(value)) if value and isinstance(value, dict) else [name]
+
+
+def members(value):
+    if isinstance(value, EnumMeta):
+        return [f"{member.name}={member.value}" for member in value]
+    if inspect.isclass(value) and issubclass(value, BaseModel):
+        return fields(value)
+    return inspect.signature(value).parameters
+
+
+def surface():
+    yield from (line for cli in (ragen_tasks_cli, verl_ext_cli) for line in flags(cli._parser()))
+    yield from (f"task {name}" for name in (*shipped_tasks(), *shipped_groups()))
+    yield from (f"gymnasium {name}" for name in gymnasium.registry if name.startswith("ragen/"))
+    for kind in entry_points(group="ragen_tasks.kinds"):
+        yield from (f"kind {kind.name} {key}" for key in fields(kind.load()))
+    for path in (ROOT / "verl_ext/config/ext").glob("*.yaml"):
+        yield from (
+            f"recipe {path.stem} ext.{key}" for key in keys(OmegaConf.to_container(OmegaConf.load(path))["ext"])
+        )
+    for module, names in PYTHON.items():
+        for name in names:
+            value = getattr(importlib.import_module(module), name)
+            yield from (f"python {module}.{name} {member}".strip() for member in ("", *members(value)))
+
+
+if __name__ == "__main__":
+    print(*sorted(set(surface())), sep="\n")
