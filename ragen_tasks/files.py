@@ -65,9 +65,16 @@ def parse_line(line: str, place: str, fix: str = _JSON_LINES) -> dict[str, Any]:
         raise InputError(f"{place} is not valid JSON ({reason}). {fix}") from None
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}, not an object. {fix}")
-    return plain_keys(row)
+    return plain_keys(row, place)
 
 
-def plain_keys(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row with its keys trimmed and in lower case."""
-    return {key.strip().lower(): value for key, value in row.items()}
+def plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """The row with its keys trimmed and in lower case. Tables that were merged have both spellings, and one is null."""
+    plain: dict[str, Any] = {}
+    for key, value in row.items():
+        name = key.strip().lower()
+        if plain.get(name) is None:
+            plain[name] = value
+        elif value is not None and value != plain[name]:
+            raise InputError(f"{place} has two values for {name!r}, under keys that differ only in case. Remove one.")
+    return plain

@@ -16,6 +16,14 @@ def test_files_that_were_saved_with_a_mark_and_joined_read_as_one(tmp_path):
     assert [passage.text for passage in Corpus(path)] == ["a}", "b"]
 
 
+def test_keys_that_differ_only_in_case_lose_no_value(tmp_path):
+    (path := tmp_path / "merged.jsonl").write_text('{"Q": "a", "q": null}\n{"Q": null, "q": "b"}\n{"Q": "c", "q": "c"}')
+    assert [row for _, row in read_jsonl(path)] == [{"q": "a"}, {"q": "b"}, {"q": "c"}]
+    path.write_text('{"Q": "a", "q": "b"}')
+    with pytest.raises(InputError, match="line 1 has two values for 'q'"):
+        list(read_jsonl(path))
+
+
 def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = tmp_path.stat()

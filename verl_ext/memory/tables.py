@@ -50,7 +50,8 @@ def _parquet(path: Path) -> Rows:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                yield f"{path}, row {number}", plain_keys(row)
+                place = f"{path}, row {number}"
+                yield place, plain_keys(row, place)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Fetch or write it again.") from None
 
@@ -70,7 +71,7 @@ def _json_array(path: Path, text: str) -> Rows:
             place = f"{path}, line {line} (row {number})"
             if not isinstance(row, dict):
                 raise InputError(f"{place} holds a {type(row).__name__}, not an object with a question and an answer.")
-            yield place, plain_keys(row)
+            yield place, plain_keys(row, place)
             at = skip_space(at)
             if text.startswith(",", at):
                 at = skip_space(at + 1)

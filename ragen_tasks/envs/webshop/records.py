@@ -79,7 +79,7 @@ class _Listing(_Record):
 
 
 def _option_value(entry: Any, name: str) -> str:
-    value = (entry.get("value") or plain_keys(entry).get("value")) if isinstance(entry, dict) else entry
+    value = (entry.get("value") or plain_keys(entry, name).get("value")) if isinstance(entry, dict) else entry
     if type(value) not in (str, int, float):
         raise ValueError(f'each entry of {name!r} must be like {{"value": "Small"}}, not {entry!r}')
     return str(value).strip().lower().replace("/", " | ")
@@ -110,7 +110,7 @@ def _parse(model: type[R], row: Any, place: str, seen: set[str] | None = None) -
     """The record in `row`. Other keys are ignored, and null or NaN means absent. `seen` collects the keys."""
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}. It must be an object with {list(model.model_fields)}.")
-    row = plain_keys(row)
+    row = plain_keys(row, place)
     if seen is not None:
         seen.update(row.keys() & model.model_fields)
     given = {key: value for key in model.model_fields if (value := row.get(key)) is not None and value == value}
