@@ -23,8 +23,9 @@ def rl(recipe: str, steps: int, rate: float, groups: int = 16, rollouts: int = 8
 CHANCE = Start("chance", "bandit", "--mistakes 1 --steps 100 --batch-size 64 --width 32 --layers 1 --lr 1e-2")
 SHORT = Start("short", "sokoban", "--steps 380 --lr 2e-3 --optimizer adamw")
 LONG = Start("long", "sokoban_many", "--steps 2000")
+COSINE = "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"
 PUSHING = (
-    "actor_rollout_ref.actor.optim.lr_warmup_steps=8 actor_rollout_ref.actor.optim.lr_scheduler_type=cosine "
+    f"actor_rollout_ref.actor.optim.lr_warmup_steps=8 {COSINE} "
     "actor_rollout_ref.rollout.temperature=0.7 ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
 )
 GRPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
@@ -49,7 +50,7 @@ EXPERIMENTS = {
     "sokoban-ppo": Experiment("sokoban_near", SHORT, PPO, rollouts=4),
     "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
     "search-cloning": Experiment("search", READER),
-    "search": Experiment("search", HASTY, rl("agentic_rag", 36, 1e-4)),
+    "search": Experiment("search", HASTY, f"{rl('agentic_rag', 64, 1.5e-4)} {COSINE}"),
     "limit": Experiment("limit", HASTY_LIMITED, LIMITED),
     "limit-no-memory": Experiment("limit_no_memory", HASTY_UNAIDED, LIMITED),
     **{f"limit-{name}": Experiment("limit", HASTY_LIMITED, f"{LIMITED} {more}") for name, more in ABLATIONS.items()},
