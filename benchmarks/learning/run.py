@@ -22,13 +22,14 @@ def rl(recipe: str, steps: int, rate: float, groups: int = 16, rollouts: int = 8
 
 CHANCE = Start("chance", "bandit", "--mistakes 1 --steps 100 --batch-size 64 --width 32 --layers 1 --lr 1e-2")
 SHORT = Start("short", "sokoban", "--steps 380 --lr 2e-3 --optimizer adamw")
+WIDE = Start("wide", "sokoban", "--steps 340 --lr 1e-3 --optimizer adamw --width 96 --layers 4")
 LONG = Start("long", "sokoban_many", "--steps 2000")
 COSINE = "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"
 PUSHING = (
     f"actor_rollout_ref.actor.optim.lr_warmup_steps=8 {COSINE} "
     "actor_rollout_ref.rollout.temperature=0.7 ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
 )
-GRPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
+GRPO = f"{PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
 PPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} critic.optim.lr=1e-3"
 
 COPIER = Start("copier", "search_easy search_one", "--steps 1200")
@@ -46,8 +47,9 @@ ABLATIONS = {
 
 EXPERIMENTS = {
     "bandit": Experiment("bandit", CHANCE, f"{rl('starpo', 30, 1e-3, groups=8)} critic.optim.lr=1e-3", rollouts=4),
-    "sokoban-grpo": Experiment("sokoban_near", SHORT, GRPO, rollouts=4),
+    "sokoban-grpo": Experiment("sokoban_near", SHORT, f"{rl('starpo', 234, 3e-4)} {GRPO}", rollouts=4),
     "sokoban-ppo": Experiment("sokoban_near", SHORT, PPO, rollouts=4),
+    "sokoban-wide": Experiment("sokoban_near", WIDE, f"{rl('starpo', 234, 2e-4)} {GRPO}", rollouts=4),
     "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
     "search-cloning": Experiment("search", READER),
     "search": Experiment("search", HASTY, f"{rl('agentic_rag', 64, 1.5e-4)} {COSINE}"),
