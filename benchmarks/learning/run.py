@@ -30,7 +30,7 @@ PUSHING = (
     "actor_rollout_ref.rollout.temperature=0.7 ext.rejection.keep=0.75 actor_rollout_ref.actor.ppo_mini_batch_size=12"
 )
 GRPO = f"{PUSHING} algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=false"
-PPO = f"{rl('starpo', 234, 3e-4)} {PUSHING} critic.optim.lr=1e-3"
+PPO = f"{PUSHING} critic.optim.lr=1e-3"
 
 COPIER = Start("copier", "search_easy search_one", "--steps 1200")
 READER = Start("reader", "search_one search", "--steps 900 --lr 2e-3 --optimizer muon", COPIER)
@@ -48,7 +48,7 @@ ABLATIONS = {
 EXPERIMENTS = {
     "bandit": Experiment("bandit", CHANCE, f"{rl('starpo', 30, 1e-3, groups=8)} critic.optim.lr=1e-3", rollouts=4),
     "sokoban-grpo": Experiment("sokoban_near", SHORT, f"{rl('starpo', 234, 3e-4)} {GRPO}", rollouts=4),
-    "sokoban-ppo": Experiment("sokoban_near", SHORT, PPO, rollouts=4),
+    "sokoban-ppo": Experiment("sokoban_near", SHORT, f"{rl('starpo', 234, 3e-4)} {PPO}", rollouts=4),
     "sokoban-wide": Experiment("sokoban_near", WIDE, f"{rl('starpo', 234, 2e-4)} {GRPO}", rollouts=4),
     "sokoban-cloning": Experiment("sokoban", LONG, rollouts=4),
     "search-cloning": Experiment("search", READER),
