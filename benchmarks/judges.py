@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from verl_ext.memory.evidence import own_passages, supporting_passages
-from verl_ext.memory.questions import read_questions
-from verl_ext.memory.tables import read_rows
+from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
+from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.envs.qa.tables import read_rows
 from verl_ext.rewards.cases import Search
 from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
 from verl_ext.rewards.local import LexicalJudge

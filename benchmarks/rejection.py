@@ -11,11 +11,11 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
+from ragen_tasks.envs.qa.questions import read_questions
 from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.tiny_model import train_tiny_agent
 from support.verl_runs import main_ppo
-from verl_ext.memory.questions import read_questions
 
 # Each reply, with its weights while there is no search on the stack and while there is one.
 REPLIES = {

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from ragen_tasks.report.entry import read_entry
+from ragen_tasks.leaderboard.entry import read_entry
 
 ACTIONS = {
     "Filter by outcome": lambda page: page.select_option("#outcome", "Not solved"),

@@ -16,13 +16,13 @@ from statistics import fmean
 
 import numpy as np
 
-from verl_ext.memory.evidence import support_recall
-from verl_ext.memory.questions import read_questions
-from verl_ext.retrieval import BM25Retriever, Corpus, Passage
-from verl_ext.retrieval.build import build_structure
-from verl_ext.retrieval.encoder import Encoder
-from verl_ext.retrieval.neighbours import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
-from verl_ext.retrieval.store import VECTORS, Manifest, structure_path
+from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
+from ragen_tasks.retrieval.build import build_structure
+from ragen_tasks.retrieval.encoder import Encoder
+from ragen_tasks.retrieval.neighbours import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
+from ragen_tasks.retrieval.store import VECTORS, Manifest, structure_path
 
 TOP_K, BATCH, SINGLES = 5, 128, 20
 SWEEPS = {"flat": [None], "ivfpq": [16, 64, 256], "hnsw": [32, 128, 512]}  # nprobe, ef_search

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ragen_tasks.seeds import derive_seed
 from ragen_tasks.spec import TaskSpec, load_spec
+from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.sampling import Prompter, Reply
 from verl_ext.trainer.cpu.server import TransformersServer
 

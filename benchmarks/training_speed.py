@@ -24,8 +24,8 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.episode import Task
-from ragen_tasks.episode.game import reply_with
 from ragen_tasks.spec import load_spec
 
 GROUPS, ROLLOUTS, MAX_TOKENS, RATE = 16, 8, 12, 1e-4

@@ -3,8 +3,8 @@
 import gymnasium
 
 for _name, _entry_point in {
-    "Bandit": "bandit:BanditEnv",
-    "FrozenLake": "frozenlake:FrozenLakeEnv",
+    "Bandit": "bandit.env:BanditEnv",
+    "FrozenLake": "frozenlake.env:FrozenLakeEnv",
     "Sokoban": "sokoban.env:SokobanEnv",
     "WebShop": "webshop.env:WebShopEnv",
 }.items():

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks import terminal
-from ragen_tasks.commands import new_parser, run_command
 from ragen_tasks.conformance import check_task
 from ragen_tasks.errors import InputError
-from ragen_tasks.report.entry import entry_folders
+from ragen_tasks.leaderboard.entry import entry_folders
+from ragen_tasks.leaderboard.protocol import Protocol
+from ragen_tasks.leaderboard.submit import Claims, submit
+from ragen_tasks.leaderboard.verify import CANNOT_PROVE, verify
 from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
 from ragen_tasks.report.pages import write_pages
-from ragen_tasks.report.protocol import Protocol
 from ragen_tasks.report.runs import read_runs
-from ragen_tasks.report.submit import Claims, submit
-from ragen_tasks.report.verify import CANNOT_PROVE, verify
 from ragen_tasks.report.viewer import render_report
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_groups, shipped_tasks
+from ragen_tasks.utils.commands import new_parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:

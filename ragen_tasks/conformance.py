@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from ragen_tasks.envs.games.task import GameEpisode, reply_with
 from ragen_tasks.episode import Instance, Task, Transcript
-from ragen_tasks.episode.game import GameEpisode, reply_with
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from ragen_tasks.episode import Task
 from ragen_tasks.errors import InputError, Settings, suggest
-from ragen_tasks.yaml_files import read_yaml
+from ragen_tasks.utils.yaml_files import read_yaml
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the YAMLs inside the package; a checkout holds them beside it.

@@ -3,8 +3,8 @@
 import re
 from contextlib import closing
 
+from ragen_tasks.envs.games.task import SEPARATOR, GameEpisode, reply_with
 from ragen_tasks.episode import Episode, Instance, Task
-from ragen_tasks.episode.game import SEPARATOR, GameEpisode, reply_with
 
 
 def play(task: Task, instance: Instance, rollout: int) -> None:

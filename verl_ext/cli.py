@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from ragen_tasks.commands import new_parser, run_command
+from ragen_tasks.envs.qa.questions import open_corpus
 from ragen_tasks.errors import InputError, needing_extra
+from ragen_tasks.retrieval import RetrieverSettings, open_local
+from ragen_tasks.retrieval.local import check_size
+from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
+from ragen_tasks.retrieval.store import MANIFEST, Kind, Manifest
+from ragen_tasks.utils.commands import new_parser, run_command
 from verl_ext import difficulty
-from verl_ext.memory.questions import open_corpus
-from verl_ext.retrieval import RetrieverSettings, open_local
-from verl_ext.retrieval.local import check_size
-from verl_ext.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
-from verl_ext.retrieval.store import MANIFEST, Kind, Manifest
 from verl_ext.warmup import command as warmup
 
 _CORPUS = "a folder of text or Markdown documents, a JSONL file of passages, or a question file that carries its own"
@@ -61,8 +61,8 @@ def _add_index(subparsers: Any) -> None:
 
 def _index(args: argparse.Namespace) -> None:
     with needing_extra("hf"):
-        from verl_ext.retrieval.build import build_index
-        from verl_ext.retrieval.encoder import Encoder
+        from ragen_tasks.retrieval.build import build_index
+        from ragen_tasks.retrieval.encoder import Encoder
 
     if not args.corpus.exists():
         raise InputError(f"{args.corpus} does not exist. Give {_CORPUS}.")
@@ -97,7 +97,7 @@ def _add_serve(subparsers: Any) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    from verl_ext.retrieval.server import MAX_TOP_K, listen, make_server
+    from ragen_tasks.retrieval.server import MAX_TOP_K, listen, make_server
 
     if not 1 <= args.top_k <= MAX_TOP_K:
         raise InputError(f"--top-k must be from 1 to {MAX_TOP_K}.")

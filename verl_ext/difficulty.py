@@ -11,7 +11,7 @@ from typing import Any
 from ragen_tasks.episode import Instance, StopReason, Transcript
 from ragen_tasks.episode.text import as_text
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import read_jsonl
+from ragen_tasks.utils.files import read_jsonl
 
 MIN_ATTEMPTS = 3  # of fewer, one success is already half
 
@@ -58,7 +58,7 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from verl_ext.memory.questions import read_questions
+    from ragen_tasks.envs.qa.questions import read_questions
 
     questions, attempts = read_questions(args.questions), _read_attempts(args.samples)
     verdicts = [verdict(_attempts_at(question, attempts, args.questions)) for question in questions]

@@ -15,8 +15,8 @@ import lm_eval
 import psutil
 from lm_eval.tasks import TaskManager
 
+from ragen_tasks.envs.games.task import GameEpisode
 from ragen_tasks.episode import Transcript
-from ragen_tasks.episode.game import GameEpisode
 from ragen_tasks.spec import load_spec
 from verl_ext.cli import main as verl_ext
 

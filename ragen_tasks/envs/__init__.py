@@ -1,1 +1,1 @@
-"""The rules of the games, as Gymnasium environments whose observations and actions are text."""
+"""The built-in environments. Each folder has its rules, its task and its teacher."""

@@ -15,7 +15,7 @@ from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.watch import Watch, logger
 from ragen_tasks.metrics import standardised
-from ragen_tasks.seeds import derive_seed
+from ragen_tasks.utils.seeds import derive_seed
 
 
 @dataclass(eq=False)

@@ -8,9 +8,9 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
-from ragen_tasks.harness.sampling import LENGTH_ALIASES, generation_kwargs
+from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
 from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
-from ragen_tasks.yaml_files import read_yaml
+from ragen_tasks.utils.yaml_files import read_yaml
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
 

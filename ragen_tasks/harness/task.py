@@ -11,8 +11,8 @@ from lm_eval.api.task import ConfigurableTask
 
 import ragen_tasks.harness.driver  # noqa: F401 (it teaches every model to answer our requests)
 from ragen_tasks.episode import Bounds, Transcript
+from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
-from ragen_tasks.harness.sampling import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.settings import changed_settings, specs_of
 
 _LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")

@@ -1,1 +1,1 @@
-"""What becomes of a run: entries that anyone can replay, the leaderboard, and the viewer for episodes."""
+"""Static pages: the report of some runs, and the leaderboard's site."""

@@ -8,18 +8,18 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from ragen_tasks.episode.game import GameSpec
+from ragen_tasks.envs.games.task import GameSpec
 from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.files import read_jsonl
-from ragen_tasks.report.entry import Entry, TaskResult, entry_folders
+from ragen_tasks.leaderboard.entry import Entry, TaskResult, entry_folders
+from ragen_tasks.leaderboard.protocol import Protocol, needs_catalogue
+from ragen_tasks.leaderboard.verify import CANNOT_PROVE, Verified, verify
 from ragen_tasks.report.pages import render, render_page, write_pages
-from ragen_tasks.report.played import Played
-from ragen_tasks.report.protocol import Protocol, needs_catalogue
 from ragen_tasks.report.runs import entry_run
-from ragen_tasks.report.stats import Estimate, paired_difference
-from ragen_tasks.report.verify import CANNOT_PROVE, Verified, verify
 from ragen_tasks.report.viewer import render_report
+from ragen_tasks.results.played import Played
+from ragen_tasks.results.stats import Estimate, paired_difference
 from ragen_tasks.spec import shipped_groups, shipped_tasks
+from ragen_tasks.utils.files import read_jsonl
 
 PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
 

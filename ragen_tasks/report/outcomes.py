@@ -3,7 +3,7 @@
 from bisect import bisect
 
 from ragen_tasks.episode import StopReason, Transcript
-from ragen_tasks.report.played import Played
+from ragen_tasks.results.played import Played
 
 SOLVED = "Solved"
 

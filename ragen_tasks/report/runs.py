@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import read_jsonl
-from ragen_tasks.report.entry import ENTRY_FILE, entry_folders
-from ragen_tasks.report.played import Played
-from ragen_tasks.report.privacy import public_model_name
-from ragen_tasks.report.protocol import Protocol, eligible_spec, needs_catalogue
-from ragen_tasks.report.results import Results, laid_out, results_files
-from ragen_tasks.report.verify import Verified, verify
+from ragen_tasks.leaderboard.entry import ENTRY_FILE, entry_folders
+from ragen_tasks.leaderboard.protocol import Protocol, eligible_spec, needs_catalogue
+from ragen_tasks.leaderboard.verify import Verified, verify
+from ragen_tasks.results.lm_eval_output import Results, laid_out, results_files
+from ragen_tasks.results.played import Played
+from ragen_tasks.results.privacy import public_model_name
+from ragen_tasks.utils.files import read_jsonl
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.episode.replies import END_THINK, THINK, parse_reply
 from ragen_tasks.report.outcomes import difficulty, kind_of, outcome
 from ragen_tasks.report.pages import render_page
-from ragen_tasks.report.played import Played
 from ragen_tasks.report.runs import Run
-from ragen_tasks.report.stats import paired_difference
+from ragen_tasks.results.played import Played
+from ragen_tasks.results.stats import paired_difference
 
 BLOCK = 128  # episodes that are packed together
 

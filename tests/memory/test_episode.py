@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.qa import prompts
+from ragen_tasks.envs.qa.outcome import exact_match, token_f1
 from ragen_tasks.episode import StopReason
+from ragen_tasks.retrieval import Passage
 from ragen_tasks.spec import load_spec
-from verl_ext.memory import prompts
-from verl_ext.retrieval import Passage
-from verl_ext.rewards.outcome import exact_match, token_f1
 
 INSTANCE = {
     "id": "q",

@@ -15,12 +15,12 @@ from lm_eval.tasks import TaskManager
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.errors import ServerError
+from ragen_tasks.retrieval import client
 from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.search import retrieval_server, search_r1_answer, write_corpus
 from support.tiny_model import tiny_tokenizer
 from support.verl_runs import compose_config
-from verl_ext.retrieval import client
 from verl_ext.trainer.agent_loop import EpisodeLoop
 
 PASSAGES = [("Ada", "Ada was taught by De Morgan."), ("Alan", "Alan was taught by Church."), ("Owls", "Owls hoot.")]

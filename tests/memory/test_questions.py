@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Corpus, Passage
 from support import reference_path, write_rows
-from verl_ext.memory.evidence import support_recall
-from verl_ext.memory.questions import open_corpus, pooled_corpus, read_questions
-from verl_ext.retrieval import Corpus, Passage
 
 ASKED = {"question": "Q?", "answer": "1984"}
 INSTRUCTIONS = "Search with <search> and </search>. Answer like <answer> Oslo </answer>. Question: Q?\n"

@@ -8,10 +8,10 @@ import pytest
 
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import BM25Retriever, Passage, client
 from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.search import retrieval_server, search_r1_answer, write_corpus
-from verl_ext.retrieval import BM25Retriever, Passage, client
 
 PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking.")]
 

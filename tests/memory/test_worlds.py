@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
+from ragen_tasks.envs.qa.worlds import make_world
 from ragen_tasks.spec import load_spec
-from verl_ext.memory.worlds import make_world
 
 
 def worlds(split, **env):
@@ -10,7 +10,7 @@ def worlds(split, **env):
 
 
 def test_a_world_is_the_same_in_another_process():
-    code = "from verl_ext.memory.worlds import make_world; print(make_world('s', 4, 4, 0.5))"
+    code = "from ragen_tasks.envs.qa.worlds import make_world; print(make_world('s', 4, 4, 0.5))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{make_world('s', 4, 4, 0.5)}\n"
 
 

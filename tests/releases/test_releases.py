@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from ragen_tasks.envs.qa.questions import open_corpus, read_questions
 from ragen_tasks.report.runs import read_runs
+from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.spec import load_spec
 from support.evaluation import Recorder, evaluate
 from support.surface import surface
-from verl_ext.memory.questions import open_corpus, read_questions
-from verl_ext.retrieval import RetrieverSettings, open_local
 from verl_ext.trainer.checkpoints import read_state
 
 FIRST = Path(__file__).parent / "0.1.0"

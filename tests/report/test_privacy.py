@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval._cli.utils import key_val_to_dict, try_parse_json
 
-from ragen_tasks.report.entry import Model, Sampling, rerun_command
-from ragen_tasks.report.privacy import public_arguments
+from ragen_tasks.leaderboard.entry import Model, Sampling, rerun_command
+from ragen_tasks.results.privacy import public_arguments
 
 NEAR = Path("results.json")
 

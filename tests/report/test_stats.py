@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from ragen_tasks.report.stats import paired_difference, success_interval
+from ragen_tasks.results.stats import paired_difference, success_interval
 
 
 def by_instance(rates):

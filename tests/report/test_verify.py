@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from ragen_tasks.report import entry as stored_format
-from ragen_tasks.report.entry import StoredEpisode, read_episodes
-from ragen_tasks.report.replay import checksum
+from ragen_tasks.leaderboard import entry as stored_format
+from ragen_tasks.leaderboard.entry import StoredEpisode, read_episodes
+from ragen_tasks.leaderboard.replay import checksum
 from support import ROOT, write_rows
 from support.saved_runs import command
 

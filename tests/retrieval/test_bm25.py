@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.questions import read_questions
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
 from support import reference_path
 from support.search import made_up_passages, write_corpus
-from verl_ext.memory.evidence import support_recall
-from verl_ext.memory.questions import read_questions
-from verl_ext.retrieval import BM25Retriever, Corpus, Passage
 
 PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking."), Passage("Pups", "Dogs are barking.")]
 

@@ -11,11 +11,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Corpus, Passage, RetrieverError
+from ragen_tasks.retrieval.cache import QueryCache, cached_folder
+from ragen_tasks.retrieval.corpus import passage_of
 from support import reference_path, reference_rows, write_rows
 from support.search import made_up_passages, write_corpus
-from verl_ext.retrieval import Corpus, Passage, RetrieverError
-from verl_ext.retrieval.cache import QueryCache, cached_folder
-from verl_ext.retrieval.corpus import passage_of
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.qa.prompts import results
+from ragen_tasks.envs.qa.questions import open_corpus
+from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Passage, documents, local
+from ragen_tasks.retrieval.documents import TEXT_CHARS, TITLE_CHARS, pieces
 from ragen_tasks.spec import load_spec
-from verl_ext.memory.prompts import results
-from verl_ext.memory.questions import open_corpus
-from verl_ext.memory.settings import RagEnv
-from verl_ext.retrieval import Passage, documents, local
-from verl_ext.retrieval.documents import TEXT_CHARS, TITLE_CHARS, pieces
 
 FILES = {
     "Lake_Orm.txt": "Lake Orm is 40 m deep.\nIt freezes in May.\n\n# No heading in plain text\n",

@@ -16,12 +16,12 @@ from filelock import FileLock
 from transformers import AutoModel, AutoTokenizer
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
+from ragen_tasks.retrieval.encoder import Encoder
+from ragen_tasks.retrieval.store import Manifest
 from support import write_rows
 from support.search import made_up_passages, tiny_encoder, write_corpus
 from verl_ext.cli import main
-from verl_ext.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
-from verl_ext.retrieval.encoder import Encoder
-from verl_ext.retrieval.store import Manifest
 
 E5 = "intfloat/e5-small-v2"
 PASSAGES = made_up_passages(2100)

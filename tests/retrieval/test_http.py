@@ -9,10 +9,10 @@ from unittest.mock import patch
 import httpx
 import pytest
 
+from ragen_tasks.retrieval import BM25Retriever, Corpus, HttpRetriever, LocalRetriever, RetrieverError, client, server
+from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
 from support.search import made_up_passages, retrieval_server, search_r1_answer, write_corpus
 from verl_ext.cli import main
-from verl_ext.retrieval import BM25Retriever, Corpus, HttpRetriever, LocalRetriever, RetrieverError, client, server
-from verl_ext.retrieval.base import MAX_QUERY_CHARS
 
 PASSAGES = made_up_passages(200)
 FAULTS = {

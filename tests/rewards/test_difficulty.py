@@ -6,13 +6,13 @@ import pytest
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
+from ragen_tasks.envs.qa.questions import read_questions
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness import register
 from support import read_rows, write_rows
 from support.chat_server import serve
 from support.rated import FILM, QUESTION, RIGHT, WRONG, play
 from verl_ext.difficulty import Verdict, add_command, verdict
-from verl_ext.memory.questions import read_questions
 
 DEEP, SHALLOW, MISS = (FILM, FILM, RIGHT), (FILM, RIGHT), (WRONG,)
 

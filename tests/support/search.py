@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+from ragen_tasks.retrieval import Passage
 from support import write_rows
-from verl_ext.retrieval import Passage
 
 WORDS = [f"w{number}" for number in range(500)]
 

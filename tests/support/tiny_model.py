@@ -7,7 +7,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from ragen_tasks.episode.game import reply_with
+from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.spec import load_spec
 from verl_ext.popmask import pack
 

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ragen_tasks.envs.instances import shipped_instances, shipped_sets
+from ragen_tasks.envs.games.instances import shipped_instances, shipped_sets
 from ragen_tasks.envs.sokoban.generator import BoardGenerator, hard_boards, shape
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragen_tasks.episode.game import reply_with
-from ragen_tasks.odds.table import LOST, START, WON, Table, at_random, optimal
+from ragen_tasks.baselines.table import LOST, START, WON, Table, at_random, optimal
+from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.spec import load_spec
 from support import reference_path, reference_rows
 

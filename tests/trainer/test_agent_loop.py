@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
+from ragen_tasks.envs.games.task import GameEpisode
+from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.episode import Transcript
-from ragen_tasks.episode.game import GameEpisode
 from ragen_tasks.spec import load_spec
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.verl_runs import compose_config
 from verl_ext.advantages import on_tokens
-from verl_ext.memory.task import RagTask
 from verl_ext.rewards import llm
 from verl_ext.sampling import Prompter
 from verl_ext.trainer.agent_loop import EpisodeLoop

@@ -7,8 +7,8 @@ from peft import LoraConfig, get_peft_model
 from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
+from ragen_tasks.utils.batcher import Batcher
 from support.tiny_model import tiny_model, tiny_tokenizer
-from verl_ext.batcher import Batcher
 from verl_ext.trainer.cpu import rollout
 from verl_ext.trainer.cpu.client import BatchingClient
 from verl_ext.trainer.cpu.server import TransformersServer

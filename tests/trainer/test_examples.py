@@ -9,12 +9,12 @@ import pytest
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+from ragen_tasks.envs.qa import hub
 from support import ROOT, write_rows
 from support.chat_server import serve
 from support.search import retrieval_server
 from support.verl_runs import compose_config
 from verl_ext.config import hardware
-from verl_ext.memory import hub
 from verl_ext.trainer import launch
 from verl_ext.trainer.checks import check_run
 

@@ -12,12 +12,12 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig
 from verl.utils.config import validate_config
 
+from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
 from support import write_rows
 from support.verl_runs import compose_config
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
-from verl_ext.memory.settings import RagEnv
 from verl_ext.trainer import launch
 from verl_ext.trainer.checks import check_run
 from verl_ext.trainer.dataset import TaskDataset

@@ -4,8 +4,8 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from ragen_tasks.baselines.table import LOST, WON, Table, greedy_plan
 from ragen_tasks.errors import InputError
-from ragen_tasks.odds.table import LOST, WON, Table, greedy_plan
 from ragen_tasks.spec import load_spec
 from support import ROOT, reference_path, reference_rows
 from verl_ext.warmup.lessons import play

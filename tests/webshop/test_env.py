@@ -6,8 +6,8 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.envs.webshop.labels import label_key, shown
-from ragen_tasks.episode.game import reply_with
 from ragen_tasks.episode.text import as_text
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec

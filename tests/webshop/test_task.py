@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ragen_tasks.conformance import check_task
+from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.envs.webshop.sources import MINI
-from ragen_tasks.episode.game import reply_with
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support.evaluation import Recorder, evaluate_all, over_http

@@ -1,8 +1,8 @@
 """How long a packed row can get."""
 
-from ragen_tasks.episode.game import GameSpec
+from ragen_tasks.envs.games.task import GameSpec
+from ragen_tasks.envs.qa.task import RagSpec
 from ragen_tasks.spec import TaskSpec
-from verl_ext.memory.task import RagSpec
 
 #: A generous allowance for the chat markers around one reply and its answer.
 _MARKER_TOKENS = 64

@@ -1,9 +1,9 @@
 """Which actions of an episode go before a judge, and which earn nothing whatever a judge would say."""
 
+from ragen_tasks.envs.qa.episode import RagEpisode
+from ragen_tasks.envs.qa.stack import Action
 from ragen_tasks.episode.replies import parse_reply
-from verl_ext.memory.episode import RagEpisode
-from verl_ext.memory.stack import Action
-from verl_ext.retrieval import Passage
+from ragen_tasks.retrieval import Passage
 from verl_ext.rewards.cases import Case, Entry, Pop, Search
 from verl_ext.rewards.words import share_a_run, terms
 

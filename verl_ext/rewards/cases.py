@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from verl_ext.memory.stack import Action
-from verl_ext.retrieval import Passage
+from ragen_tasks.envs.qa.stack import Action
+from ragen_tasks.retrieval import Passage
 
 
 class Entry(NamedTuple):

@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ragen_tasks.errors import InputError
-from verl_ext.retrieval import Passage
+from ragen_tasks.retrieval import Passage
 from verl_ext.rewards.cases import Case
 from verl_ext.rewards.local import LocalJudge
 

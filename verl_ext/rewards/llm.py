@@ -13,8 +13,8 @@ from tenacity import AsyncRetrying
 from ragen_tasks.episode import Message
 from ragen_tasks.episode.replies import END_THINK, THINK
 from ragen_tasks.episode.text import as_text
-from verl_ext.remote import may_use_proxy, retry_policy
-from verl_ext.retrieval import Passage
+from ragen_tasks.retrieval import Passage
+from ragen_tasks.utils.remote import may_use_proxy, retry_policy
 from verl_ext.rewards.cases import Case, Entry, RewardError, Search
 from verl_ext.rewards.settings import RewardSettings
 

@@ -4,8 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from verl_ext.memory.stack import Action
-from verl_ext.retrieval import Passage
+from ragen_tasks.envs.qa.stack import Action
+from ragen_tasks.retrieval import Passage
 from verl_ext.rewards.cases import Case, Search
 from verl_ext.rewards.words import rouge_l, terms
 

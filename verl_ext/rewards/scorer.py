@@ -10,11 +10,11 @@ from statistics import fmean
 
 from cachetools import LRUCache
 
+from ragen_tasks.envs.qa.episode import RagEpisode
 from ragen_tasks.episode import Episode, Instance, Transcript
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Passage
 from verl_ext.advantages import ProcessRewards
-from verl_ext.memory.episode import RagEpisode
-from verl_ext.retrieval import Passage
 from verl_ext.rewards.actions import Claim, claims
 from verl_ext.rewards.cases import Case, Judge, RewardError, Search
 from verl_ext.rewards.llm import LLMJudge

@@ -12,8 +12,8 @@ from cachetools import LRUCache, cached
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Transcript
-from ragen_tasks.seeds import derive_seed
-from verl_ext.batcher import Batcher
+from ragen_tasks.utils.batcher import Batcher
+from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import pack
 from verl_ext.rewards.cases import RewardError

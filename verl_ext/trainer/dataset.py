@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from omegaconf import DictConfig
 from torch.utils.data import Dataset
 
+from ragen_tasks.envs.qa.task import RagSpec
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
-from verl_ext.memory.task import RagSpec
 
 # The defaults of data.train_files and data.val_files, which stand for the task's own instances.
 OWN_TRAIN, OWN_VALIDATION = "task:train", "task:validation"

@@ -13,7 +13,7 @@ from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.folders import new_folder
+from ragen_tasks.utils.atomic import new_folder
 from verl_ext.trainer import checkpoints
 
 _NEEDED = ("actor/model_", "actor/huggingface/", "actor/fsdp_config", "actor/lora_")

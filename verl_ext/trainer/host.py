@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Task
-from verl_ext.batcher import Batcher
+from ragen_tasks.utils.batcher import Batcher
 from verl_ext.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import instance_scores
+from ragen_tasks.utils.atomic import replacing
 
 Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
 
@@ -33,9 +34,8 @@ def scores_by_task(groups: Groups) -> dict[str, float]:
 
 def write_transcripts(path: Path, groups: Groups) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".part")
-    draft.write_text("".join(episode.model_dump_json() + "\n" for group in groups for episode in group), "utf-8")
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text("".join(episode.model_dump_json() + "\n" for group in groups for episode in group), "utf-8")
 
 
 def dialogue(transcript: Transcript) -> str:

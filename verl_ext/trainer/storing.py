@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from transfer_queue import async_kv_batch_put
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-from verl_ext.batcher import Batcher
+from ragen_tasks.utils.batcher import Batcher
 
 
 class _Put(NamedTuple):

@@ -14,8 +14,8 @@ from verl.utils.device import get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor_data, list_of_dict_to_tensordict
 from verl.workers.engine import EngineRegistry
 
+from ragen_tasks.envs.qa.task import RagTask
 from verl_ext.config.schema import ExtSettings
-from verl_ext.memory.task import RagTask
 from verl_ext.trainer import NAME
 from verl_ext.trainer.balancing import keep_groups_together
 from verl_ext.trainer.cpu.client import BatchingClient

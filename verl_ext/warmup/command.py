@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, Settings, needing_extra
-from ragen_tasks.folders import new_folder
 from ragen_tasks.spec import TaskSpec, load_spec
+from ragen_tasks.utils.atomic import new_folder
 
 Lessons = list[tuple[TaskSpec, list[Transcript]]]
 

@@ -4,15 +4,15 @@ import random
 from collections.abc import Iterator
 from textwrap import shorten
 
+from ragen_tasks.envs.games.task import GameEpisode, GameTask, reply_with
+from ragen_tasks.envs.qa.episode import RagEpisode
+from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.stack import Action
+from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.episode import Episode, Instance, Task
-from ragen_tasks.episode.game import GameEpisode, GameTask, reply_with
 from ragen_tasks.episode.text import as_text
 from ragen_tasks.errors import InputError
-from verl_ext.memory.episode import RagEpisode
-from verl_ext.memory.evidence import support_recall
-from verl_ext.memory.stack import Action
-from verl_ext.memory.task import RagTask
-from verl_ext.retrieval import Passage
+from ragen_tasks.retrieval import Passage
 
 #: How often a teacher that has turns to spare sums up a finding.
 SUMMARY_RATE = 0.5

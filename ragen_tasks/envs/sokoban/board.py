@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ragen_tasks.envs.grids import Cell
+from ragen_tasks.envs.games.grids import Cell
 from ragen_tasks.errors import InputError
 
 MOVES = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import model_validator
 
-from ragen_tasks.envs.base import WordEnv
-from ragen_tasks.envs.grids import with_coordinates
+from ragen_tasks.envs.games.grids import with_coordinates
+from ragen_tasks.envs.games.word_env import WordEnv
 from ragen_tasks.envs.sokoban.board import MOVES, XSB, Board
 from ragen_tasks.envs.sokoban.generator import BoardGenerator
 from ragen_tasks.errors import Settings

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ragen_tasks.envs.grids import Cell, canonical
-from ragen_tasks.envs.instances import VALIDATION_SIZE, Rows, fresh_grids, shipped_instances, shipped_sets
+from ragen_tasks.envs.games.grids import Cell, canonical
+from ragen_tasks.envs.games.instances import VALIDATION_SIZE, Rows, fresh_grids, shipped_instances, shipped_sets
 from ragen_tasks.envs.sokoban.board import MOVES, Board
 from ragen_tasks.envs.sokoban.search import Room
 from ragen_tasks.errors import Settings

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from ragen_tasks.envs.grids import Cell
+from ragen_tasks.envs.games.grids import Cell
 from ragen_tasks.envs.sokoban.board import MOVES, Board
 
 Position = tuple[int, int]  # the player's bit, and the boxes' bits

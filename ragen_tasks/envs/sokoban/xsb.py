@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ragen_tasks.envs.grids import reachable
-from ragen_tasks.envs.instances import Rows
+from ragen_tasks.envs.games.grids import reachable
+from ragen_tasks.envs.games.instances import Rows
 from ragen_tasks.envs.sokoban.board import MAX_SIDE, Board
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import reading
+from ragen_tasks.utils.files import reading
 
 MAX_FILE_BYTES = 20_000_000
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from ragen_tasks.cache import cache_folder, writing_in
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import replacing
+from ragen_tasks.utils.cache import cache_folder, writing_in
 
 DATA_VARIABLE = "RAGEN_WEBSHOP_DIR"
 TIMEOUT = 20  # seconds without a byte
@@ -101,9 +102,8 @@ def _try_mirrors(path: Path) -> str:
         url = f"{endpoint}/datasets/{repository}/resolve/{revision}/{path.name}"
         data, fault = _get(url, path.name)
         if fault is None:
-            partial = path.with_suffix(".partial")
-            partial.write_bytes(data)
-            partial.replace(path)
+            with replacing(path) as draft:
+                draft.write_bytes(data)
             return ""
         faults += f"  {url}: {fault}\n"
     return faults

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, StringConstraints, field_validator, mode
 
 from ragen_tasks.envs.webshop.stream import read_list, read_object
 from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.files import plain_keys
+from ragen_tasks.utils.files import plain_keys
 
 DEFAULT_PRICE = 100.0
 MAX_ASIN_CHARS = 10

@@ -5,7 +5,6 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ragen_tasks.cache import file_stamp
 from ragen_tasks.envs.webshop.arrays import map_array
 from ragen_tasks.envs.webshop.catalogue import Catalogue
 from ragen_tasks.envs.webshop.goals import Goals, HumanGoals, TemplatedGoals
@@ -13,6 +12,7 @@ from ragen_tasks.envs.webshop.search import Index
 from ragen_tasks.envs.webshop.sources import Sources
 from ragen_tasks.envs.webshop.store import ensure_store
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.cache import file_stamp
 
 MAX_PRACTICE_GOALS = 100_000
 

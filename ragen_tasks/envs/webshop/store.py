@@ -10,11 +10,12 @@ import json
 import shutil
 from pathlib import Path
 
-from ragen_tasks.cache import cache_folder, file_stamp, writing_in
 from ragen_tasks.envs.webshop.catalogue import write_catalogue
 from ragen_tasks.envs.webshop.goals import GoalWriter
 from ragen_tasks.envs.webshop.records import read_products
 from ragen_tasks.envs.webshop.search import IndexWriter
+from ragen_tasks.utils.atomic import replacing
+from ragen_tasks.utils.cache import cache_folder, file_stamp, writing_in
 
 #: Raise it when what is stored changes: the files, the cleaning of products, the terms or the draws.
 FORMAT_VERSION = 1
@@ -36,13 +37,9 @@ def ensure_store(listings: Path, annotations: Path) -> Path:
 def _replace_stores(folder: Path, listings: Path, annotations: Path) -> None:
     for stale in folder.parent.glob("*/"):  # of earlier contents, or of a killed build; readers keep their mapped files
         shutil.rmtree(stale, ignore_errors=True)
-    partial = folder.with_suffix(".partial")
-    partial.mkdir()
-    try:
-        _build(partial, listings, annotations)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with replacing(folder) as draft:
+        draft.mkdir()
+        _build(draft, listings, annotations)
 
 
 def _build(folder: Path, listings: Path, annotations: Path) -> None:

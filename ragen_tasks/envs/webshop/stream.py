@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from tqdm import tqdm
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.files import reading
+from ragen_tasks.utils.files import reading
 
 MAX_MEMBER_CHARS = 4_000_000
 

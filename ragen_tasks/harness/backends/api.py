@@ -15,7 +15,7 @@ from lm_eval.api.model import LM
 from ragen_tasks.errors import ServerError
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply, families
 from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
-from ragen_tasks.seeds import derive_seed
+from ragen_tasks.utils.seeds import derive_seed
 
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0  # seconds between tries, where the server names none
 

@@ -11,8 +11,8 @@ from lm_eval.api.model import LM, CacheHook
 from ragen_tasks.episode import Message
 from ragen_tasks.episode.replies import END_THINK, THINK, prefilled
 from ragen_tasks.episode.text import PLAIN_STOP, plain_prompt
+from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES
 from ragen_tasks.harness.ranks import from_all_ranks
-from ragen_tasks.harness.sampling import LENGTH_ALIASES
 
 PromptFormat = Literal["messages", "chat_template", "plain"]
 

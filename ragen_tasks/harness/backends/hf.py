@@ -9,7 +9,7 @@ from lm_eval.api.model import LM
 from transformers import LogitsProcessorList
 
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply
-from ragen_tasks.seeds import derive_seed
+from ragen_tasks.utils.seeds import derive_seed
 
 
 class HfBackend(Backend):

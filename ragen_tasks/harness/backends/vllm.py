@@ -8,7 +8,7 @@ from vllm import SamplingParams
 
 from ragen_tasks.harness.backends.base import SAVE_EVERY, Backend, Call, Replies, Reply
 from ragen_tasks.metrics import coarse_entropy
-from ragen_tasks.seeds import derive_seed
+from ragen_tasks.utils.seeds import derive_seed
 
 
 class VllmBackend(Backend):

@@ -1,0 +1,1 @@
+"""Other people's environments, described by a YAML."""

@@ -1,0 +1,1 @@
+"""What every game shares: turns of several actions over a Gymnasium environment."""

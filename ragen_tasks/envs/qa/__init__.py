@@ -1,0 +1,1 @@
+"""Question answering, with search as its tool."""

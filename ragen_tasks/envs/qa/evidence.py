@@ -1,0 +1,100 @@
+"""The passages that come with a question, and whether a search has found those that support its answer."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+from ragen_tasks.episode.text import valid_unicode
+from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import Passage
+
+
+def own_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
+    """A row's passages, supporting and distracting. A row that has only the supporting ones has none."""
+    with _laid_out(place):
+        return [passage for passage, _ in _labelled(row) if passage.text]
+
+
+def supporting_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
+    """Those that the row labels as supporting. Where it names a title but lacks the passage, the text is empty."""
+    with _laid_out(place):
+        labelled = list(_labelled(row))
+        found = [passage for passage, supports in labelled if supports]
+        found += [_passage(*pair) for pair in row.get("supporting") or ()]
+
+        by_title = {passage.title: passage for passage, _ in labelled}
+        facts = _lookup(row, "supporting_facts") or ()  # HotpotQA and 2Wiki: a title for each sentence
+        titles = facts["title"] or () if isinstance(facts, dict) else [title for title, _ in facts]
+        found += [by_title.get(named.title, named) for named in (_passage(title, "") for title in titles)]
+
+        steps = _lookup(row, "question_decomposition") or ()  # FlashRAG's MuSiQue
+        found += [_paragraph(step["support_paragraph"]) for step in steps if step.get("support_paragraph")]
+        return list(dict.fromkeys(found))
+
+
+def support_recall(supporting: Sequence[Passage], found: Iterable[Passage]) -> float:
+    """The share of the supporting passages that are among those found."""
+    found = set(found)
+    return sum(any(_same(gold, passage) for passage in found) for gold in supporting) / len(supporting)
+
+
+def _same(gold: Passage, found: Passage) -> bool:
+    """An article has many passages, and each corpus cuts it in its own way. So the title must be the same, and half
+    the word pairs of the shorter text must stand in the other."""
+    if _words(gold.title) != _words(found.title):
+        return False
+    shorter, longer = sorted((set(pairwise(["", *_words(p.text)])) for p in (gold, found)), key=len)
+    return 2 * len(shorter & longer) >= len(shorter)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", unicodedata.normalize("NFKC", html.unescape(text)).casefold())
+
+
+def _labelled(row: Mapping[str, Any]) -> Iterator[tuple[Passage, bool]]:
+    for key in ("paragraphs", "contexts"):  # MuSiQue, IRCoT
+        if isinstance(items := _lookup(row, key), list):
+            for item in items:
+                yield _paragraph(item), isinstance(item, dict) and bool(item.get("is_supporting"))
+
+    context = _lookup(row, "context")  # HotpotQA and 2Wiki: pairs, or by column as on the hub and in FlashRAG
+    if isinstance(context, dict):
+        context = list(
+            zip(context["title"] or (), context.get("sentences") or context.get("content") or (), strict=True)
+        )
+    if isinstance(context, list):
+        for item in context:
+            yield _passage(*item) if isinstance(item, list | tuple) else _paragraph(item), False
+
+
+def _lookup(row: Mapping[str, Any], key: str) -> Any:
+    """FlashRAG keeps a set's own fields under `metadata`."""
+    metadata = row.get("metadata")
+    return row.get(key) or (metadata.get(key) if isinstance(metadata, dict) else None)
+
+
+def _paragraph(item: Any) -> Passage:
+    if isinstance(item, str):
+        return _passage("", item)
+    return _passage(item.get("title") or "", item["paragraph_text" if "paragraph_text" in item else "text"])
+
+
+def _passage(title: str, text: str | list[str]) -> Passage:
+    if not isinstance(text, str):
+        text = " ".join(sentence.strip() for sentence in text)
+    return Passage(valid_unicode(title.strip()), valid_unicode(text.strip()))
+
+
+@contextmanager
+def _laid_out(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{place}: its passages or supporting facts are in no layout that we know ({error!r}). "
+            'Write them as "paragraphs": [{"title": ..., "text": ..., "is_supporting": true}], or remove them.'
+        ) from None

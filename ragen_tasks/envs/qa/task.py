@@ -1,0 +1,210 @@
+"""Tasks of kind `agentic_rag`: their questions and what those are searched in."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ragen_tasks.envs.qa import hub
+from ragen_tasks.envs.qa.episode import RagEpisode
+from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
+from ragen_tasks.envs.qa.settings import RagEnv
+from ragen_tasks.envs.qa.worlds import make_world
+from ragen_tasks.episode import Instance, Split, Task
+from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval import (
+    BM25Retriever,
+    HttpRetriever,
+    LocalRetriever,
+    Passage,
+    Retriever,
+    RetrieverError,
+    open_local,
+)
+from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
+from ragen_tasks.retrieval.local import check_size
+from ragen_tasks.spec import TaskSpec
+
+logger = logging.getLogger(__name__)
+
+_HOW_TO_GET_A_CORPUS = (
+    "Set env.corpus (in verl, ext.env.corpus) to a folder of documents or a JSONL file of passages, or env.retriever "
+    "to the URL of a retrieval server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; "
+    "docs/retrieval.md has the commands to fetch, index and serve it."
+)
+_PLAIN_RAG_BATCH = 128
+
+
+class RagSpec(TaskSpec):
+    path_keys = ("questions", "corpus", "index")
+
+    env: RagEnv
+
+    def open(self) -> "RagTask":
+        return RagTask(self)
+
+
+class RagTask(Task[RagEpisode]):
+    """Questions over a corpus, or made-up worlds.
+
+    Reading questions opens their retriever, so that its faults show, and its index is built, before any episode. A
+    process that only plays instances opens it at the first `start`.
+    """
+
+    steps_together = True
+
+    def __init__(self, spec: RagSpec) -> None:
+        self.spec, self._env = spec, spec.env
+        self._pools: dict[str, LocalRetriever] = {}
+        self._searched: dict[str, Any] = {}
+        # For plain RAG: the batch that each question belongs to, and what has been found for it.
+        self._batch_of: dict[str, list[str]] = {}
+        self._given: dict[tuple[Retriever, str], list[Passage]] = {}
+
+    def instances(self, split: Split) -> list[Instance]:
+        env, name = self._env, self.spec.task
+        if split == "train" and env.hub_train_questions:
+            return self.read_instances(hub.download(env.hub_train_questions))
+        if not (env.questions or env.hub_questions or env.corpus or env.remote):
+            return self._worlds(split)
+        if split == "train":
+            raise InputError(f"{name} has no training questions for your data. Set data.train_files.")
+        if env.questions:
+            return self.read_instances(env.questions)
+        if env.hub_questions:
+            return self.read_instances(hub.download(env.hub_questions))
+        raise InputError(f"{name} has a corpus but no questions. Set env.questions to a file of them.")
+
+    def read_instances(self, path: Path) -> list[Instance]:
+        env, questions = self._env, read_questions(path)
+        if env.mode == "no_retrieval":
+            return questions
+        if env.corpus or env.remote:
+            self._searched = self._checked_server() if env.remote else self._shared.describe()
+        else:
+            self._searched = self._pool(str(path.absolute())).describe()
+            questions = [question | {"pool": str(path.absolute())} for question in questions]
+            texts = [text for question in questions for _, text in question.get("supporting", ())]
+            if missing := texts.count(""):
+                logger.warning(
+                    "%s lacks %d of its %d supporting passages, so its own passages are a poor corpus. Set env.corpus.",
+                    *(path, missing, len(texts)),
+                )
+        if env.mode == "plain_rag":
+            texts = [question["question"] for question in questions]
+            batches = (texts[start : start + _PLAIN_RAG_BATCH] for start in range(0, len(texts), _PLAIN_RAG_BATCH))
+            self._batch_of = {text: batch for batch in batches for text in batch}
+        return questions
+
+    def start(self, instance: Instance, rollout: int) -> RagEpisode:
+        env = self._env
+        retriever = None if env.mode == "no_retrieval" else self._retriever_of(instance)
+        given = self._search_ahead(retriever, instance["question"]) if retriever and env.mode == "plain_rag" else None
+        short = self.spec.prompt == "short"
+        return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given, short)
+
+    def step(self, episodes: Sequence[RagEpisode], replies: Sequence[str | None]) -> None:
+        super().step(episodes, replies)
+        searches: dict[Retriever, dict[RagEpisode, str]] = defaultdict(dict)
+        for episode in episodes:
+            if episode.query is not None and episode.retriever:
+                searches[episode.retriever][episode] = episode.query
+        for retriever, queries in searches.items():
+            started = time.monotonic()
+            try:
+                found = retriever.search(list(queries.values()), self._env.top_k)
+            except RetrieverError as error:
+                for episode in queries:
+                    episode.fail(str(error))
+            else:
+                waited = time.monotonic() - started
+                for episode, passages in zip(queries, found, strict=True):
+                    episode.receive(passages, waited)
+
+    def resources(self) -> dict[str, Any]:
+        """What the questions that were read last are searched in."""
+        if self._env.mode == "no_retrieval":
+            return {"mode": self._env.mode, "corpus": None, "retriever": None, "top_k": 0}
+        return {"mode": self._env.mode, **self._searched, "top_k": self._env.top_k}
+
+    @contextmanager
+    def sharing(self) -> Iterator[str | None]:
+        """Serve the retriever of `env.corpus` on loopback, for other processes to name as `env.retriever`.
+
+        Yields None where there is no such retriever: with a URL, pooled passages or made-up worlds.
+        """
+        if self._env.corpus and self._env.mode != "no_retrieval" and isinstance(self._shared, LocalRetriever):
+            from ragen_tasks.retrieval.server import serving
+
+            with serving(self._shared) as url:
+                yield url
+        else:
+            yield None
+
+    def _worlds(self, split: Split) -> list[Instance]:
+        env = self._env
+        if env.retriever != "bm25":
+            raise InputError(
+                f"{self.spec.task} searches its made-up worlds with bm25. For {env.retriever}, set env.questions "
+                "(in verl, data.train_files) and env.corpus."
+            )
+        self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
+        return [
+            make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
+            for i in range(env.train_size if split == "train" else env.validation_size)
+        ]
+
+    def _search_ahead(self, retriever: Retriever, question: str) -> list[Passage]:
+        """Plain RAG needs its passages when an episode starts. Those start singly, so search for the next ones too."""
+        if question not in self._batch_of:
+            return retriever.search([question[:MAX_QUERY_CHARS]], self._env.top_k)[0]
+        if (retriever, question) not in self._given:
+            batch = self._batch_of[question]
+            found = retriever.search([text[:MAX_QUERY_CHARS] for text in batch], self._env.top_k)
+            self._given.update(zip(((retriever, text) for text in batch), found, strict=True))
+        return self._given[retriever, question]
+
+    def _retriever_of(self, instance: Instance) -> Retriever:
+        if "passages" in instance:
+            return BM25Retriever([Passage(*passage) for passage in instance["passages"]])
+        return self._pool(instance["pool"]) if "pool" in instance else self._shared
+
+    @cached_property
+    def _shared(self) -> HttpRetriever | LocalRetriever:
+        env = self._env
+        if env.remote:
+            return HttpRetriever(env.retriever, env.timeout)
+        if env.corpus is None:
+            raise InputError(f"{self.spec.task} has no corpus to search. {_HOW_TO_GET_A_CORPUS}")
+        check_size(env.corpus, env)
+        return open_local(open_corpus(env.corpus), env)
+
+    def _pool(self, questions: str) -> LocalRetriever:
+        if questions not in self._pools:
+            try:
+                corpus = pooled_corpus(Path(questions))
+            except InputError as error:
+                raise InputError(f"{self.spec.task} has no corpus to search: {error} {_HOW_TO_GET_A_CORPUS}") from None
+            self._pools[questions] = open_local(corpus, self._env)
+        return self._pools[questions]
+
+    def _checked_server(self) -> dict[str, Any]:
+        """What the server searches, once it has answered a query. It alone decides that, so `corpus` must agree."""
+        env = self._env
+        try:
+            self._shared.search(["capital of France"], env.top_k)
+        except RetrieverError as error:
+            raise InputError(f"{error} Start it (`verl-ext serve CORPUS`), or correct env.retriever.") from None
+        served = self._shared.describe()
+        if env.corpus and "digest" not in served["corpus"]:
+            logger.warning("env.corpus has no effect: the server at %s searches a corpus of its own.", env.retriever)
+        elif env.corpus and served["corpus"]["digest"] != open_corpus(env.corpus).digest:
+            raise InputError(
+                f"The server at {env.retriever} searches {served['corpus']['name']}, which has other passages than "
+                f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."
+            )
+        return served

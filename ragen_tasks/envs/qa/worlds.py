@@ -1,0 +1,64 @@
+"""Made-up worlds for multi-hop questions. Each question has its own, so no answer can be known or memorised."""
+
+import random
+from itertools import product
+
+from ragen_tasks.episode import Instance
+from ragen_tasks.retrieval import Passage
+
+# What can be asked of each sort of thing, and the sort of the answer.
+_RELATIONS = {
+    "person": {"mentor": "person", "rival": "person", "birthplace": "town", "employer": "guild"},
+    "town": {"founder": "person", "mayor": "person", "neighbour": "town"},
+    "guild": {"leader": "person", "seat": "town", "supplier": "guild"},
+}
+_SYLLABLES = ["".join(pair) for pair in product("bdfgklmnprtvz", "aiou")]
+
+
+def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float) -> Instance:
+    """A question that follows `hops` relations from a named thing, with the passages of its world.
+
+    Each hop has one passage with the fact, and `distractors` with a fact that shares its subject or its relation.
+    With probability `dead_end_rate` the fact offers two names. Only a search for a name shows whether it is the false
+    one, and then there is nothing to keep: the place for a backtrack.
+    """
+    rng = random.Random(seed)
+    used: set[str] = set()
+
+    def new_name() -> str:
+        while (name := "".join(rng.choices(_SYLLABLES, k=3)).title()) in used:
+            pass
+        used.add(name)
+        return name
+
+    sort, subject = rng.choice(list(_RELATIONS)), new_name()
+    phrase, passages, path = subject, [], []
+    for _ in range(hops):
+        relation, *others = rng.sample(list(_RELATIONS[sort]), k=len(_RELATIONS[sort]))
+        target = new_name()
+        dead_end = new_name() if rng.random() < dead_end_rate else None
+        if dead_end is None:
+            passages.append(_fact(subject, relation, target))
+        else:
+            first, second = rng.sample([target, dead_end], k=2)
+            passages.append(_fact(subject, relation, f"either {first} or {second}, and only one of them is real"))
+            passages.append(Passage(dead_end, f"{dead_end} is not real. The name is a slip of the pen."))
+            passages.append(Passage(target, f"{target} is real."))
+        for number in range(distractors):
+            about, asked = (subject, others.pop()) if number % 2 == 0 and others else (new_name(), relation)
+            passages.append(_fact(about, asked, new_name()))
+        path.append({"subject": subject, "relation": relation, "target": target, "dead_end": dead_end})
+        phrase, sort, subject = f"the {relation} of {phrase}", _RELATIONS[sort][relation], target
+
+    rng.shuffle(passages)
+    return {
+        "id": seed,
+        "question": f"What is the name of {phrase}?",
+        "answers": [subject],
+        "path": path,
+        "passages": [list(passage) for passage in passages],
+    }
+
+
+def _fact(subject: str, relation: str, target: str) -> Passage:
+    return Passage(subject, f"The {relation} of {subject} is {target}.")

@@ -1,0 +1,1 @@
+"""Entries: their format, their submission and their replay."""

@@ -1,0 +1,97 @@
+"""Playing recorded replies through a task again, and the stored form of what comes out."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.errors import InputError
+from ragen_tasks.leaderboard.entry import StoredEpisode, StoredTurn
+from ragen_tasks.leaderboard.protocol import Protocol, short_hash
+from ragen_tasks.results.played import Played
+
+_OF_THE_CALL = ("prompt_tokens", "reply_tokens", "cut", "entropy")
+_BY_THE_DRIVER = (StopReason.CONTEXT_OVERFLOW, StopReason.FAILED)
+
+
+def stored(transcript: Transcript) -> StoredEpisode:
+    """The replies, and a hash of all that the model was shown."""
+    assert transcript.stop_reason is not None
+    turns = [
+        StoredTurn(
+            observation=short_hash(turn.observation, 8),
+            **{key: getattr(turn, key) for key in ("reply", "reward", "penalty", *_OF_THE_CALL)},
+        )
+        for turn in transcript.turns
+    ]
+    episode = StoredEpisode(
+        instance=transcript.instance,
+        rollout=transcript.rollout,
+        prompt=short_hash(transcript.prompt, 8),
+        turns=turns,
+        stop_reason=transcript.stop_reason,
+        success=transcript.success,
+        checksum="",
+    )
+    return episode.model_copy(update={"checksum": checksum(episode)})
+
+
+def checksum(episode: StoredEpisode) -> str:
+    return short_hash(episode.model_dump(mode="json", exclude={"checksum"}, exclude_defaults=True), 12)
+
+
+def replay_task(protocol: Protocol, rollouts: int, episodes: Sequence[tuple[str, StoredEpisode]]) -> Played:
+    """Replay episodes, each given with its place in a file. They must be all of the task's, and each once."""
+    by_key: dict[tuple[str, int], tuple[str, StoredEpisode]] = {}
+    for place, episode in episodes:
+        key, name = (episode.instance, episode.rollout), _named(place, protocol, episode)
+        if episode.instance not in protocol.instances:
+            raise InputError(f"{name} is foreign: the task has no such instance.")
+        if not 0 <= episode.rollout < rollouts:
+            raise InputError(f"{name} is foreign: the run has rollouts 0 to {rollouts - 1}.")
+        if key in by_key:
+            raise InputError(f"{name} is repeated.")
+        by_key[key] = name, episode
+
+    expected = [(instance, rollout) for instance in protocol.instances for rollout in range(rollouts)]
+    if missing := [key for key in expected if key not in by_key]:
+        instance, rollout = missing[0]
+        raise InputError(
+            f"{protocol.name} instance {instance!r}, rollout {rollout} is missing. "
+            f"{len(by_key):,} of the {len(expected):,} episodes are there, and an entry needs them all."
+        )
+    transcripts = [replay(protocol, by_key[key][1], by_key[key][0]) for key in expected]
+    return Played(protocol.name, protocol.spec.kind, transcripts, protocol.instances, protocol.bounds, [], True)
+
+
+def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transcript:
+    """The transcript that the replies give, if it is the recorded one."""
+
+    def expect(what: str, recorded: object, replayed: object) -> None:
+        if recorded != replayed:
+            raise InputError(f"{name}: {what} is recorded as {recorded!r:.40}, but replay gives {replayed!r}.")
+
+    with closing(protocol.task.start(protocol.instances[record.instance], record.rollout)) as episode:
+        transcript = episode.transcript
+        expect("the prompt's hash", record.prompt, short_hash(transcript.prompt, 8))
+        for number, recorded in enumerate(record.turns, start=1):
+            if episode.done:
+                raise InputError(f"{name}: turn {number} comes after the episode's end.")
+            protocol.task.step([episode], [recorded.reply])
+            turn, seen = transcript.turns[-1], f"turn {number}: the hash of what followed the reply"
+            expect(seen, recorded.observation, short_hash(turn.observation, 8))
+            expect(f"turn {number}: the reward", recorded.reward, turn.reward)
+            expect(f"turn {number}: the penalty", recorded.penalty, turn.penalty)
+            for key in _OF_THE_CALL:
+                setattr(turn, key, getattr(recorded, key))
+        if not episode.done and record.stop_reason in _BY_THE_DRIVER:
+            episode.stop(record.stop_reason)
+    ending = transcript.stop_reason.value if transcript.stop_reason else "an open episode"
+    expect("the ending", record.stop_reason.value, ending)
+    expect("success", record.success, transcript.success)
+    if record.checksum != checksum(record):
+        raise InputError(f"{name}: a reply or another field was changed, since the checksum no longer fits.")
+    return transcript
+
+
+def _named(place: str, protocol: Protocol, episode: StoredEpisode) -> str:
+    return f"{place}: {protocol.name} instance {episode.instance!r:.60}, rollout {episode.rollout}"

@@ -1,0 +1,225 @@
+"""From lm-eval's output to an entry."""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ragen_tasks.episode import Transcript
+from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.leaderboard.entry import (
+    FORMAT_VERSION,
+    FREE_GEN_KWARGS,
+    MAX_ROLLOUTS,
+    Entry,
+    Model,
+    Sampling,
+    StoredEpisode,
+    TaskResult,
+    write_entry,
+)
+from ragen_tasks.leaderboard.protocol import Protocol, protocol_of
+from ragen_tasks.leaderboard.replay import replay_task, stored
+from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores
+from ragen_tasks.results import privacy
+from ragen_tasks.results.lm_eval_output import Results, results_files
+from ragen_tasks.results.played import Played
+from ragen_tasks.utils.atomic import check_unused
+
+#: Values in --gen_kwargs that change nothing.
+_NEUTRAL = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+
+
+class Claims(NamedTuple):
+    """What only the submitter knows."""
+
+    name: str
+    model: str | None = None
+    revision: str | None = None
+    trained_on: Sequence[str] | None = None  # tasks, or "none" or "all"
+    note: str | None = None
+
+
+def submit(path: Path, out: Path, claims: Claims, tasks: Sequence[str] = ()) -> tuple[Entry, list[str]]:
+    """Write the entry for one run, after replaying it. Also gives what the submitter should be told."""
+    check_unused(out)
+    results = _one_run(path)
+    protocols = _protocols(results, tasks)
+    private = privacy.private_texts(results.arguments("model_args") | results.arguments("gen_kwargs"), results.path)
+    model, sampling = _model(results, claims), _sampling(results)
+    trained = _trained_on(claims.trained_on, protocols)
+    about = {
+        "format_version": FORMAT_VERSION,
+        "name": claims.name,
+        "note": claims.note,
+        "date": results.date,
+        "software": {"ragen-agent-eval": version("ragen-agent-eval"), "lm-eval": results.lm_eval_version},
+    }
+    if any(text in said for text in private for said in (claims.name, claims.note or "", model.name)):
+        raise InputError("--name, --model or --note holds a key, address or path from --model_args. Leave that out.")
+
+    scored, episodes, remarks = {}, {}, list[str]()
+    for task, name in protocols.items():
+        scored[name], episodes[name] = _task(results, task, name, trained[task], private, remarks)
+    entry = Entry.parse({**about, "model": model, "sampling": sampling, "command": "", "tasks": scored}, "The entry")
+    entry = entry.model_copy(update={"command": entry.own_command()})
+    write_entry(out, entry, episodes)
+    if claims.trained_on is None:
+        remarks.append("The entry does not say if the model was trained on these tasks. --trained-on does.")
+    return entry, remarks
+
+
+def _one_run(path: Path) -> Results:
+    files = results_files(path)
+    if not files:
+        raise InputError(f"{path} holds no results_DATE.json. Give the --output_path of `lm_eval --log_samples`.")
+    if len(files) > 1:
+        raise InputError(f"{path} holds {len(files)} runs, and an entry is one. Name its file:\n" + _lines(files))
+    return Results(files[0])
+
+
+def _protocols(results: Results, asked: Sequence[str]) -> dict[str, str]:
+    """The protocol of each task to submit. All refusals come at once, before anything is replayed."""
+    if not results.records:
+        raise InputError(f"{results.path} holds no multi-turn task. `ragen-tasks list` shows them.")
+    protocols: dict[str, str] = {}
+    faults = []
+    for task in asked or results.records:
+        try:
+            if task not in results.records:
+                raise InputError(f"--tasks: the run has no {task!r}. {suggest(task, results.records)}")
+            name = protocol_of(task, results.records[task]["settings"])
+            _check_departures(task, results.records[task])
+            if name in protocols.values():
+                raise InputError(f"{task} plays {name}, as another task of the run does.")
+            protocols[task] = name
+        except InputError as error:
+            faults.append(error)
+    if faults:
+        rest = f"\nTo submit the others, add --tasks {','.join(protocols)}." if protocols else ""
+        raise InputError(f"{results.path} cannot be an entry:\n{_lines(faults)}{rest}")
+    return protocols
+
+
+def _check_departures(task: str, record: Mapping[str, Any]) -> None:
+    """Those that are no settings of the task."""
+    departures = record["departures"]
+    if "limit" in departures:
+        raise InputError(
+            f"{task} was run with --limit or --samples, on {departures['limit']['used']} instances. An entry needs "
+            """them all; to save time, lower the rollouts with --metadata '{"ragen": {"rollouts": 1}}'."""
+        )
+    if "system_instruction" in departures:
+        raise InputError(f"{task} was run with --system_instruction, which changes the prompt. Leave it out.")
+    if record["settings"]["rollouts"] > MAX_ROLLOUTS:
+        raise InputError(f"{task} has {record['settings']['rollouts']} rollouts. An entry holds up to {MAX_ROLLOUTS}.")
+    for setting, change in departures.items():
+        group, _, key = setting.partition(".")
+        if group == "gen_kwargs" and key not in FREE_GEN_KWARGS and change["used"] not in _NEUTRAL.get(key, ()):
+            raise InputError(
+                f"{task} was run with {key} in --gen_kwargs, and the protocol fixes the sampling. Leave it out; "
+                f"an entry may set {', '.join(FREE_GEN_KWARGS)}."
+            )
+
+
+def _model(results: Results, claims: Claims) -> Model:
+    given, config = results.arguments("model_args"), results.config
+    arguments = privacy.public_arguments(given, results.path)
+    revision = claims.revision or config.get("model_sha") or arguments.get("revision")
+    if config.get("model_sha") and "pretrained" in arguments:  # a branch moves, so the command names the commit
+        arguments["revision"] = config["model_sha"]
+    # Given a model object, lm-eval records its name or folder in the place of the backend's.
+    backend = privacy.public_arguments({"backend": config.get("model", "")}, results.path)["backend"]
+    name = claims.model or privacy.public_model_name(given, results.path) or claims.name
+    return Model.parse(
+        {"name": name, "revision": revision and str(revision), "backend": backend, "arguments": arguments},
+        "--name, --model or --revision",
+    )
+
+
+def _sampling(results: Results) -> Sampling:
+    config = results.config
+    gen_kwargs = {key: value for key, value in results.arguments("gen_kwargs").items() if key in FREE_GEN_KWARGS}
+    values = {
+        "seeds": [config.get(f"{name}_seed") for name in ("random", "numpy", "torch", "fewshot")],
+        "batch_size": config.get("batch_size") and str(config["batch_size"]),
+        "gen_kwargs": privacy.public_arguments(gen_kwargs, results.path),
+    }
+    return Sampling.parse(values, str(results.path))
+
+
+def _trained_on(claimed: Sequence[str] | None, protocols: Mapping[str, str]) -> dict[str, bool | None]:
+    if claimed is None:
+        return dict.fromkeys(protocols)
+    choices = {*protocols, *protocols.values(), "none", "all"}
+    if unknown := [name for name in claimed if name not in choices]:
+        raise InputError(f"--trained-on: the entry has no task {unknown[0]!r}. {suggest(unknown[0], choices)}")
+    return {task: bool({task, name, "all"} & set(claimed)) for task, name in protocols.items()}
+
+
+def _task(
+    results: Results, task: str, name: str, trained_on: bool | None, private: Sequence[str], remarks: list[str]
+) -> tuple[TaskResult, list[StoredEpisode]]:
+    record, place = results.records[task], str(results.samples_file(task))
+    settings, imposed = record["settings"], record["departures"]
+    data_dir = (settings.get("env") or {}).get("data_dir")
+    protocol = Protocol(name, data_dir if data_dir and Path(data_dir).is_dir() else None)
+    check_catalogue(protocol, record["resources"].get("catalogue"), f"{results.path}: {task}")
+    if name != task:
+        remarks.append(f"{task} was run with the settings of {name}, and is entered as that.")
+
+    transcripts = results.played(task).transcripts
+    if any(transcript.stop_reason is None for transcript in transcripts):
+        raise InputError(f"{place} holds an episode that has not ended. Use the file as lm-eval wrote it.")
+    if masked := sum(_mask(transcript, private) for transcript in transcripts):
+        remarks.append(f"{name}: {masked} replies held a key, address or path from the run's arguments. It is now ***.")
+    episodes = list(map(stored, transcripts))
+    played = replay_task(protocol, settings["rollouts"], [(place, episode) for episode in episodes])
+    _check_run(results, task, played, remarks)
+
+    result = TaskResult(
+        version=protocol.spec.version,
+        digest=protocol.digest,
+        catalogue=protocol.catalogue,
+        rollouts=settings["rollouts"],
+        temperature=imposed.get("temperature", {}).get("used", settings["temperature"]),
+        max_tokens=settings["max_tokens"],
+        prompt_format=record.get("prompt_format"),
+        trained_on=trained_on,
+        scores=played.scores(),
+    )
+    check_protocol(protocol, result, f"{results.path}: {task}")
+    return result, episodes
+
+
+def _mask(transcript: Transcript, private: Sequence[str]) -> int:
+    """Blank out private text that a server echoed. Should that change the game, replay refuses the episode."""
+    replies = [turn.reply for turn in transcript.turns]
+    for turn in transcript.turns:
+        for text in private:
+            turn.reply = turn.reply.replace(text, "***")
+    return sum(turn.reply != reply for turn, reply in zip(transcript.turns, replies, strict=True))
+
+
+def _check_run(results: Results, task: str, played: Played, remarks: list[str]) -> None:
+    """Replay must give what lm-eval reported, and the backend must not have narrowed the task."""
+    record, replayed, reported = results.records[task], played.scores(), results.scores(task)
+    allowed = record["settings"]["max_context_tokens"]
+    held = record["departures"].get("max_context_tokens", {}).get("used", allowed)
+    if held < allowed and replayed["overflow_rate"]:
+        raise InputError(
+            f"{task}: the backend held {held} tokens of the task's {allowed}, which ended episodes early. "
+            f"Run it again with max_length={allowed} in --model_args."
+        )
+    if failed := round(replayed["failure_rate"] * len(played.transcripts)):
+        remarks.append(
+            f"{played.task}: {failed} episodes met a server's failure. lm-eval left them out, and an entry counts them "
+            "as losses. A second run with the same --use_cache plays just those."
+        )
+    elif "success_rate" in reported:  # it is not under --predict_only
+        both = {metric: score for metric, score in reported.items() if metric in replayed}
+        check_scores(both, replayed, f"{results.path}: {task}")
+
+
+def _lines(items: Sequence[object]) -> str:
+    return "\n".join(f"  {item}" for item in items)

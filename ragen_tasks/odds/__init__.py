@@ -1,1 +1,0 @@
-"""How often players without a model win: at random, by one fixed plan, and at best."""

@@ -1,0 +1,100 @@
+"""A client for Search-R1's protocol: POST /retrieve."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+from tenacity import Retrying
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval.base import Passage, RetrieverError
+from ragen_tasks.retrieval.cache import QueryCache
+from ragen_tasks.retrieval.corpus import passage_of
+from ragen_tasks.utils.remote import may_use_proxy, retry_policy
+
+ATTEMPTS = 4
+FIRST_PAUSE = 1.0  # seconds; each later one is twice as long
+MAX_ANSWER_BYTES = 256 * 2**20
+_QUERIES_A_REQUEST = 128  # even at their longest, these fit the limits of `verl-ext serve`
+
+
+class _Passing(RetrieverError):
+    """A fault that another attempt may not meet."""
+
+
+class HttpRetriever:
+    """`timeout` bounds each attempt, in seconds."""
+
+    def __init__(self, url: str, timeout: float = 60) -> None:
+        address = httpx.URL(url)
+        self.url = address.copy_with(path=address.path.rstrip("/") or "/retrieve")
+        self._timeout = timeout
+        self._client = httpx.Client(timeout=timeout, trust_env=may_use_proxy(address))
+        self._cache = QueryCache(self._search)
+
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        batches = (queries[start : start + _QUERIES_A_REQUEST] for start in range(0, len(queries), _QUERIES_A_REQUEST))
+        return [list(passages) for batch in batches for passages in self._cache(batch, top_k)]
+
+    def describe(self) -> dict[str, Any]:
+        """What `verl-ext serve` says of itself. Other servers name no corpus."""
+        try:
+            info = self._call("GET", self.url.join("info"))
+            return {"corpus": dict(info["corpus"]), "retriever": {**info["retriever"], "url": str(self.url)}}
+        except (RetrieverError, LookupError, TypeError, ValueError):
+            return {"corpus": {"name": "not named by the server"}, "retriever": {"name": "http", "url": str(self.url)}}
+
+    def _search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        # Always with scores: Search-R1's server cannot answer without.
+        request = {"queries": queries, "topk": top_k, "return_scores": True}
+        retrying = Retrying(**retry_policy(_Passing, ATTEMPTS, FIRST_PAUSE))
+        try:
+            return retrying(lambda: _passages(self._call("POST", self.url, request), len(queries), top_k))
+        except RetrieverError as error:
+            attempts = f", in the last of {ATTEMPTS} attempts" if isinstance(error, _Passing) else ""
+            raise RetrieverError(f"The retriever at {self.url} {error}{attempts}.") from None
+
+    def _call(self, method: str, url: httpx.URL, request: Any = None) -> Any:
+        deadline, body = time.monotonic() + self._timeout, bytearray()
+        try:
+            with self._client.stream(method, url, json=request) as response:
+                for chunk in response.iter_bytes():
+                    body += chunk
+                    if time.monotonic() > deadline:  # httpx times each read, which a trickle never exceeds
+                        raise httpx.ReadTimeout("")
+                    if len(body) > MAX_ANSWER_BYTES:
+                        raise RetrieverError(f"answered with over {MAX_ANSWER_BYTES:,} bytes")
+        except httpx.TimeoutException:
+            raise _Passing(f"gave no answer within env.timeout ({self._timeout:g} s)") from None
+        except httpx.HTTPError as error:
+            raise _Passing(f"could not be reached ({type(error).__name__}: {error})") from None
+
+        status, start = response.status_code, body[:200].decode(errors="replace")
+        if status != 200:
+            raise (_Passing if status >= 500 or status in (408, 429) else RetrieverError)(
+                f"answered {status} {start!r}"
+            )
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError):
+            raise _Passing(f"answered {start!r}, which is not JSON") from None
+
+
+def _passages(answer: Any, queries: int, top_k: int) -> list[list[Passage]]:
+    """A query may find fewer than `top_k`, but a missing list would shift results to other queries."""
+    results = answer.get("result") if isinstance(answer, dict) else None
+    if not isinstance(results, list) or not all(isinstance(hits, list) for hits in results):
+        raise _Passing(f'answered {str(answer)[:200]}, which has no list of lists under "result"')
+    if len(results) != queries:
+        raise _Passing(f"answered {len(results)} results for {queries} queries")
+    return [[_passage(hit) for hit in hits[:top_k]] for hits in results]
+
+
+def _passage(hit: Any) -> Passage:
+    document = hit.get("document", hit) if isinstance(hit, dict) else hit
+    try:
+        return passage_of(document if isinstance(document, dict) else {"contents": document}, "")
+    except InputError:
+        raise _Passing(f'answered the hit {str(hit)[:200]}, which has no "contents"') from None

@@ -1,0 +1,107 @@
+"""Search by embeddings, in our index folders and in bare faiss files such as Search-R1's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval.base import Hit, Passage
+from ragen_tasks.retrieval.corpus import Corpus
+from ragen_tasks.retrieval.encoder import Encoder
+from ragen_tasks.retrieval.neighbours import (
+    CANDIDATES,
+    Search,
+    approximate_search,
+    exact_search,
+    flat_vectors,
+    nearest,
+    read_faiss,
+)
+from ragen_tasks.retrieval.settings import SEARCH_R1_ENCODER, RetrieverSettings
+from ragen_tasks.retrieval.store import Manifest, structure_path
+
+_QUERY_BATCH = 512
+_PROBES = 5
+
+
+class DenseIndex:
+    """An index at `path` that has been checked against its corpus and encoder."""
+
+    def __init__(self, corpus: Corpus, path: Path, settings: RetrieverSettings, encoder: Encoder | None = None) -> None:
+        self.vectors: np.ndarray | None = None  # the exact ones, where the index has them; valid while it lives
+        self._faiss: Any = None
+        self._search: Search
+        if path.is_dir():
+            manifest = Manifest.read(path)
+            manifest.check_corpus(corpus, path)
+            kind = self._open_folder(path, manifest)
+            self._encoder = encoder or Encoder(settings.encoder or manifest.encoder, settings.device)
+            manifest.check_encoder(self._encoder.name, self._encoder.probe(), path)
+        else:
+            kind = self._open_file(path, corpus)
+            self._encoder = encoder or Encoder(settings.encoder or SEARCH_R1_ENCODER, settings.device)
+
+        self._spare = CANDIDATES.get(kind, 1)
+        self._description: dict[str, Any] = {"name": "faiss", "index": kind, "encoder": self._encoder.name}
+        if kind == "flat" and self.vectors is not None:
+            self._search = exact_search(self.vectors, settings.device)
+        else:
+            self._search, tuning = approximate_search(self._faiss, settings.nprobe, settings.ef_search)
+            self._description |= tuning
+        if not path.is_dir():
+            self._probe(path, corpus)
+
+    def rank(self, queries: Sequence[str], top_k: int) -> list[list[Hit]]:
+        batches = (queries[start : start + _QUERY_BATCH] for start in range(0, len(queries), _QUERY_BATCH))
+        return [hits for batch in batches for hits in self._nearest(self._encoder.queries(batch), top_k)]
+
+    def describe(self) -> dict[str, Any]:
+        return self._description
+
+    def _nearest(self, queries: np.ndarray, top_k: int) -> list[list[Hit]]:
+        return nearest(self._search, queries, top_k, self.vectors, self._spare)
+
+    def _open_folder(self, folder: Path, manifest: Manifest) -> str:
+        if manifest.kind not in (None, "flat"):
+            self._faiss = read_faiss(structure_path(folder, str(manifest.kind)))
+        counts = {manifest.stored_rows(folder), self._faiss.ntotal if self._faiss else manifest.passages}
+        if manifest.kind is None or counts != {manifest.passages}:
+            raise InputError(f"The index {folder} is unfinished. Run its `verl-ext index` command again to go on.")
+        self.vectors = manifest.vectors(folder)
+        return manifest.kind
+
+    def _open_file(self, path: Path, corpus: Corpus) -> str:
+        self._faiss = read_faiss(path)
+        if self._faiss.ntotal != len(corpus):
+            raise InputError(
+                f"The index {path} has {self._faiss.ntotal:,} vectors, but {corpus.name} has {len(corpus):,} "
+                "passages. Give the corpus that it was built from."
+            )
+        if hasattr(self._faiss, "id_map"):
+            raise InputError(f"The index {path} has ids of its own. Its rows must be the corpus's lines, in order.")
+        if not isinstance(self._faiss, faiss.IndexFlat):
+            return type(self._faiss).__name__
+        self.vectors = flat_vectors(self._faiss)
+        return "flat"
+
+    def _probe(self, path: Path, corpus: Corpus) -> None:
+        """A bare file records neither its encoder nor its corpus, so see whether it holds some passages' vectors."""
+        index, encoder = self._faiss, self._encoder
+        fix = "Set `encoder` (--encoder) and `corpus` to those that it was built from."
+        if index.d != encoder.dimension:
+            raise InputError(f"{path} has {index.d} dimensions, but {encoder.name} gives {encoder.dimension}. {fix}")
+        rows = np.linspace(0, len(corpus) - 1, min(len(corpus), _PROBES), dtype=int).tolist()
+        # Search-R1 and FlashRAG encode `contents` as it stands, with or without quotes around the title.
+        spelt = [Passage("", corpus.document(row)["contents"]) if corpus[row].title else corpus[row] for row in rows]
+        fresh = encoder.passages(spelt)
+        if isinstance(index, faiss.IndexFlat | faiss.IndexHNSWFlat):
+            # Its builder may have cut long passages elsewhere.
+            agrees = np.allclose((index.reconstruct_batch(rows) * fresh).sum(axis=1), 1, atol=0.03)
+        else:  # its vectors are rounded, but most passages still find themselves
+            found = zip(rows, self._nearest(fresh, 1), strict=True)
+            agrees = sum(corpus[hit.row] == corpus[row] for row, hits in found for hit in hits) > len(rows) / 2
+        if not agrees:
+            raise InputError(f"{path} does not hold what {encoder.name} makes of {corpus.name}, line by line. {fix}")
