@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModel
 
-from verl_ext.allocator import reusing_memory
+from verl_ext.cpu.allocator import reusing_memory
 from verl_ext.popmask import guard, pack
 from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.kernels.choice import KERNEL_VARIABLE, KERNELS

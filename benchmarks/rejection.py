@@ -66,7 +66,7 @@ def main():
         steps = [run.steps[step + 1] for step in range(args.steps)]
         means = ", ".join(f"{name} {fmean(step[f'ext/{name}'] for step in steps):.3f}" for name in MEANS)
         print(f"{estimator}: largest gap {max(step['ext/logprob_gap_max'] for step in steps):.1e}, {means}")
-        whole = sum(episode["row_tokens"] for step in run.episodes for episode in step.values())
+        whole = sum(episode["packed_tokens"] for step in run.episodes for episode in step.values())
         for name, tokens in run.tokens.items():
             print(f"  {name}: {tokens:,} of the batches' {whole:,} tokens ({tokens / whole:.2f})", flush=True)
 

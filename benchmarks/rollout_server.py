@@ -17,41 +17,35 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ragen_tasks.episode import Instance, rollout
 from ragen_tasks.spec import TaskSpec, load_spec
-from ragen_tasks.utils.seeds import derive_seed
-from verl_ext.sampling import Prompter, Reply
-from verl_ext.trainer.cpu.server import TransformersServer
+from verl_ext.cpu.server import TransformersServer
+from verl_ext.sampling import SampledCall, ServerPolicy
 
 GROUPS, ROLLOUTS = 8, 8
 
-Call = tuple[list[int], Reply]
 
-
-async def play(server: TransformersServer, prompter: Prompter, spec: TaskSpec) -> list[list[Call]]:
+async def play(server: TransformersServer, tokenizer: Any, spec: TaskSpec) -> list[list[SampledCall]]:
     task = spec.open()
 
-    async def calls_of(instance: dict[str, Any], rollout: int) -> list[Call]:
-        episode, calls = task.start(instance, rollout), []
-        while not episode.done:
-            prompt = prompter.encode(episode.messages())
-            params = {"logprobs": True, "seed": derive_seed(instance["id"], rollout, len(calls))}
-            reply = await prompter.sample(server.generate, episode, prompt, params, spec.max_tokens)
-            calls.append((prompt.ids, reply))
-            task.step([episode], [reply.text])
-        return calls
+    async def calls_of(index: int, instance: Instance, number: int) -> list[SampledCall]:
+        policy = ServerPolicy(server.generate, tokenizer, {}, {"logprobs": True}, seed=[index, number])
+        await rollout(task.episode(instance, number), policy)
+        return policy.calls
 
-    instances = task.instances("validation")[:GROUPS]
-    return await asyncio.gather(*(calls_of(instance, i) for instance in instances for i in range(ROLLOUTS)))
+    instances = enumerate(task.instances("validation")[:GROUPS])
+    return await asyncio.gather(*(calls_of(*pair, number) for pair in instances for number in range(ROLLOUTS)))
 
 
-def lengths(calls: list[Call]) -> tuple[float, float]:
-    return fmean(len(prompt) for prompt, _ in calls), fmean(len(reply.ids) for _, reply in calls)
+def lengths(calls: list[SampledCall]) -> tuple[float, float]:
+    return fmean(len(call.prompt_ids) for call in calls), fmean(len(call.reply_ids) for call in calls)
 
 
 @torch.inference_mode()
-def largest_gap(model: Any, prompt: list[int], reply: Reply) -> float:
-    logits = model(torch.tensor([prompt + reply.ids[:-1]]), logits_to_keep=len(reply.ids)).logits[0]
-    return float((logits.log_softmax(-1)[range(len(reply.ids)), reply.ids] - torch.tensor(reply.log_probs)).abs().max())
+def largest_gap(model: Any, call: SampledCall) -> float:
+    reply = call.reply_ids
+    logits = model(torch.tensor([call.prompt_ids + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
+    return float((logits.log_softmax(-1)[range(len(reply)), reply] - torch.tensor(call.log_probs)).abs().max())
 
 
 def main() -> None:
@@ -65,10 +59,10 @@ def main() -> None:
     spec = load_spec(args.task, {"max_tokens": args.max_tokens, "max_turns": args.turns})
     settings = SimpleNamespace(dtype="float32", ignore_eos=False, max_num_seqs=256, response_length=args.max_tokens)
     server = TransformersServer(settings, {"_target_": "verl.workers.config.HFModelConfig", "path": args.model})
-    prompter = Prompter(AutoTokenizer.from_pretrained(args.model), {})
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
 
     start = time.process_time()
-    episodes = asyncio.run(play(server, prompter, spec))
+    episodes = asyncio.run(play(server, tokenizer, spec))
     calls = [call for episode in episodes for call in episode]
     ours = (time.process_time() - start) / len(calls)
     del server
@@ -78,16 +72,16 @@ def main() -> None:
     repeated = [call for episode in chosen for call in episode]
     model.generate(torch.tensor([[1]]), max_new_tokens=1)  # reads the weights in
     start = time.process_time()
-    for prompt, reply in repeated:
-        count = len(reply.ids)
-        model.generate(torch.tensor([prompt]), max_new_tokens=count, eos_token_id=None, do_sample=True, top_k=0)
+    for call in repeated:
+        prompt, count = torch.tensor([call.prompt_ids]), len(call.reply_ids)
+        model.generate(prompt, max_new_tokens=count, eos_token_id=None, do_sample=True, top_k=0)
     theirs = (time.process_time() - start) / len(repeated)
 
     print(f"{'':9} {'calls':>6} {'prompt tokens':>14} {'reply tokens':>13} {'CPU s a call':>13}")
     for name, own, seconds in (("server", calls, ours), ("generate", repeated, theirs)):
         prompt_tokens, reply_tokens = lengths(own)
         print(f"{name:9} {len(own):6} {prompt_tokens:14.0f} {reply_tokens:13.1f} {seconds:13.3f}")
-    gap = max(largest_gap(model, *episode[-1]) for episode in chosen)
+    gap = max(largest_gap(model, episode[-1]) for episode in chosen)
     print(f"{theirs / ours:.1f}x. The largest gap in those episodes' last log-probabilities is {gap:.1e}.")
 
 

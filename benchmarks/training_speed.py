@@ -24,7 +24,6 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.episode import Task
 from ragen_tasks.spec import load_spec
 
@@ -95,8 +94,10 @@ def make_model(task: Task, tokenizer: Any) -> Any:
     for _ in range(100):
         calls, episode = [], task.start(rng.choice(instances), 0)
         while not episode.done:
-            reply = reply_with(rng.choices(MOVES, k=rng.randint(1, 3)))
-            calls.append((tokenizer.apply_chat_template(episode.messages())["input_ids"], tokenizer.encode(reply)))
+            reply = episode.format.write("answer", *rng.choices(MOVES, k=rng.randint(1, 3)))
+            calls.append(
+                (tokenizer.apply_chat_template(episode.messages())["input_ids"], tokenizer.encode(f"{reply}<end>"))
+            )
             episode.step(reply)
         update(model, optimizer, calls, [1.0] * len(calls))
     return model
@@ -105,7 +106,7 @@ def make_model(task: Task, tokenizer: Any) -> Any:
 def bare_loop(task: Task, model: Any, tokenizer: Any, steps: int) -> tuple[list[Mark], float]:
     """`generate` once a turn for all live episodes, then one gradient step. Also gives the turns an episode."""
     optimizer, instances = torch.optim.AdamW(model.parameters(), lr=RATE), task.instances("train")
-    ends = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("</answer>")]
+    ends = [tokenizer.eos_token_id]
     rng, marks, turns = random.Random(0), [], 0
     for _ in range(steps):
         episodes = [task.start(instance, i) for instance in rng.sample(instances, GROUPS) for i in range(ROLLOUTS)]

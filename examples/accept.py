@@ -22,7 +22,7 @@ import psutil
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.spec import load_spec
-from verl_ext.health import MAX_GAP_FP32, MAX_MEAN_GAP_16_BITS
+from verl_ext.trainer.monitoring.health import MAX_GAP_FP32, MAX_MEAN_GAP_16_BITS
 
 LOCAL_RAY = Path(__file__).resolve().parents[1] / "scripts/local-ray"
 VERL_EXT = [sys.executable, "-m", "verl_ext.cli"]
@@ -110,8 +110,7 @@ class Trial:
 
 
 def replies(episodes: list[Transcript]) -> dict[str, list[str]]:
-    """As far as they count: lm-eval samples on past a closing tag, and the trainer stops there."""
-    return {episode.instance: [turn.kept for turn in episode.turns] for episode in episodes}
+    return {episode.instance: [turn.reply for turn in episode.turns] for episode in episodes}
 
 
 def accept(trial: Trial) -> None:

@@ -2,6 +2,10 @@
 
 import gymnasium
 
+from ragen_tasks.spec import load_task
+
+__all__ = ["load_task"]
+
 for _name, _entry_point in {
     "Bandit": "bandit.env:BanditEnv",
     "FrozenLake": "frozenlake.env:FrozenLakeEnv",

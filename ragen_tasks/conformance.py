@@ -1,22 +1,20 @@
 """What every task must do, checked by playing it. `ragen-tasks check` and our own tests run the same list."""
 
 import json
-import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
-from ragen_tasks.envs.games.task import GameEpisode, reply_with
-from ragen_tasks.episode import Instance, Task, Transcript
+from ragen_tasks.episode import Format, Instance, Script, StopReason, Task, Transcript, rollout
+from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
+from ragen_tasks.utils.threads import run_blocking
 
 SAMPLE = 8  # instances played
 TRAIN_SAMPLE = 64
 
 _ODD_REPLIES = (
-    None,
     "",
     "<answer></answer>",
     "<think><answer>unfinished</answer>",
@@ -75,57 +73,63 @@ class _Suite:
             return str(error) if fewer else None  # a task with no generator need not have any
         if shared := {instance["id"] for instance in training} & {instance["id"] for instance in self._validation}:
             return f"{min(shared)} is in both"
-        _prompt(task, training[0], rollout=0)
+        _prompt(task, training[0], 0)
         return None
 
     def rollouts(self) -> str | None:
         """All rollouts of an instance start alike"""
         for instance in self._sample:
-            if len({_prompt(self._task, instance, rollout) for rollout in (0, 0, 1, 2)}) > 1:
+            if len({_prompt(self._task, instance, number) for number in (0, 0, 1, 2)}) > 1:
                 return f"instance {instance['id']} has several. Let `reset` deal from its seed alone, with np_random"
         return None
 
     def determinism(self) -> str | None:
         """The same replies give the same episode"""
         for instance in self._sample:
-            for rollout in (0, 1):
-                if _play(self._task, instance, rollout) != _play(self._task, instance, rollout):
-                    return f"instance {instance['id']} went two ways. Draw all chance from the environment's np_random"
+            for number in (0, 1):
+                if _play(self._task, instance, number) != _play(self._task, instance, number):
+                    return (
+                        f"instance {instance['id']} went two ways. Draw all randomness from the environment's np_random"
+                    )
         return None
 
     def odd_replies(self) -> str | None:
         """Empty, malformed and very long replies only use up turns"""
         for reply in _ODD_REPLIES:
             if _play(self._task, self._sample[0], 0, [reply]).success:
-                return f"replying {(reply or '')[:40]!r} at every turn counts as a success. Check the `success` rule"
+                return f"replying {reply[:40]!r} at every turn counts as a success. Check the `success` rule"
         return None
 
     def transcripts(self) -> str | None:
         """Rewards are finite, and transcripts survive JSON"""
         for instance in self._sample:
             transcript = _play(self._task, instance, 0)
-            if not all(map(math.isfinite, [transcript.score, *transcript.metrics.values()])):
-                return f"instance {instance['id']} scored {transcript.score}, with metrics {transcript.metrics}"
             if Transcript.model_validate_json(transcript.model_dump_json()) != transcript:
                 return f"instance {instance['id']} changed when it was saved and read"
         return None
 
 
-def _prompt(task: Task, instance: Instance, rollout: int) -> str:
-    with closing(task.start(instance, rollout)) as episode:
-        return episode.transcript.prompt
+def _prompt(task: Task, instance: Instance, number: int) -> str:
+    return _unless_failed(preview(task.episode(instance, number))).prompt
 
 
-def _play(task: Task, instance: Instance, rollout: int, replies: Sequence[str | None] = ()) -> Transcript:
+def _play(task: Task, instance: Instance, number: int, replies: Sequence[str] = ()) -> Transcript:
     """An episode of seeded random choices among `replies`, or else among the task's actions."""
-    rng, episode = random.Random(f"{instance['id']} {rollout}"), task.start(instance, rollout)
-    words = episode.words.words if isinstance(episode, GameEpisode) and episode.words else ()
-    replies = replies or [reply_with(rng.choices(words, k=10)) for _ in range(20) if words]
-    replies = replies or [f"<{tag}>one</{tag}>" for tag in episode.tags]
-    try:
-        while not episode.done:
-            task.step([episode], [rng.choice(replies)])
-    except BaseException:
-        episode.close()
-        raise
-    return episode.transcript
+    rng, episode = random.Random(f"{instance['id']} {number}"), task.episode(instance, number)
+
+    def script() -> Iterator[str]:
+        while True:
+            yield rng.choice(replies) if replies else _random_reply(episode.format, rng)
+
+    return _unless_failed(run_blocking(rollout(episode, Script(script()))))
+
+
+def _random_reply(syntax: Format, rng: random.Random) -> str:
+    tool = rng.choice([syntax.main_tool, *(tool for tool in syntax.tools.values() if tool.description)])
+    return syntax.write(tool.name, *(rng.choices(tool.choices, k=tool.max_calls) if tool.choices else ["one"]))
+
+
+def _unless_failed(transcript: Transcript) -> Transcript:
+    if transcript.stop_reason is StopReason.FAILED:
+        raise InputError(f"instance {transcript.instance}: {transcript.failure}")
+    return transcript

@@ -5,11 +5,48 @@ instances too, and not over episodes.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import astuple, dataclass
 from statistics import fmean, stdev
 
 from ragen_tasks.episode import StopReason, Transcript
+
+#: Rewards that differ by less than this differ by rounding.
+TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class TokenTotals:
+    """What the turns of some episodes came to. A context counts at every call that it was given to."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    uncounted_calls: int = 0  # for which the backend did not give both numbers
+
+    @classmethod
+    def of(cls, transcripts: Iterable[Transcript]) -> "TokenTotals":
+        """The totals of these episodes, with those that failed."""
+        turns = [turn for transcript in transcripts for turn in transcript.turns]
+        return cls(
+            calls=len(turns),
+            input_tokens=sum(turn.prompt_tokens or 0 for turn in turns),
+            output_tokens=sum(turn.reply_tokens or 0 for turn in turns),
+            uncounted_calls=sum(turn.prompt_tokens is None or turn.reply_tokens is None for turn in turns),
+        )
+
+    def __add__(self, other: "TokenTotals") -> "TokenTotals":
+        return TokenTotals(*map(operator.add, astuple(self), astuple(other)))
+
+    def __str__(self) -> str:
+        if self.uncounted_calls and not (self.input_tokens or self.output_tokens):
+            return f"{self.calls:,} calls, whose tokens the backend does not count"
+        missing = (
+            f", and more in {self.uncounted_calls:,} that were not counted in full" if self.uncounted_calls else ""
+        )
+        return f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens in {self.calls:,} calls{missing}"
 
 
 def pass_at(k: int, rollouts: int, successes: int) -> float:
@@ -27,16 +64,19 @@ def entropy(outcomes: Iterable[Hashable]) -> float:
     return sum(count / total * math.log(total / count) for count in counts)
 
 
-def standardised(scores: Sequence[float]) -> list[float]:
-    """GRPO's advantages: (R - mean) / (sample deviation + 1e-6)."""
-    if len(set(scores)) < 2:
+def standardised(scores: Sequence[float], by_std: bool = True) -> list[float]:
+    """GRPO's advantages in one group: (R - mean) / (sample standard deviation + 1e-6), or R - mean alone.
+
+    They are 0 in a group of one, and where the scores are equal but for rounding.
+    """
+    if not scores or max(scores) - min(scores) <= TOLERANCE:
         return [0.0] * len(scores)
-    mean, spread = fmean(scores), stdev(scores)
-    return [(score - mean) / (spread + 1e-6) for score in scores]
+    mean, scale = fmean(scores), stdev(scores) + 1e-6 if by_std else 1.0
+    return [(score - mean) / scale for score in scores]
 
 
 def instance_scores(rollouts: Sequence[Transcript]) -> dict[str, float]:
-    """Every metric that these rollouts allow. Those that a server's failure ended count only in `failure_rate`."""
+    """Every metric that these rollouts allow. Those with an infrastructure error count only in `failure_rate`."""
     played = [rollout for rollout in rollouts if rollout.stop_reason is not StopReason.FAILED]
     scores: dict[str, float | None] = {"failure_rate": 1 - len(played) / len(rollouts)}
     if played:
@@ -48,12 +88,13 @@ def instance_scores(rollouts: Sequence[Transcript]) -> dict[str, float]:
 
 def _outcomes(rollouts: Sequence[Transcript], asked: int) -> dict[str, float | None]:
     n, successes = len(rollouts), sum(rollout.success for rollout in rollouts)
-    plans = [tuple(action for turn in rollout.turns for action in turn.actions) for rollout in rollouts]
+    plans = [tuple(move for turn in rollout.turns for move in turn.moves) for rollout in rollouts]
     ks = sorted({*(2**power for power in range(asked.bit_length())), asked} - {1})
     return {
         "success_rate": successes / n,
         **({f"success_rate_{rollouts[0].grade}": successes / n} if rollouts[0].grade else {}),
         **{f"pass@{k}": pass_at(k, n, successes) for k in ks if k <= n},
+        "mean_return": fmean(sum(turn.reward for turn in rollout.turns) for rollout in rollouts),
         "rollout_entropy": entropy(plans) if n > 1 else None,
         "reward_std": stdev(rollout.score for rollout in rollouts) if n > 1 else None,
         "response_length": fmean(map(len, plans)),
@@ -67,11 +108,12 @@ def _replies(rollouts: Sequence[Transcript]) -> dict[str, float | None]:
     contexts = [[_total([turn.prompt_tokens, turn.reply_tokens]) for turn in rollout.turns] for rollout in rollouts]
     peaks = [None if None in sizes else max(size or 0 for size in sizes) for sizes in contexts if sizes]
     return {
+        "input_tokens": _ratio(_total(turn.prompt_tokens for turn in turns), len(rollouts)),
         "response_tokens": _ratio(tokens, len(rollouts)),
         "peak_context_tokens": _ratio(_total(peaks), len(peaks)),
         "token_entropy": _ratio(_total(turn.entropy for turn in turns), tokens),
         "malformed_rate": _ratio(sum(not turn.well_formed for turn in turns), len(turns)),
-        "invalid_action_rate": _ratio(invalid, invalid + sum(len(turn.actions) for turn in turns)),
+        "invalid_action_rate": _ratio(invalid, invalid + sum(len(turn.moves) for turn in turns)),
         "cut_rate": _ratio(_total(turn.cut for turn in turns), len(turns)),
     }
 

@@ -1,18 +1,19 @@
-"""From a task YAML to one validated spec, the same for every host."""
+"""From a task YAML to one validated spec, the same in evaluation and in training."""
 
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from functools import partial
-from importlib.metadata import entry_points
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from ragen_tasks.episode import Task
-from ragen_tasks.errors import InputError, Settings, suggest
+from ragen_tasks.episode import Instance, Task
+from ragen_tasks.episode.settings import EpisodeSettings
+from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.utils.yaml_files import read_yaml
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -30,22 +31,19 @@ MAX_EXTENDS = 50
 Layer = tuple[Mapping[str, Any], Path | None]  # some keys, and the folder that their paths are relative to, if known
 
 
-class TaskSpec(Settings):
+class TaskSpec(EpisodeSettings):
     """The keys that every task has. Each kind of task adds its own, and is an entry point in `ragen_tasks.kinds`."""
 
     #: The keys under `env` that hold paths.
     path_keys: ClassVar[tuple[str, ...]] = ()
+    #: What reports call an episode that finished unsuccessfully, and the players behind the floor and the ceiling.
+    loss_label: ClassVar[str] = "Lost"
+    bound_labels: ClassVar[tuple[str, str]] = ("random play", "optimal play")
 
     format_version: Literal[1] = 1
-    task: str
-    kind: str
     version: PositiveInt
     rollouts: PositiveInt
     temperature: NonNegativeFloat
-    max_turns: PositiveInt
-    max_tokens: PositiveInt
-    max_context_tokens: PositiveInt
-    prompt: Literal["full", "short"] = "full"  # short: no instructions, for tiny models that are taught the task
     grad_norm: bool = False
     max_failed_share: float = Field(0.05, ge=0, lt=1)
 
@@ -56,22 +54,51 @@ class TaskSpec(Settings):
         paths = {key: resolve(env[key]) for key in cls.path_keys if isinstance(env.get(key), str | Path)}
         return {**keys, "env": {**env, **paths}}
 
-    @model_validator(mode="after")
-    def _leave_room_for_a_prompt(self) -> "TaskSpec":
-        if self.max_tokens >= self.max_context_tokens:
-            raise ValueError(
-                f"max_tokens ({self.max_tokens}) leaves no room for a prompt. "
-                f"Raise max_context_tokens ({self.max_context_tokens})."
-            )
-        return self
+    @classmethod
+    def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
+        """An instance's place in the order from easy to hard, and a label for reports. None where it does not show."""
+        return None
 
     @abstractmethod
     def open(self) -> Task:
         """The playable task."""
 
+    def open_version(self, version: int) -> Task:
+        """A built-in task under the rules of one of its versions, so that entries of that version can be replayed."""
+        if version != self.version:
+            raise InputError(f"{self.task} has no version {version} in this release. Its version is {self.version}.")
+        return self.open()
+
+    def is_self_contained(self) -> bool:
+        """Whether anyone can replay its episodes with this package, and no code or questions from elsewhere."""
+        return False
+
+    def brings_validation_set(self) -> bool:
+        """Whether it names validation instances that go with a user's training file, so that none are held out."""
+        return False
+
+    def longest_observation(self) -> int | None:
+        """The most characters that an observation can have, if that is known."""
+        return None
+
+    def limits_in_words(self) -> list[str]:
+        """Its limits on play, for a leaderboard's heading."""
+        return [counted(self.max_turns, "turn")]
+
     def digest(self) -> str:
         """A short hash of all settings."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+
+def counted(count: int, unit: str) -> str:
+    """Such as "1 turn" or "5 turns"."""
+    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
+
+
+@cache
+def spec_classes() -> dict[str, EntryPoint]:
+    """The entry point of each kind of task, by its name."""
+    return {point.name: point for point in entry_points(group="ragen_tasks.kinds")}
 
 
 def shipped_tasks() -> dict[str, Path]:
@@ -90,12 +117,22 @@ def load_spec(task: str | Path, *overrides: Mapping[str, Any]) -> TaskSpec:
     return build_spec(read_yaml(path), path, *overrides)
 
 
+def load_task(task: str | Path, **settings: Any) -> Task:
+    """Open a task.
+
+    Args:
+        task: A built-in task's name, or a YAML's path.
+        settings: Keys of the YAML to change, such as `memory="stack"`.
+    """
+    return load_spec(task, settings).open()
+
+
 def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping[str, Any]) -> TaskSpec:
     """The spec of a YAML that is already read. `path` is None where the file is not known."""
     source = str(path or config.get("task", "task config"))
     layers = [*_layers(config, path, ()), *((override, Path.cwd()) for override in overrides)]
     kind = next((keys["kind"] for keys, _ in reversed(layers) if "kind" in keys), None)
-    kinds = {point.name: point for point in entry_points(group="ragen_tasks.kinds")}
+    kinds = spec_classes()
     if kind is None and any("env_id" in keys for keys, _ in layers):
         kind = "game"
     if kind is None:
@@ -119,6 +156,10 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
             if not isinstance(own.get(key, {}), Mapping):
                 raise InputError(f"{source}: `{key}` must hold keys and values, not {own[key]!r}.")
         own = spec_class.locate_files(own, partial(_resolve, folder=folder))
+        try:
+            own = spec_class.supersede(own, merged)
+        except ValueError as error:
+            raise InputError(f"{source}: {error}") from None
         merged |= own | {key: {**merged.get(key, {}), **own[key]} for key in MERGED_KEYS if key in own}
     return spec_class.parse(merged, source)
 

@@ -1,33 +1,47 @@
 """A person plays an episode, and sees what a model would."""
 
 import re
-from contextlib import closing
+from contextlib import suppress
+from functools import partial
 
-from ragen_tasks.envs.games.task import SEPARATOR, GameEpisode, reply_with
-from ragen_tasks.episode import Episode, Instance, Task
+from ragen_tasks.episode import Episode, Format, Instance, Policy, Reply, Task, rollout
+from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.utils.threads import on_calling_thread, run_blocking
 
 
-def play(task: Task, instance: Instance, rollout: int) -> None:
-    with closing(task.start(instance, rollout)) as episode:
-        transcript = episode.transcript
-        print(transcript.prompt)
-        if isinstance(episode, GameEpisode):
+class _Person(Policy):
+    async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
+        turns = episode.transcript.turns
+        print(turns[-1].observation if turns else episode.transcript.prompt)
+        if not turns and episode.format.main_tool.example is not None:
             print("\n(You may type the actions alone. End the input, or press Ctrl-C, to stop.)")
-        try:
-            while not episode.done:
-                task.step([episode], [_as_reply(input("\n> "), episode)])
-                print(transcript.turns[-1].observation)
-        except (EOFError, KeyboardInterrupt):
-            print("\nStopped.")
-            return
+        elif turns and (gone := turns[-1].popped + len(turns[-1].dropped)):
+            print(f"\n(Earlier turns that have left the context: {gone}.)")
+        return Reply(_as_reply(await on_calling_thread(partial(input, "\n> ")), episode.format))
+
+
+def play(task: Task, instance: Instance, number: int) -> None:
+    """Play rollout `number` of an instance in the terminal."""
+    episode = task.episode(instance, number)
+    with suppress(EOFError, KeyboardInterrupt):
+        run_blocking(rollout(episode, _Person()))
+    transcript = episode.transcript
+    if not episode.done:
+        print("\nStopped.")
+        return
+    if transcript.turns:
+        print(transcript.turns[-1].observation)
     verdict = transcript.failure or ("Success" if transcript.success else "No success")
     print(f"\n{verdict}. Turns: {len(transcript.turns)}. Score: {transcript.score:g}.")
 
 
-def _as_reply(line: str, episode: Episode) -> str:
-    if not isinstance(episode, GameEpisode) or "<answer>" in line:
+def _as_reply(line: str, syntax: Format) -> str:
+    """A game's moves may be typed without tags, and apart by commas or spaces."""
+    tool = syntax.main_tool
+    if tool.example is None or any(f"<{tag}>" in line for tag in syntax.tags):
         return line
-    words = episode.words
-    if words is None or SEPARATOR in line or words.match(line):
-        return reply_with([line])
-    return reply_with(line.split(",") if any(" " in word for word in words.words) else re.split(r"[,\s]+", line))
+    is_one_word = line.strip().casefold() in (choice.casefold() for choice in tool.choices)
+    if not tool.choices or is_one_word or (tool.separator and tool.separator in line):
+        return syntax.write(tool.name, line)
+    has_spaces = any(" " in choice for choice in tool.choices)
+    return syntax.write(tool.name, *(line.split(",") if has_spaces else re.split(r"[,\s]+", line)))

@@ -13,13 +13,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ragen_tasks.metrics import TOLERANCE, standardised
+
 Floats = NDArray[np.float64]
 
 #: An episode's process rewards: for each kind, one entry an action. None where the kind does not apply to it.
 ProcessRewards = Mapping[str, Sequence[float | None]]
-
-#: Rewards that differ by less than this differ by rounding.
-TOLERANCE = 1e-9
 
 
 def members(groups: Sequence[str]) -> dict[str, list[int]]:
@@ -48,8 +47,12 @@ def outcome_advantages(outcomes: ArrayLike, groups: Sequence[str], by_std: bool 
 
     A group of one or of equal rewards gets 0, where verl's gives the raw reward or magnified rounding errors.
     """
-    mean, std = group_moments(outcomes, groups, ddof=1)
-    return np.where(std > 0, np.asarray(outcomes) - mean, 0.0) / (std + 1e-6 if by_std else 1.0)
+    values = np.asarray(outcomes, dtype=float)
+    assert values.shape == (len(groups),)
+    advantages = np.zeros_like(values)
+    for rows in members(groups).values():
+        advantages[rows] = standardised(values[rows].tolist(), by_std)
+    return advantages
 
 
 def gae(rewards: ArrayLike, values: ArrayLike, gamma: float, lam: float) -> Floats:

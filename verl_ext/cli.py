@@ -125,7 +125,7 @@ def _add_doctor(subparsers: Any) -> None:
 
 def _doctor(args: argparse.Namespace) -> None:
     with needing_extra("train"):
-        from verl_ext.trainer.doctor import examine
+        from verl_ext.trainer.launch.doctor import examine
 
     for line in examine(args.overrides):
         print(line, flush=True)
@@ -149,7 +149,7 @@ def _add_export(subparsers: Any) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     with needing_extra("train"):
-        from verl_ext.trainer.export import export
+        from verl_ext.trainer.checkpoints.export import export
 
     print(export(args.checkpoint, args.out, args.dtype, args.trust_remote_code))
 

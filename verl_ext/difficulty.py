@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks.episode import Instance, StopReason, Transcript
-from ragen_tasks.episode.text import as_text
+from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.files import read_jsonl
 
@@ -90,9 +90,14 @@ def _read_attempts(paths: Sequence[Path]) -> dict[str, list[Transcript]]:
     return attempts
 
 
+def _unescaped(text: str) -> str:
+    """What a prompt escapes depends on the task's format and version."""
+    return valid_unicode(text).replace("&lt;", "<").replace("&#91;", "[")
+
+
 def _attempts_at(question: Instance, attempts: dict[str, list[Transcript]], path: Path) -> list[Transcript]:
     own = attempts.get(question["id"], [])
-    if any(as_text(question["question"]) not in attempt.prompt for attempt in own):
+    if any(_unescaped(question["question"]) not in _unescaped(attempt.prompt) for attempt in own):
         raise InputError(
             f"The samples ask another question under the id {question['id']!r} than {path} does. "
             "Give this command the file that lm_eval was run on."

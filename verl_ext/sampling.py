@@ -1,82 +1,90 @@
-"""Between an episode's messages and a rollout server's token ids."""
+"""A rollout server as the policy of one episode."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ragen_tasks.episode import Episode, Message
-from ragen_tasks.episode.replies import prefilled
-from ragen_tasks.episode.text import PLAIN_STOP, plain_prompt
+from ragen_tasks.episode import Episode, Message, Policy, Reply
+from ragen_tasks.episode.encoding import PLAIN_STOP, Prompt, encode_prompt
+from ragen_tasks.episode.formats.parsing import prefilled
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.seeds import derive_seed
 
 #: (prompt ids, sampling parameters) -> verl's TokenOutput
 Generate = Callable[[list[int], dict[str, Any]], Awaitable[Any]]
 
 
-class Prompt(NamedTuple):
-    ids: list[int]
-    prefill: str  # the start of the reply, where the chat template wrote one
+class SampledCall(NamedTuple):
+    """One turn's tokens, exactly as the server got and gave them."""
 
-
-class Reply(NamedTuple):
-    text: str
-    ids: list[int]  # exactly as sampled
+    prompt_ids: list[int]
+    reply_ids: list[int]
     log_probs: list[float]
-    weight_versions: list[int | None]
+    weight_versions: list[int]
 
 
-class Prompter:
-    """Encodes each context from its text, as lm-eval does, so that both hosts show the model the same tokens.
+class ServerPolicy(Policy):
+    """Samples as lm-eval does: from a context that is encoded from its text, and on to the model's own end token.
 
     An earlier reply may therefore be encoded otherwise than it was sampled. `pack` then branches, and trains the
-    sampled ids.
+    sampled ids. No closing tag stops a reply, since a later `</think>` would make it part of the reasoning.
+
+    Args:
+        generate: The server.
+        tokenizer: The model's.
+        template_kwargs: Passed to the chat template.
+        params: verl's sampling parameters.
+        seed: Where given, each turn's seed is derived from these numbers.
     """
 
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
-        self._tokenizer, self._template_kwargs = tokenizer, template_kwargs
+    def __init__(
+        self,
+        generate: Generate,
+        tokenizer: Any,
+        template_kwargs: Mapping[str, Any],
+        params: Mapping[str, Any],
+        seed: Sequence[int] | None = None,
+    ) -> None:
+        self._generate, self._tokenizer, self._template_kwargs = generate, tokenizer, template_kwargs
+        self._params, self._seed = params, seed
+        #: One for each reply so far.
+        self.calls: list[SampledCall] = []
 
     def encode(self, messages: Sequence[Message]) -> Prompt:
-        if not self._tokenizer.chat_template:
-            return Prompt(self._tokenizer.encode(plain_prompt(messages)), "")
-        text = self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
-        )
-        return Prompt(self._tokenizer.encode(text, add_special_tokens=False), prefilled(text))
+        return encode_prompt(messages, self._tokenizer, self._template_kwargs)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True)
+    async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
+        assert prompt.ids is not None and prompt.text is not None
+        max_tokens, is_plain = episode.settings.max_tokens, not self._tokenizer.chat_template
+        request = {**self._params, "max_tokens": max_tokens}
+        if is_plain:
+            request["stop"] = [PLAIN_STOP]
+        if self._seed is not None:
+            request["seed"] = derive_seed(*self._seed, len(self.calls))
+        output = await self._generate(prompt.ids, request)
+        if output.stop_reason == "aborted" or not output.token_ids:
+            return Reply(failure=f"The rollout server gave no reply (stop reason: {output.stop_reason}).")
 
-    def check_tags(self, tags: Sequence[str]) -> None:
-        for tag in (f"<{slash}{name}>" for name in ("think", *tags) for slash in ("", "/")):
-            if tag not in (back := self.decode(self._tokenizer.encode(tag, add_special_tokens=False))):
-                raise InputError(
-                    f"The model's tokenizer decodes {tag} as {back!r}, so no action could be read. "
-                    "Add tags to a tokenizer as ordinary tokens, not as special ones."
-                )
+        ids = list(output.token_ids)
+        versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
+        known_versions = [version for version in versions if version is not None]
+        self.calls.append(SampledCall(prompt.ids, ids, output.log_probs or [], known_versions))
 
-    async def sample(
-        self, generate: Generate, episode: Episode, prompt: Prompt, params: Mapping[str, Any], max_tokens: int
-    ) -> Reply:
-        """Sample one reply. Stop strings only save tokens: where one falls inside reasoning, sampling goes on."""
-        closing_tags = [f"</{tag}>" for tag in episode.tags]
-        plain = not self._tokenizer.chat_template
-        stop = [*closing_tags, PLAIN_STOP] if plain else closing_tags
-        ids: list[int] = []
-        log_probs: list[float] = []
-        versions: list[int | None] = []
-        while True:
-            request = {**params, "stop": stop, "max_tokens": max_tokens - len(ids)}
-            if "seed" in params:
-                request["seed"] += len(ids)
-            output = await generate(prompt.ids + ids, request)
-            if output.stop_reason == "aborted" or not output.token_ids:
-                raise RuntimeError(f"The rollout server gave no reply (stop reason: {output.stop_reason}).")
-            ids += output.token_ids
-            log_probs += output.log_probs or []
-            versions += [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
-            text = prompt.prefill + self.decode(ids)
-            # The server reports a stop string, an end token and a cut alike, so tell them apart by the tokens.
-            new_text = self.decode(output.token_ids)
-            ended = ids[-1] in self._tokenizer.all_special_ids
-            stopped_at_tag = not ended and any(tag in new_text for tag in closing_tags)
-            if not stopped_at_tag or len(ids) >= max_tokens or episode.is_complete(text):
-                return Reply(text.partition(PLAIN_STOP)[0] if plain else text, ids, log_probs, versions)
+        # The server reports a stop string, an end token and the token limit alike, so the tokens tell them apart.
+        text, ended = _decode(self._tokenizer, ids), len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
+        if is_plain and PLAIN_STOP in text:
+            text, ended = text.partition(PLAIN_STOP)[0], True
+        return Reply(prefilled(prompt.text) + text, reply_tokens=len(ids), cut=not ended)
+
+
+def check_tags(tokenizer: Any, tags: Sequence[str]) -> None:
+    """Refuse a tokenizer that would drop one of these tags from a reply."""
+    for tag in (f"<{slash}{name}>" for name in ("think", *tags) for slash in ("", "/")):
+        if tag not in (back := _decode(tokenizer, tokenizer.encode(tag, add_special_tokens=False))):
+            raise InputError(
+                f"The model's tokenizer decodes {tag} as {back!r}, so no action could be read. "
+                "Add tags to a tokenizer as ordinary tokens, not as special ones."
+            )
+
+
+def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True)

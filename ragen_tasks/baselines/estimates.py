@@ -2,10 +2,11 @@
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
-from ragen_tasks.envs.games.task import GameTask
+import gymnasium
+
 from ragen_tasks.episode import Baseline, Instance
 from ragen_tasks.utils.seeds import derive_seed, rollout_seed
 
@@ -16,15 +17,15 @@ MAX_PLANS = 1024
 
 
 class Sampler:
-    """Plays lists of actions straight on a task's environment, with no prompts."""
+    """Plays lists of actions straight on a game, with no prompts. A play has at most `budget` of the `actions`."""
 
-    def __init__(self, task: GameTask, actions: Sequence[str]) -> None:
-        self._task, self._actions, self._budget = task, actions, task.spec.action_budget
+    def __init__(self, make_env: Callable[[], gymnasium.Env], actions: Sequence[str], budget: int) -> None:
+        self._make_env, self._actions, self._budget = make_env, actions, budget
 
     def _wins(self, plays: Sequence[tuple[Instance, int, Sequence[str]]]) -> list[bool]:
         """The verdict on each (instance, rollout, plan)."""
         verdicts = []
-        with self._task.make_env() as env:
+        with self._make_env() as env:
             for instance, rollout, plan in plays:
                 env.reset(seed=rollout_seed(instance["seed"], rollout), options={"instance": instance})
                 for action in plan:

@@ -1,6 +1,35 @@
-"""The turn protocol that every host drives."""
+"""One episode, made of an environment, a memory and a format, and the loop that plays it."""
 
-from ragen_tasks.episode.base import Baseline, Bounds, Episode, Instance, Split, Task
-from ragen_tasks.episode.transcript import Message, StopReason, Transcript, Turn
+from ragen_tasks.episode.environment import Environment, Opening, State, StepResult, Tool
+from ragen_tasks.episode.episode import Episode
+from ragen_tasks.episode.formats import Format
+from ragen_tasks.episode.memory import Memory
+from ragen_tasks.episode.policy import Policy, Reply, Script
+from ragen_tasks.episode.rollout import rollout
+from ragen_tasks.episode.task import Baseline, Bounds, Instance, Split, Task
+from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn
 
-__all__ = ["Baseline", "Bounds", "Episode", "Instance", "Message", "Split", "StopReason", "Task", "Transcript", "Turn"]
+__all__ = [
+    "Baseline",
+    "Bounds",
+    "Environment",
+    "Episode",
+    "Format",
+    "Instance",
+    "Memory",
+    "Message",
+    "Opening",
+    "Policy",
+    "Reply",
+    "Script",
+    "Split",
+    "State",
+    "StepResult",
+    "StopReason",
+    "Task",
+    "Tool",
+    "ToolCall",
+    "Transcript",
+    "Turn",
+    "rollout",
+]

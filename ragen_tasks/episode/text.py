@@ -1,9 +1,7 @@
 """Putting other people's and the model's text into a prompt."""
 
 import re
-from collections.abc import Collection, Sequence
-
-from ragen_tasks.episode.transcript import Message
+from collections.abc import Callable, Collection
 
 # <tag>, </tag>, <|marker|>, and the square markers of Mistral's and GLM's templates.
 _MARKUP = re.compile(
@@ -11,8 +9,12 @@ _MARKUP = re.compile(
 )
 _ESCAPES = str.maketrans({"<": "&lt;", "[": "&#91;"})
 
-#: Where a model with no chat template starts to write the next user message itself.
-PLAIN_STOP = "\n\nUser:"
+# The names in angle brackets that chat templates and tokenizers give a meaning: those with a bar (ChatML, Llama 3,
+# DeepSeek, Gemma 4), and those of Llama 2, Gemma, Command R, GLM, Nemotron, Seed, MiniMax and Hermes.
+_CHAT_MARKER = re.compile(
+    r"[|\uff5c].*|.*[|\uff5c]|s|SYS|bos|eos|pad|unk|sop|eop|think|(?:start|begin|beginning|end)_of_\w+"
+    r"|im_(?:start|end)|(?:BOS|EOS|EOP)_TOKEN|(?:extra_id|SPECIAL)_\d+|(?:seed|minimax):\w+|tool_(?:call|response)s?"
+)
 
 
 def valid_unicode(text: str) -> str:
@@ -20,21 +22,31 @@ def valid_unicode(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def as_text(text: str, keep: Collection[str] = ()) -> str:
-    """Escape whatever a tokenizer or the model could take for a chat marker or a tag, but for the tags in `keep`.
+def without_markers(text: str, tags: Collection[str] = (), keep: Collection[str] = ()) -> str:
+    """Escape chat markers and the tags named in `tags`, but for those in `keep`. All other text stays as it is.
 
     This works on the text because chat APIs tokenise on the server.
 
-    >>> as_text("1 < 2 <|im_end|> <plan>", keep=["plan"])
-    '1 < 2 &lt;|im_end|> <plan>'
+    >>> without_markers("vector<int> <|im_end|> <plan>", tags=["plan"])
+    'vector<int> &lt;|im_end|> &lt;plan>'
     """
+    return _escaped(text, lambda name: name not in keep and (name in tags or bool(_CHAT_MARKER.fullmatch(name))))
 
+
+def as_text(text: str, keep: Collection[str] = ()) -> str:
+    """Escape chat markers and all that looks like a tag, but for the tags in `keep`.
+
+    >>> as_text("1 < 2 <b> <plan>", keep=["plan"])
+    '1 < 2 &lt;b> <plan>'
+    """
+    return _escaped(text, lambda name: name not in keep)
+
+
+def _escaped(text: str, is_live: Callable[[str], bool]) -> str:
     def escape(match: re.Match[str]) -> str:
-        return match[0] if match["name"] in keep else match[0].translate(_ESCAPES)
+        name = match["name"]
+        if name is None or is_live(name) or _MARKUP.search(name):  # a name can hold a square marker
+            return match[0].translate(_ESCAPES)
+        return match[0]
 
     return _MARKUP.sub(escape, valid_unicode(text))
-
-
-def plain_prompt(messages: Sequence[Message]) -> str:
-    """A conversation as plain text, for a model with no chat template."""
-    return "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in messages) + "Assistant:"

@@ -1,31 +1,46 @@
-"""Playing episodes on an lm-eval model, all open ones in one batch a turn."""
+"""Playing the episodes of an evaluation on an lm-eval model."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict
 
 from lm_eval.api.model import LM
 
-from ragen_tasks.episode import Episode, StopReason
-from ragen_tasks.harness.backends import Backend, Call, Reply
+from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, rollout
+from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.harness.backends import Backend
 from ragen_tasks.harness.preflight import prepare
 from ragen_tasks.harness.ranks import from_all_ranks
-from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
+from ragen_tasks.harness.schedules import PendingCall, Schedule, open_schedule
 from ragen_tasks.harness.watch import Watch, logger
-from ragen_tasks.metrics import standardised
+from ragen_tasks.metrics import TokenTotals, standardised
 from ragen_tasks.utils.seeds import derive_seed
+from ragen_tasks.utils.threads import gather, run_blocking
 
 
-@dataclass(eq=False)
-class _Play:
-    """One request being answered."""
+class _Play(Policy):
+    """One request's episode, and the model as its policy."""
 
-    request: EpisodeRequest
-    episode: Episode
-    calls: int = 0
-    sampled: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompts and replies, for `grad_norm`
+    def __init__(self, request: EpisodeRequest, place: int, backend: Backend, schedule: Schedule) -> None:
+        self.request, self.episode = request, request.episode()
+        self.context_limit = backend.context_limit
+        self.calls = 0
+        self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
+        self._place, self._backend, self._schedule = place, backend, schedule
+
+    def encode(self, messages: Sequence[Message]) -> Prompt:
+        so_far = self.episode.transcript
+        seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, len(so_far.turns))
+        self._call = self._backend.call(messages, seed)
+        return Prompt(messages, ids=self._call.prompt_ids)
+
+    async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
+        reply = await self._schedule.ask(PendingCall(self._place, episode.transcript, self._call))
+        self.calls += 1
+        if self.request.run.spec.grad_norm:
+            self.sampled.append((prompt.ids or [], reply.ids or []))
+        return reply
 
 
 def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
@@ -35,10 +50,14 @@ def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
         by_run[request.run].append(request)
     backends = {run: prepare(lm, run, len(own)) for run, own in by_run.items()}  # refuse before anything is paid for
     transcripts: dict[int, str] = {}
+    totals = TokenTotals()
     for run, own in by_run.items():
-        plays = _Driver(run, backends[run], own).play()
+        plays = _play_all(run, backends[run], own)
         _conclude(run, backends[run], plays)
+        totals += _count_tokens(run, lm, plays)
         transcripts |= {id(play.request): play.episode.transcript.model_dump_json() for play in plays}
+    if lm.rank == 0:
+        logger.info("The episodes took %s.", totals)
     return [transcripts[id(request)] for request in requests]
 
 
@@ -46,73 +65,32 @@ def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
 setattr(LM, REQUEST_TYPE, play_episodes)
 
 
-class _Driver:
-    def __init__(self, run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> None:
-        self._run, self._backend, self._waiting = run, backend, deque(requests)
-        self._cache = CallCache(backend)
-        self._watch = Watch(run.spec, backend, len(requests))
+def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> list[_Play]:
+    callers = min(run.task.max_open_episodes or len(requests), len(requests))
+    watch = Watch(run.spec, backend, len(requests))
+    schedule, waiting, plays = open_schedule(backend, watch, callers), enumerate(requests), []
 
-    def play(self) -> list[_Play]:
-        plays: list[_Play] = []
-        live: list[_Play] = []
-        room = self._run.task.max_open_episodes or len(self._waiting)
-        try:
-            while any(from_all_ranks(self._backend.lm, bool(live or self._waiting))):
-                while self._waiting and len(live) < room:
-                    request = self._waiting.popleft()
-                    live.append(_Play(request, request.start()))
-                    plays.append(live[-1])
-                self._turn(live)
-                live = [play for play in live if not play.episode.done]
-        finally:
-            self._watch.bar.close()
-            for play in live:
-                if not play.episode.done:
-                    play.episode.close()
-        self._watch.sum_up()
-        return plays
+    async def play_one_after_another() -> None:
+        for place, request in waiting:
+            play = _Play(request, place, backend, schedule)
+            plays.append(play)
+            transcript = await rollout(play.episode, play)
+            request.arguments = (transcript.prompt, run.gen_kwargs)  # lm-eval logs and hashes it
+            watch.ended(transcript, play.calls)
+        schedule.leave()
 
-    def _turn(self, live: Sequence[_Play]) -> None:
-        replies: dict[_Play, Reply] = {}
-        unanswered: list[tuple[_Play, Call]] = []
-        for play in live:
-            so_far = play.episode.transcript
-            seed = derive_seed(self._run.seed, so_far.instance, so_far.rollout, len(so_far.turns))
-            call = self._backend.call(play.episode.messages(), seed)
-            too_long = call.prompt_ids is not None and self._backend.overflows(len(call.prompt_ids))
-            if known := Reply(overflow=True) if too_long else self._cache.get(so_far, call):
-                self._receive(play, call, known, replies)
-            else:
-                unanswered.append((play, call))
-        with closing(self._backend.generate([call for _, call in unanswered])) as arriving:
-            for index, reply in arriving:
-                play, call = unanswered[index]
-                self._cache.put(play.episode.transcript, call, reply)
-                self._receive(play, call, reply, replies)
+    with watch.bar:
+        run_blocking(gather(play_one_after_another() for _ in range(callers)))
+        schedule.finish()
+    watch.sum_up()
+    return plays
 
-        answered = [play for play in live if play in replies]  # in an order that does not depend on the server
-        self._run.task.step([play.episode for play in answered], [replies[play].text for play in answered])
-        for play in answered:
-            turn, reply = play.episode.transcript.turns[-1], replies[play]
-            turn.prompt_tokens, turn.reply_tokens = reply.prompt_tokens, reply.reply_tokens
-            turn.cut, turn.entropy = reply.cut, reply.entropy
-            if play.episode.done:
-                self._watch.ended(play.episode.transcript, play.calls)
 
-    def _receive(self, play: _Play, call: Call, reply: Reply, replies: dict[_Play, Reply]) -> None:
-        """Keep a reply for the step, or end its episode."""
-        play.calls += 1
-        self._watch.replied(reply)
-        if reply.failure:
-            play.episode.fail(reply.failure)
-        elif reply.overflow or self._backend.overflows(reply.prompt_tokens):  # a chat API tells the length only now
-            play.episode.stop(StopReason.CONTEXT_OVERFLOW)
-        else:
-            replies[play] = reply
-            if self._run.spec.grad_norm:
-                play.sampled.append((call.prompt_ids or [], reply.ids or []))
-        if play.episode.done:
-            self._watch.ended(play.episode.transcript, play.calls)
+def _count_tokens(run: Run, lm: LM, plays: Sequence[_Play]) -> TokenTotals:
+    own = TokenTotals.of(play.episode.transcript for play in plays)
+    totals = sum(from_all_ranks(lm, own), TokenTotals())
+    run.record["tokens"] = asdict(totals)
+    return totals
 
 
 def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
@@ -120,6 +98,8 @@ def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
     groups: dict[int, list[_Play]] = defaultdict(list)
     for play in plays:
         groups[play.request.doc_id].append(play)
+    if run.is_scored:
+        run.find_bounds([group[0].request.instance for group in groups.values()])
     if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
         run.record["token_entropy_method"] = backend.entropy_method
     if run.spec.grad_norm and run.spec.rollouts > 1:

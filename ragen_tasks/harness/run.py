@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 
-from ragen_tasks.episode import Episode, Task, Transcript
+from ragen_tasks.episode import Bounds, Episode, Task, Transcript
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.spec import TaskSpec
 
@@ -24,6 +24,7 @@ class Run:
     system: str | None
     seed: int | None
     record: dict[str, Any]  # goes into the results file
+    is_scored: bool = True  # it is not under --predict_only
     bounds: dict[str, dict[str, float]] = field(default_factory=dict)  # by instance id
     grad_norm: float | None = None
     left_out: set[str] = field(default_factory=set)
@@ -33,6 +34,15 @@ class Run:
         protocol = self.record["departures"].pop(setting, {"protocol": protocol})["protocol"]
         if used != protocol:
             self.record["departures"][setting] = {"protocol": protocol, "used": used}
+
+    def find_bounds(self, instances: Sequence[dict[str, Any]]) -> None:
+        """A bound that some instances lack is left out, since its mean would be that of the easy ones."""
+        bounds = self.task.bounds(instances)
+        known = [name for name in Bounds._fields if all(getattr(pair, name) is not None for pair in bounds)]
+        self.bounds = {
+            instance["id"]: {f"success_{name}": getattr(pair, name) for name in known}
+            for instance, pair in zip(instances, bounds, strict=True)
+        }
 
     def scores(self, rollouts: Sequence[Transcript]) -> dict[str, float]:
         """One instance's metrics."""
@@ -51,7 +61,13 @@ class EpisodeRequest(Instance):
         super().__init__(REQUEST_TYPE, doc, (prompt, run.gen_kwargs), rollout, metadata)
         self.run = run
 
-    def start(self) -> Episode:
-        episode: Episode = self.run.task.start(json.loads(self.doc["instance"]), self.idx)
+    @property
+    def instance(self) -> dict[str, Any]:
+        """The task's instance, as against lm-eval's name for a request."""
+        return json.loads(self.doc["instance"])
+
+    def episode(self) -> Episode:
+        """The one to play."""
+        episode: Episode = self.run.task.episode(self.instance, self.idx)
         episode.transcript.system = self.run.system
         return episode

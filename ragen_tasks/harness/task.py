@@ -10,7 +10,8 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
 import ragen_tasks.harness.driver  # noqa: F401 (it teaches every model to answer our requests)
-from ragen_tasks.episode import Bounds, Transcript
+from ragen_tasks.episode import Transcript
+from ragen_tasks.episode.rollout import preview
 from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.settings import changed_settings, specs_of
@@ -42,6 +43,7 @@ class MultiTurnTask(ConfigurableTask):
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         self.playable = self.spec.open()
+        self._prompts: dict[str, str] = {}
         # lm-eval's task hash covers the documents, so the digest makes it cover the settings.
         digest = self.spec.digest()
         rows = [
@@ -57,6 +59,7 @@ class MultiTurnTask(ConfigurableTask):
             if spec != self.spec:
                 self.spec = spec
                 self.download()
+                self.doc_to_text(self.eval_docs[0])
         super().set_config(key, value, update)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
@@ -65,15 +68,16 @@ class MultiTurnTask(ConfigurableTask):
         self._run_seed = seed
 
     def doc_to_text(self, doc: dict[str, Any], doc_to_text: Any = None) -> str:
-        episode = self.playable.start(json.loads(doc["instance"]), rollout=0)
-        episode.close()
-        return episode.transcript.prompt
+        if doc["id"] not in self._prompts:
+            self._prompts[doc["id"]] = preview(self.playable.episode(json.loads(doc["instance"]))).prompt
+        return self._prompts[doc["id"]]
 
     def doc_to_target(self, doc: dict[str, Any], doc_to_target: Any = None) -> str:
         return ""
 
     def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> str:
-        return self.doc_to_text(doc)
+        """A request gets its prompt when it is played. The first is known by now, and --write_out shows that."""
+        return self._prompts.get(doc["id"], "")
 
     def build_all_requests(self, **options: Any) -> None:
         if samples := options.get("samples"):
@@ -82,8 +86,6 @@ class MultiTurnTask(ConfigurableTask):
         self.config.metadata["ragen"] = self._run.record
         # Cached requests would replay an earlier run's settings.
         super().build_all_requests(**{**options, "cache_requests": False})
-        if not self._predicts_only:
-            self._find_bounds()
 
     def _new_run(self, system: str | None, limit: int | None) -> Run:
         gen_kwargs, size = self.config.generation_kwargs, len(self.eval_docs)
@@ -94,22 +96,12 @@ class MultiTurnTask(ConfigurableTask):
             "resources": self.playable.resources(),
             "departures": {},
         }
-        run = Run(self.spec, self.playable, gen_kwargs, system, self._run_seed, record)
+        run = Run(self.spec, self.playable, gen_kwargs, system, self._run_seed, record, not self._predicts_only)
         for setting, protocol, used in changed_settings(self._declared, self.spec, gen_kwargs):
             run.depart(setting, protocol, used)
         run.depart("limit", None, limit if limit and limit < size else None)
         run.depart("system_instruction", None, system)
         return run
-
-    def _find_bounds(self) -> None:
-        """A bound that some instances lack is left out, since its mean would be that of the easy ones."""
-        instances = [json.loads(request.doc["instance"]) for request in self.instances if request.idx == 0]
-        bounds = self.playable.bounds(instances)
-        known = [name for name in Bounds._fields if all(getattr(pair, name) is not None for pair in bounds)]
-        self._run.bounds = {
-            instance["id"]: {f"success_{name}": getattr(pair, name) for name in known}
-            for instance, pair in zip(instances, bounds, strict=True)
-        }
 
     def construct_requests(self, doc: dict[str, Any], ctx: str, **kwargs: Any) -> list[EpisodeRequest]:
         return [

@@ -6,6 +6,7 @@ from collections import Counter
 from tqdm import tqdm
 
 from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import ServerError
 from ragen_tasks.harness.backends import Backend, Reply
 from ragen_tasks.spec import TaskSpec, shipped_tasks
@@ -24,7 +25,7 @@ class Watch:
         self._ends: Counter[StopReason | None] = Counter()
         self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
-        self._failure: str | None = None
+        self._failed: list[Transcript] = []
         self.bar = tqdm(desc=spec.task, total=episodes * spec.max_turns, unit="call", disable=backend.lm.rank != 0)
 
     def replied(self, reply: Reply) -> None:
@@ -42,12 +43,13 @@ class Watch:
     def ended(self, episode: Transcript, calls: int) -> None:
         self.bar.total -= self._spec.max_turns - calls
         self._ends[episode.stop_reason] += 1
-        self._failure = episode.failure or self._failure
+        if episode.stop_reason is StopReason.FAILED:
+            self._failed.append(episode)
         if self._ends[StopReason.FAILED] > self._spec.max_failed_share * self._episodes:
             raise ServerError(
                 f"{self._spec.task}: {self._ends[StopReason.FAILED]} of {self._episodes} episodes failed, more than "
                 f"max_failed_share ({self._spec.max_failed_share:.0%}). With --use_cache, finished calls are kept for "
-                f"the next run. The last cause: {self._failure}"
+                f"the next run.\n{failures_in_words(self._failed)}"
             )
 
     def sum_up(self) -> None:
@@ -56,14 +58,14 @@ class Watch:
         if overflows := self._ends[StopReason.CONTEXT_OVERFLOW]:
             setting = "max_context_tokens" if limit == spec.max_context_tokens else "max_length in --model_args"
             logger.warning(
-                "%s: %d of %d episodes outgrew the context of %d tokens, or the server's own, and count as failures. "
-                "To allow more, raise %s. In a game, `history` keeps only the last turns.",
+                "%s: %d of %d episodes outgrew the context of %d tokens, or the server's own, and are unsuccessful. "
+                "To allow more, raise %s. Or choose another `memory`, which keeps less.",
                 *(spec.task, overflows, self._episodes, limit, setting),
             )
         if failed := self._ends[StopReason.FAILED]:
             logger.warning(
-                "%s: %d of %d episodes met a server's failure and are left out of the scores. The last cause: %s",
-                *(spec.task, failed, self._episodes, self._failure),
+                "%s: %d of %d episodes met an infrastructure error and are left out of the scores.\n%s",
+                *(spec.task, failed, self._episodes, failures_in_words(self._failed)),
             )
 
     def _warn_of_cuts(self) -> None:

@@ -19,7 +19,7 @@ from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.utils.atomic import new_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no hashes of contexts
 ENTRY_FILE = "entry.json"
 
 MAX_ROLLOUTS = 64
@@ -53,6 +53,7 @@ Count = Annotated[int, Field(ge=0, le=10**9)]
 class StoredTurn(Settings):
     reply: str
     observation: str  # its hash
+    context: str | None = None  # the hash of all that is in view after this turn
     reward: float = 0.0
     penalty: float = 0.0
 
@@ -99,7 +100,7 @@ class TaskResult(Settings):
 
 
 class Entry(Settings):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     name: Name
     note: Annotated[str, Field(max_length=500), AfterValidator(_one_line)] | None = None
     date: str = Field(pattern=r"^\d{4}-\d\d-\d\d$")
@@ -166,10 +167,10 @@ def entry_folders(path: Path) -> list[Path]:
 def read_entry(folder: Path) -> Entry:
     path = folder / ENTRY_FILE
     values = _parse(_read(path, MAX_ENTRY_BYTES), str(path))
-    if values.get("format_version") != FORMAT_VERSION:
+    if values.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format_version {values.get('format_version')!r:.20}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade ragen-agent-eval, or submit the run again."
+            f"{path} has format_version {values.get('format_version')!r:.20}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade ragen-agent-eval, or submit the run again."
         )
     return _validate(Entry, values, str(path))
 

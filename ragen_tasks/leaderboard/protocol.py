@@ -4,13 +4,13 @@ A protocol is always opened by its name. Settings from a results file or an entr
 those of a custom task name code to run.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
-from ragen_tasks.envs.games.task import GameSpec
 from ragen_tasks.episode import Bounds, Instance
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
@@ -18,7 +18,15 @@ from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
 #: Settings that change no episode of an evaluation.
 _FREE = (
     *("task", "version", "format_version", "rollouts", "grad_norm", "max_failed_share", "train_size", "train_goals"),
-    *("generator", "env.train_size", "env.hub_train_questions", "env.data_dir", "env.timeout", "env.device"),
+    *(
+        "step_timeout",
+        "generator",
+        "env.train_size",
+        "env.hub_train_questions",
+        "env.data_dir",
+        "env.timeout",
+        "env.device",
+    ),
 )
 
 
@@ -36,11 +44,20 @@ class Protocol:
         #: What identifies WebShop's products. None for other tasks.
         self.catalogue: dict[str, Any] | None = self.task.resources().get("catalogue")
 
+    def at_version(self, version: int) -> "Protocol":
+        """The protocol under the rules of one of its versions, all of which have the same instances."""
+        if version == self.spec.version:
+            return self
+        earlier = copy.copy(self)
+        earlier.task = self.spec.open_version(version)
+        earlier.spec = earlier.task.spec
+        return earlier
+
     @cached_property
     def bounds(self) -> dict[str, Bounds]:
         return dict(zip(self.instances, self.task.bounds(list(self.instances.values())), strict=True))
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """A hash of the limits, the instances and the catalogue. Rules and prompts are in the observations' hashes.
 
@@ -59,7 +76,7 @@ def short_hash(value: Any, digits: int) -> str:
 def eligible_spec(name: str) -> TaskSpec | None:
     """That of a built-in task that needs nothing but this package, or for WebShop its catalogue."""
     spec = load_spec(name) if name in shipped_tasks() else None
-    return spec if isinstance(spec, GameSpec) or name == "agentic_rag_mini" else None
+    return spec if spec and spec.is_self_contained() else None
 
 
 def needs_catalogue(spec: TaskSpec) -> bool:
@@ -70,7 +87,7 @@ def needs_catalogue(spec: TaskSpec) -> bool:
 def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
     """The eligible task that a run played with these settings, whatever it was called."""
     own = eligible_spec(task)
-    if own and settings.get("version") != own.version:
+    if own and settings.get("version") not in range(1, own.version + 1):
         raise InputError(f"{task} was run at version {settings.get('version')}, not {own.version}. Run it again.")
     if own and not _departures(own, settings):
         return task
@@ -85,6 +102,13 @@ def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
         f"{task} was run with settings that no built-in task has. Against {nearest}: {'; '.join(kin[nearest])}. "
         "Run it again without them; only `rollouts` may differ."
     )
+
+
+def version_of(protocol: Protocol, task: str, settings: Mapping[str, Any]) -> int:
+    """The version of `protocol` whose rules a run played. A task of another name may count its versions itself."""
+    if task == protocol.name:
+        return settings["version"]
+    return protocol.spec.version if "memory" in settings else 1  # release 0.1.0 had no such key
 
 
 def _departures(spec: TaskSpec, settings: Mapping[str, Any]) -> list[str]:

@@ -1,16 +1,15 @@
 """Playing recorded replies through a task again, and the stored form of what comes out."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 
-from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.episode import Reply, Script, StopReason, Transcript, rollout
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import StoredEpisode, StoredTurn
 from ragen_tasks.leaderboard.protocol import Protocol, short_hash
 from ragen_tasks.results.played import Played
+from ragen_tasks.utils.threads import run_blocking
 
 _OF_THE_CALL = ("prompt_tokens", "reply_tokens", "cut", "entropy")
-_BY_THE_DRIVER = (StopReason.CONTEXT_OVERFLOW, StopReason.FAILED)
 
 
 def stored(transcript: Transcript) -> StoredEpisode:
@@ -19,9 +18,10 @@ def stored(transcript: Transcript) -> StoredEpisode:
     turns = [
         StoredTurn(
             observation=short_hash(turn.observation, 8),
+            context=short_hash(transcript.context(number), 8),
             **{key: getattr(turn, key) for key in ("reply", "reward", "penalty", *_OF_THE_CALL)},
         )
-        for turn in transcript.turns
+        for number, turn in enumerate(transcript.turns, start=1)
     ]
     episode = StoredEpisode(
         instance=transcript.instance,
@@ -52,45 +52,56 @@ def replay_task(protocol: Protocol, rollouts: int, episodes: Sequence[tuple[str,
             raise InputError(f"{name} is repeated.")
         by_key[key] = name, episode
 
-    expected = [(instance, rollout) for instance in protocol.instances for rollout in range(rollouts)]
+    expected = [(instance, number) for instance in protocol.instances for number in range(rollouts)]
     if missing := [key for key in expected if key not in by_key]:
-        instance, rollout = missing[0]
+        instance, number = missing[0]
         raise InputError(
-            f"{protocol.name} instance {instance!r}, rollout {rollout} is missing. "
+            f"{protocol.name} instance {instance!r}, rollout {number} is missing. "
             f"{len(by_key):,} of the {len(expected):,} episodes are there, and an entry needs them all."
         )
-    transcripts = [replay(protocol, by_key[key][1], by_key[key][0]) for key in expected]
+
+    async def replay_all() -> list[Transcript]:
+        return [await replay(protocol, by_key[key][1], by_key[key][0]) for key in expected]
+
+    transcripts = run_blocking(replay_all())
     return Played(protocol.name, protocol.spec.kind, transcripts, protocol.instances, protocol.bounds, [], True)
 
 
-def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transcript:
+async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transcript:
     """The transcript that the replies give, if it is the recorded one."""
 
     def expect(what: str, recorded: object, replayed: object) -> None:
         if recorded != replayed:
             raise InputError(f"{name}: {what} is recorded as {recorded!r:.40}, but replay gives {replayed!r}.")
 
-    with closing(protocol.task.start(protocol.instances[record.instance], record.rollout)) as episode:
-        transcript = episode.transcript
-        expect("the prompt's hash", record.prompt, short_hash(transcript.prompt, 8))
-        for number, recorded in enumerate(record.turns, start=1):
-            if episode.done:
-                raise InputError(f"{name}: turn {number} comes after the episode's end.")
-            protocol.task.step([episode], [recorded.reply])
-            turn, seen = transcript.turns[-1], f"turn {number}: the hash of what followed the reply"
-            expect(seen, recorded.observation, short_hash(turn.observation, 8))
-            expect(f"turn {number}: the reward", recorded.reward, turn.reward)
-            expect(f"turn {number}: the penalty", recorded.penalty, turn.penalty)
-            for key in _OF_THE_CALL:
-                setattr(turn, key, getattr(recorded, key))
-        if not episode.done and record.stop_reason in _BY_THE_DRIVER:
-            episode.stop(record.stop_reason)
+    episode = protocol.task.episode(protocol.instances[record.instance], record.rollout)
+    transcript = await rollout(episode, Script(_replies(record)))
+    expect("the prompt's hash", record.prompt, short_hash(transcript.prompt, 8))
+    for number, recorded in enumerate(record.turns, start=1):
+        if number > len(transcript.turns):
+            raise InputError(f"{name}: turn {number} comes after the episode's end.")
+        turn, seen = transcript.turns[number - 1], f"turn {number}: the hash of what followed the reply"
+        expect(seen, recorded.observation, short_hash(turn.observation, 8))
+        expect(f"turn {number}: the reward", recorded.reward, turn.reward)
+        expect(f"turn {number}: the penalty", recorded.penalty, turn.penalty)
+        if recorded.context is not None:
+            context = short_hash(transcript.context(number), 8)
+            expect(f"turn {number}: the hash of the next context", recorded.context, context)
     ending = transcript.stop_reason.value if transcript.stop_reason else "an open episode"
     expect("the ending", record.stop_reason.value, ending)
     expect("success", record.success, transcript.success)
     if record.checksum != checksum(record):
         raise InputError(f"{name}: a reply or another field was changed, since the checksum no longer fits.")
     return transcript
+
+
+def _replies(record: StoredEpisode) -> Iterator[Reply]:
+    for turn in record.turns:
+        yield Reply(turn.reply, turn.prompt_tokens, turn.reply_tokens, turn.cut, turn.entropy)
+    if record.stop_reason is StopReason.CONTEXT_OVERFLOW:
+        yield Reply(overflow=True)
+    elif record.stop_reason is StopReason.FAILED:
+        yield Reply(failure="An entry does not record the cause.")
 
 
 def _named(place: str, protocol: Protocol, episode: StoredEpisode) -> str:

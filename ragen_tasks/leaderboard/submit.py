@@ -18,7 +18,7 @@ from ragen_tasks.leaderboard.entry import (
     TaskResult,
     write_entry,
 )
-from ragen_tasks.leaderboard.protocol import Protocol, protocol_of
+from ragen_tasks.leaderboard.protocol import Protocol, protocol_of, version_of
 from ragen_tasks.leaderboard.replay import replay_task, stored
 from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores
 from ragen_tasks.results import privacy
@@ -164,6 +164,7 @@ def _task(
     settings, imposed = record["settings"], record["departures"]
     data_dir = (settings.get("env") or {}).get("data_dir")
     protocol = Protocol(name, data_dir if data_dir and Path(data_dir).is_dir() else None)
+    protocol = protocol.at_version(version_of(protocol, task, settings))
     check_catalogue(protocol, record["resources"].get("catalogue"), f"{results.path}: {task}")
     if name != task:
         remarks.append(f"{task} was run with the settings of {name}, and is entered as that.")
@@ -197,7 +198,7 @@ def _mask(transcript: Transcript, private: Sequence[str]) -> int:
     replies = [turn.reply for turn in transcript.turns]
     for turn in transcript.turns:
         for text in private:
-            turn.reply = turn.reply.replace(text, "***")
+            turn.reply, turn.kept = turn.reply.replace(text, "***"), turn.kept.replace(text, "***")
     return sum(turn.reply != reply for turn, reply in zip(transcript.turns, replies, strict=True))
 
 
@@ -213,8 +214,8 @@ def _check_run(results: Results, task: str, played: Played, remarks: list[str]) 
         )
     if failed := round(replayed["failure_rate"] * len(played.transcripts)):
         remarks.append(
-            f"{played.task}: {failed} episodes met a server's failure. lm-eval left them out, and an entry counts them "
-            "as losses. A second run with the same --use_cache plays just those."
+            f"{played.task}: {failed} episodes met an infrastructure error. lm-eval left them out, and an entry counts "
+            "them as losses. A second run with the same --use_cache plays just those."
         )
     elif "success_rate" in reported:  # it is not under --predict_only
         both = {metric: score for metric, score in reported.items() if metric in replayed}

@@ -1,12 +1,20 @@
 """Checking an entry by replay. It needs no model, and runs nothing of the entry's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.leaderboard.entry import ENTRY_FILE, FREE_GEN_KWARGS, Entry, TaskResult, read_entry, read_episodes
+from ragen_tasks.leaderboard.entry import (
+    ENTRY_FILE,
+    FREE_GEN_KWARGS,
+    Entry,
+    StoredEpisode,
+    TaskResult,
+    read_entry,
+    read_episodes,
+)
 from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.replay import replay_task
 from ragen_tasks.results.played import Played
@@ -33,16 +41,26 @@ def verify(folder: Path, open_protocol: Callable[[str], Protocol] = Protocol) ->
         raise InputError(f"{source} claims another protocol: it samples with {shaping!r:.100}.")
     for name, result in entry.tasks.items():
         try:
-            protocol = open_protocol(name)
+            current = open_protocol(name)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
+        protocol = current.at_version(result.version) if 1 <= result.version < current.spec.version else current
         check_protocol(protocol, result, f"{source}: {name}")
-        played = tasks[name] = replay_task(protocol, result.rollouts, list(read_episodes(folder, name)))
+        episodes = list(read_episodes(folder, name))
+        if entry.format_version > 1 or result.version > 1:
+            _check_context_hashes(episodes)
+        played = tasks[name] = replay_task(protocol, result.rollouts, episodes)
         check_scores(result.scores, played.scores(), f"{source}: {name}")
-        played.notes = _notes(protocol, entry, played)
+        played.notes = _notes(current, entry, played)
     if entry.command != entry.own_command():
         raise InputError(f"{source}: `command` is not the one that the entry's model, sampling and tasks give.")
     return Verified(folder, entry, tasks)
+
+
+def _check_context_hashes(episodes: Sequence[tuple[str, StoredEpisode]]) -> None:
+    for place, episode in episodes:
+        if any(turn.context is None for turn in episode.turns):
+            raise InputError(f"{place} lacks the hash of a context. Use the file as `ragen-tasks submit` wrote it.")
 
 
 def check_scores(claimed: Mapping[str, float], replayed: Mapping[str, float], place: str) -> None:
@@ -85,6 +103,8 @@ def _same_protocol(key: str, recorded: object, here: object, place: str) -> None
 def _notes(protocol: Protocol, entry: Entry, played: Played) -> list[str]:
     """What a reader should know beside the score."""
     result, notes = entry.tasks[protocol.name], []
+    if result.version != protocol.spec.version:
+        notes.append(f"played under version {result.version}")
     if result.temperature != protocol.spec.temperature:
         notes.append(f"temperature {result.temperature:g}, not {protocol.spec.temperature:g}")
     if share := played.mean("failure_rate"):

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from ragen_tasks.envs.games.task import GameSpec
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.leaderboard.entry import Entry, TaskResult, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, needs_catalogue
@@ -109,17 +108,10 @@ def _page_of(verified: Verified) -> str:
 
 def _limits(protocol: Protocol) -> str:
     spec, catalogue = protocol.spec, protocol.catalogue
-    parts = [f"Version {spec.version}", f"{len(protocol.instances)} instances", _counted(spec.max_turns, "turn")]
+    parts = [f"Version {spec.version}", f"{len(protocol.instances)} instances", *spec.limits_in_words()]
     if catalogue:
         parts.insert(2, f"{catalogue['products']:,} products")
-    if isinstance(spec, GameSpec):
-        parts += [f"{_counted(spec.max_actions_per_turn, 'action')} a turn"]
-        parts += [f"{spec.max_actions} in all"] if spec.max_actions else []
     return ", ".join([*parts, f"{spec.max_tokens:,} tokens a reply", f"temperature {spec.temperature:g}"])
-
-
-def _counted(count: int, unit: str) -> str:
-    return f"{count} {unit}{'s' * (count != 1)}"
 
 
 def _published(path: Path) -> list[Published]:

@@ -4,6 +4,7 @@ from bisect import bisect
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.results.played import Played
+from ragen_tasks.spec import TaskSpec, spec_classes
 
 SOLVED = "Solved"
 
@@ -11,31 +12,31 @@ _ENDINGS = {
     StopReason.TURN_LIMIT: "Out of turns",
     StopReason.ACTION_LIMIT: "Out of actions",
     StopReason.CONTEXT_OVERFLOW: "Context overflow",
-    StopReason.FAILED: "Server failure",
+    StopReason.FAILED: "Infrastructure error",
     None: "Unfinished",
-}
-_LOST = {
-    "bandit": "Wrong arm",
-    "frozenlake": "Fell into a hole",
-    "webshop": "Wrong purchase",
-    "agentic_rag": "Wrong answer",
 }
 _BANDS = (10, 30, 50)  # random play's chance, in percent
 
 
-def kind_of(played: Played) -> str | None:
-    """Transcripts do not name their kind, but its metrics give it away."""
+def spec_class_of(played: Played) -> type[TaskSpec]:
+    """The class that has the words for these episodes. Of a kind that is not installed, it is the base class."""
+    kind = played.kind or played.transcripts[0].kind or _kind_in_first_release(played)
+    return spec_classes()[kind].load() if kind in spec_classes() else TaskSpec
+
+
+def _kind_in_first_release(played: Played) -> str:
+    """The transcripts of release 0.1.0 do not name their kind, but its metrics give it away."""
     metrics = {name for transcript in played.transcripts for name in transcript.metrics}
-    return played.kind or ("agentic_rag" if "pops" in metrics else "webshop" if "purchased" in metrics else None)
+    return "agentic_rag" if "pops" in metrics else "webshop" if "purchased" in metrics else "game"
 
 
-def outcome(transcript: Transcript, kind: str | None) -> str:
+def outcome(transcript: Transcript, spec_class: type[TaskSpec]) -> str:
     """One reason for each episode. Running out of turns is put down to the replies if most of them held no action."""
     turns, reason = transcript.turns, transcript.stop_reason
     if transcript.success and reason is not StopReason.FAILED:
         return SOLVED
     if reason is StopReason.FINISHED:
-        return _LOST.get(kind or "", "Lost")
+        return spec_class.loss_label
     idle = [turn for turn in turns if not turn.actions]
     if reason is not StopReason.TURN_LIMIT or 2 * len(idle) <= len(turns):
         return _ENDINGS[reason]
@@ -45,14 +46,13 @@ def outcome(transcript: Transcript, kind: str | None) -> str:
     return max(causes, key=causes.count)
 
 
-def difficulty(played: Played, instance_id: str) -> tuple[float, str] | None:
+def difficulty(played: Played, instance_id: str, spec_class: type[TaskSpec]) -> tuple[float, str] | None:
     """A place in the order from easy to hard, and a label. None where nothing is known of the instance."""
     instance, bounds = played.instances.get(instance_id, {}), played.bounds.get(instance_id)
     if grade := played.groups[instance_id][0].grade:
         return 0, grade.replace("_", " ")
-    for key, unit in (("path", "hop"), ("options", "option")):  # of a made-up world, and of a shopping goal
-        if isinstance(parts := instance.get(key), list | dict):
-            return len(parts), f"{len(parts)} {unit}{'s' * (len(parts) != 1)}"
+    if level := spec_class.difficulty(instance):
+        return level
     if bounds and bounds.floor is not None:
         band, edges = bisect(_BANDS, 100 * bounds.floor), (0, *_BANDS, 100)
         return -band, f"Random play wins {edges[band]} to {edges[band + 1]}%"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Transcript
+from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import ENTRY_FILE, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, eligible_spec, needs_catalogue
@@ -146,8 +147,6 @@ def _add_bounds(played: Played, open_protocol: Callable[[str], Protocol]) -> Non
     for instance, [first, *_] in played.groups.items():
         if instance not in protocol.instances:
             return
-        episode = protocol.task.start(protocol.instances[instance], first.rollout)
-        episode.close()
-        if episode.transcript.prompt != first.prompt:
+        if preview(protocol.task.episode(protocol.instances[instance], first.rollout)).prompt != first.prompt:
             return
     played.instances, played.bounds = protocol.instances, protocol.bounds

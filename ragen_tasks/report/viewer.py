@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
@@ -9,15 +10,18 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from ragen_tasks.episode import Transcript, Turn
-from ragen_tasks.episode.replies import END_THINK, THINK, parse_reply
-from ragen_tasks.report.outcomes import difficulty, kind_of, outcome
+from ragen_tasks.episode import Bounds, Transcript, Turn
+from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
+from ragen_tasks.report.outcomes import difficulty, outcome, spec_class_of
 from ragen_tasks.report.pages import render_page
 from ragen_tasks.report.runs import Run
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.stats import paired_difference
 
 BLOCK = 128  # episodes that are packed together
+
+# The transcripts of release 0.1.0 list no tools. Those that count pops had these.
+_TOOLS_IN_FIRST_RELEASE = ["plan", "think", "search", "backtrack", "summary", "conclusion"]
 
 
 def render_report(runs: Sequence[Run], home: str | None = None) -> str:
@@ -37,25 +41,25 @@ def render_report(runs: Sequence[Run], home: str | None = None) -> str:
 
 def _summary(run: Run, played: Played, blocks: list[str]) -> dict[str, Any]:
     """What the page needs at once. The episodes themselves are appended to `blocks`."""
-    kind, first_block = kind_of(played), len(blocks)
+    spec_class, first_block = spec_class_of(played), len(blocks)
     episodes = [transcript for group in played.groups.values() for transcript in group]
     for first in range(0, len(episodes), BLOCK):
-        packed = to_json([_episode(one, played, kind) for one in episodes[first : first + BLOCK]], inf_nan_mode="null")
+        packed = to_json([_episode(one, played) for one in episodes[first : first + BLOCK]], inf_nan_mode="null")
         blocks.append(base64.b64encode(gzip.compress(packed, 6, mtime=0)).decode())
 
     by_level = defaultdict(list)
     for instance in played.groups:
-        if level := difficulty(played, instance):
+        if level := difficulty(played, instance, spec_class):
             by_level[level].append(instance)
     levels = [(label, instances) for (_, label), instances in sorted(by_level.items())] if len(by_level) > 1 else []
     level_of = {instance: label for label, instances in levels for instance in instances}
-    outcomes = [outcome(one, kind) for one in episodes]
+    outcomes = [outcome(one, spec_class) for one in episodes]
     words = {word: number for number, word in enumerate(dict.fromkeys(outcomes))}
     return {
         "name": run.name,
         "about": run.about,
         "stage": run.stage and run.stage._asdict(),
-        "kind": kind,
+        "boundLabels": dict(zip(Bounds._fields, spec_class.bound_labels, strict=True)),
         "notes": played.notes,
         **_scores(played, list(played.groups)),
         "metrics": played.scores(),
@@ -93,22 +97,32 @@ def _pairs(runs: Sequence[tuple[Run, Played]]) -> dict[str, Any]:
     return pairs
 
 
-def _episode(transcript: Transcript, played: Played, kind: str | None) -> dict[str, Any]:
+def _episode(transcript: Transcript, played: Played) -> dict[str, Any]:
+    counts_pops = "pops" in transcript.metrics
+    tools = transcript.tools or (_TOOLS_IN_FIRST_RELEASE if counts_pops else [])
     return {
         **transcript.model_dump(include={"system", "prompt", "metrics", "failure"}),
+        "stack": counts_pops or any(turn.dropped for turn in transcript.turns),
         "answers": played.instances.get(transcript.instance, {}).get("answers"),
-        "turns": [{**turn.model_dump(exclude={"kept"}), **_parts(turn, kind)} for turn in transcript.turns],
+        "turns": [{**turn.model_dump(exclude={"kept", "calls"}), **_parts(turn, tools)} for turn in transcript.turns],
     }
 
 
-def _parts(turn: Turn, kind: str | None) -> dict[str, str]:
-    """A reply as its episode read it: the reasoning, the body of the action, and what was ignored after that."""
-    tags = ["answer", *(set(turn.actions) & {"plan", "search", "backtrack", "summary", "conclusion"})]
-    parsed = parse_reply(turn.reply, tags if kind == "agentic_rag" else tags[:1])
-    block = parsed.block or (parsed.thought if kind == "agentic_rag" and turn.well_formed else None)
-    if block is None:
+def _parts(turn: Turn, tools: Sequence[str]) -> dict[str, str | None]:
+    """A reply as its episode read it: the reasoning, the body of the action, and what was ignored after that.
+
+    `tool` names the action, unless it is a list of a game's moves.
+    """
+    names = [call.name for call in turn.calls] or tools
+    tool = next((action for action in turn.actions if action in names), None)
+    parsed = parse_reply(turn.reply, ["answer", *(re.escape(name) for name in tools if name != "think")])
+    block = parsed.thought if tool == "think" else parsed.block
+    if block is None and not turn.well_formed:
         return {}
+    if block is None:  # a format without tags
+        reasoning, _, body = turn.reply.rpartition(END_THINK)
+        return {"tool": tool, "reasoning": reasoning.strip().removeprefix(THINK), "body": body.strip()}
     reasoning = turn.reply[: block.start].strip()
     if reasoning.endswith(END_THINK):
         reasoning = reasoning.removeprefix(THINK).removesuffix(END_THINK).strip()
-    return {"reasoning": reasoning, "body": block.body, "ignored": turn.reply[block.end :].strip()}
+    return {"tool": tool, "reasoning": reasoning, "body": block.body, "ignored": turn.reply[block.end :].strip()}

@@ -12,16 +12,12 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import Passage, RetrieverError
 from ragen_tasks.retrieval.cache import QueryCache
 from ragen_tasks.retrieval.corpus import passage_of
-from ragen_tasks.utils.remote import may_use_proxy, retry_policy
+from ragen_tasks.utils.remote import TransientError, may_use_proxy, retry_policy
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # seconds; each later one is twice as long
 MAX_ANSWER_BYTES = 256 * 2**20
 _QUERIES_A_REQUEST = 128  # even at their longest, these fit the limits of `verl-ext serve`
-
-
-class _Passing(RetrieverError):
-    """A fault that another attempt may not meet."""
 
 
 class HttpRetriever:
@@ -43,17 +39,17 @@ class HttpRetriever:
         try:
             info = self._call("GET", self.url.join("info"))
             return {"corpus": dict(info["corpus"]), "retriever": {**info["retriever"], "url": str(self.url)}}
-        except (RetrieverError, LookupError, TypeError, ValueError):
+        except (RetrieverError, TransientError, LookupError, TypeError, ValueError):
             return {"corpus": {"name": "not named by the server"}, "retriever": {"name": "http", "url": str(self.url)}}
 
     def _search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         # Always with scores: Search-R1's server cannot answer without.
         request = {"queries": queries, "topk": top_k, "return_scores": True}
-        retrying = Retrying(**retry_policy(_Passing, ATTEMPTS, FIRST_PAUSE))
+        retrying = Retrying(**retry_policy(ATTEMPTS, FIRST_PAUSE))
         try:
             return retrying(lambda: _passages(self._call("POST", self.url, request), len(queries), top_k))
-        except RetrieverError as error:
-            attempts = f", in the last of {ATTEMPTS} attempts" if isinstance(error, _Passing) else ""
+        except (RetrieverError, TransientError) as error:
+            attempts = f", in the last of {ATTEMPTS} attempts" if isinstance(error, TransientError) else ""
             raise RetrieverError(f"The retriever at {self.url} {error}{attempts}.") from None
 
     def _call(self, method: str, url: httpx.URL, request: Any = None) -> Any:
@@ -67,28 +63,28 @@ class HttpRetriever:
                     if len(body) > MAX_ANSWER_BYTES:
                         raise RetrieverError(f"answered with over {MAX_ANSWER_BYTES:,} bytes")
         except httpx.TimeoutException:
-            raise _Passing(f"gave no answer within env.timeout ({self._timeout:g} s)") from None
+            raise TransientError(f"gave no answer within env.timeout ({self._timeout:g} s)") from None
         except httpx.HTTPError as error:
-            raise _Passing(f"could not be reached ({type(error).__name__}: {error})") from None
+            raise TransientError(f"could not be reached ({type(error).__name__}: {error})") from None
 
         status, start = response.status_code, body[:200].decode(errors="replace")
         if status != 200:
-            raise (_Passing if status >= 500 or status in (408, 429) else RetrieverError)(
+            raise (TransientError if status >= 500 or status in (408, 429) else RetrieverError)(
                 f"answered {status} {start!r}"
             )
         try:
             return json.loads(body)
         except (ValueError, RecursionError):
-            raise _Passing(f"answered {start!r}, which is not JSON") from None
+            raise TransientError(f"answered {start!r}, which is not JSON") from None
 
 
 def _passages(answer: Any, queries: int, top_k: int) -> list[list[Passage]]:
     """A query may find fewer than `top_k`, but a missing list would shift results to other queries."""
     results = answer.get("result") if isinstance(answer, dict) else None
     if not isinstance(results, list) or not all(isinstance(hits, list) for hits in results):
-        raise _Passing(f'answered {str(answer)[:200]}, which has no list of lists under "result"')
+        raise TransientError(f'answered {str(answer)[:200]}, which has no list of lists under "result"')
     if len(results) != queries:
-        raise _Passing(f"answered {len(results)} results for {queries} queries")
+        raise TransientError(f"answered {len(results)} results for {queries} queries")
     return [[_passage(hit) for hit in hits[:top_k]] for hits in results]
 
 
@@ -97,4 +93,4 @@ def _passage(hit: Any) -> Passage:
     try:
         return passage_of(document if isinstance(document, dict) else {"contents": document}, "")
     except InputError:
-        raise _Passing(f'answered the hit {str(hit)[:200]}, which has no "contents"') from None
+        raise TransientError(f'answered the hit {str(hit)[:200]}, which has no "contents"') from None

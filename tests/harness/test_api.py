@@ -153,7 +153,7 @@ def test_a_servers_failure_is_left_out_and_counted(caplog, response, tries, caus
     assert (scores["success_rate"], scores["failure_rate"], scores["malformed_rate"]) == (1, 1 / 32, 0)
     assert (Counter(seeds)[seeds[0]], failed.turns) == (tries, [])
     assert cause in failed.failure
-    assert "1 of 32 episodes met a server's failure" in caplog.text
+    assert "1 of 32 episodes met an infrastructure error" in caplog.text
 
 
 def test_an_instance_with_no_rollout_left_is_in_no_mean():
@@ -168,7 +168,7 @@ def test_an_instance_with_no_rollout_left_is_in_no_mean():
     [
         (Raw(401, f"Wrong key {KEY}"), 2, r"Wrong key \*\*\* Check the key"),
         (Raw(429, {"error": {"code": "insufficient_quota"}}), 2, "refuses this run"),
-        (Raw(503, "Down."), 2, "2 of 32 episodes failed.*HTTP 503: Down"),
+        (Raw(503, "Down."), 2, "(?s)2 of 32 episodes failed.*HTTP 503: Down"),
         (Raw(503, "Down."), 64, "first 10 calls failed: HTTP 503: Down"),
     ],
 )

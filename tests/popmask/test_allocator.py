@@ -9,7 +9,7 @@ from support import ROOT
 # In a process of its own, since the setting lasts.
 SCRIPT = """
 import psutil
-from verl_ext.allocator import reusing_memory
+from verl_ext.cpu.allocator import reusing_memory
 
 before = psutil.Process().memory_info().rss
 with reusing_memory():

@@ -12,4 +12,4 @@ PINNED = json.loads((Path(__file__).parent / "shown_in_0.1.0.json").read_text())
 
 @pytest.mark.parametrize("case", PINNED)
 def test_a_task_shows_and_rewards_what_it_did_in_the_first_release(case):
-    assert record(spec_of(case).open()) == PINNED[case]
+    assert record(spec_of(case).open_version(PINNED[case]["version"])) == PINNED[case]

@@ -11,7 +11,7 @@ from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.spec import load_spec
 from support.evaluation import Recorder, evaluate
 from support.surface import surface
-from verl_ext.trainer.checkpoints import read_state
+from verl_ext.trainer.checkpoints.manifest import read_state
 
 FIRST = Path(__file__).parent / "0.1.0"
 

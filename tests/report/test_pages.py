@@ -113,6 +113,16 @@ def test_a_shop_page_is_drawn(page, tmp_path):
     assert texts(page, ".page b, .link.buy") == [titles[goals[0]["asin"]], "Buy Now"]
 
 
+def test_a_game_under_the_stack_shows_its_board_and_what_was_popped(page, tmp_path):
+    def policy(body):
+        return "<answer>Left</answer>" if len(body["messages"]) == 1 else "<summary>I went left.</summary>"
+
+    open_report(page, tmp_path, save_run(tmp_path / "run", policy, "ragen_sokoban", {"memory": "stack"}, limit=1))
+    drawn(page, ".steps button:has-text('2 summary')").click()
+    assert (texts(page, ".popped .body"), texts(page, ".top .body")) == (["Left"], ["I went left."])
+    assert page.locator(".board").count() > 0
+
+
 def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
     task, folder = load_spec("agentic_rag_mini").open(), tmp_path / "grpo" / "transcripts"
     folder.mkdir(parents=True)

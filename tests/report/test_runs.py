@@ -5,6 +5,7 @@ import pytest
 from ragen_tasks.episode import StopReason, Transcript, Turn
 from ragen_tasks.report.outcomes import outcome
 from ragen_tasks.report.runs import read_runs
+from ragen_tasks.spec import load_spec
 from support.saved_runs import command
 
 TASK = "ragen_sokoban_paper"
@@ -68,10 +69,10 @@ MOVE, BLANK = {"well_formed": True, "actions": ["Up"]}, {"well_formed": False}
         ([{"well_formed": True}], StopReason.TURN_LIMIT, "Invalid actions"),
         ([BLANK, BLANK, MOVE], StopReason.FINISHED, "Fell into a hole"),
         ([BLANK], StopReason.CONTEXT_OVERFLOW, "Context overflow"),
-        ([], StopReason.FAILED, "Server failure"),
+        ([], StopReason.FAILED, "Infrastructure error"),
     ],
 )
 def test_reasons_for_failure(turns, reason, word):
     turns = [Turn(reply="", kept="", **turn) for turn in turns]
     lost = Transcript(task="t", instance="0", rollout=0, prompt="", turns=turns, stop_reason=reason)
-    assert outcome(lost, "frozenlake") == word
+    assert outcome(lost, type(load_spec("ragen_frozenlake"))) == word

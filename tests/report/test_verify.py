@@ -4,9 +4,14 @@ import shutil
 
 import pytest
 
+from ragen_tasks.episode import Script, rollout
+from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard import entry as stored_format
 from ragen_tasks.leaderboard.entry import StoredEpisode, read_episodes
-from ragen_tasks.leaderboard.replay import checksum
+from ragen_tasks.leaderboard.protocol import Protocol
+from ragen_tasks.leaderboard.replay import checksum, replay, stored
+from ragen_tasks.spec import load_spec
+from ragen_tasks.utils.threads import run_blocking
 from support import ROOT, write_rows
 from support.saved_runs import command
 
@@ -49,6 +54,7 @@ def edit_entry(entry, change):
         (lambda row: row["turns"][0].update(reply="<answer>Up</answer>"), "turn 1: the hash of what followed"),
         (lambda row: row["turns"][1].update(reward=10.9), "turn 2: the reward is recorded as 10.9"),
         (lambda row: row["turns"][0].update(penalty=-0.5), "turn 1: the penalty"),
+        (lambda row: row["turns"][0].update(context="00000000"), "turn 1: the hash of the next context"),
         (lambda row: row.update(success=True), "success is recorded as True"),
         (lambda row: row.update(stop_reason="finished"), "the ending is recorded as 'finished'"),
         (lambda row: row.update(stop_reason="failed"), "the ending is recorded as 'failed'"),
@@ -73,7 +79,7 @@ def test_a_changed_episode_is_named_even_with_a_new_checksum(entry, refusal, cha
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda rows: rows[1]["turns"][0].update(reply=" " + rows[1]["turns"][0]["reply"]), "0: a reply or another"),
+        (lambda rows: rows[1]["turns"][0].update(reply=rows[1]["turns"][0]["reply"] + " "), "0: a reply or another"),
         (lambda rows: rows[1]["turns"][0].update(reply_tokens=99), "0: a reply or another field was changed"),
         (lambda rows: rows.pop(1), "0 is missing. 255 of the 256"),
         (lambda rows: rows.append(rows[1]), "0 is repeated"),
@@ -114,7 +120,7 @@ def test_losses_cannot_be_hidden_as_server_failures(entry, refusal):
         (lambda values, task: values.update(tasks={"ragen_sokoban": task}), "ragen_sokoban claims another protocol"),
         (lambda values, task: values.update(tasks={"agentic_rag_nq": task}), "is no protocol"),
         (lambda values, task: values.update(command=values["command"] + "; echo more"), "`command` is not"),
-        (lambda values, task: values.update(format_version=2), "Upgrade"),
+        (lambda values, task: values.update(format_version=3), "Upgrade"),
     ],
 )
 def test_a_changed_claim_is_refused(entry, refusal, change, reason):
@@ -175,6 +181,17 @@ def test_links_doubles_and_strays(entry, refusal, careless_entry, capsys):
 
 def test_an_entry_of_format_1_from_a_real_model_still_verifies():
     assert command("verify", ROOT / "leaderboard" / "smollm2-135m-instruct") == 0
+
+
+def test_an_episode_does_not_verify_under_another_pop_rule():
+    replies = iter(["<search>a</search>", "<search>b</search>", "<summary>c</summary>", "<answer>d</answer>"])
+    one = load_spec("agentic_rag_mini", {"pop_rule": "one"}).open()
+    protocol = Protocol("agentic_rag_mini")
+    instance = next(iter(protocol.instances.values()))
+    transcript = run_blocking(rollout(one.episode(instance), Script(replies)))
+    transcript.prompt = protocol.task.start(instance).transcript.prompt  # so that only the pops differ
+    with pytest.raises(InputError, match="turn 3: the hash of the next context"):
+        run_blocking(replay(protocol, stored(transcript), "it"))
 
 
 def test_an_entry_whose_keys_a_formatter_reordered_still_verifies(entry):

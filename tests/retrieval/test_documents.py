@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.qa.prompts import results
 from ragen_tasks.envs.qa.questions import open_corpus
+from ragen_tasks.envs.qa.results import search_result
 from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage, documents, local
@@ -98,7 +98,9 @@ def test_a_piece_ends_with_a_paragraph_or_else_a_sentence():
 
 def test_the_longest_passages_reach_the_model_whole():
     env = RagEnv()
-    assert "…" not in results([Passage("t" * TITLE_CHARS, "x" * TEXT_CHARS)] * env.top_k, env.max_result_chars)
+    assert (
+        "…" not in search_result([Passage("t" * TITLE_CHARS, "x" * TEXT_CHARS)] * env.top_k, env.max_result_chars).text
+    )
 
 
 def test_the_agent_searches_a_folder(tmp_path):

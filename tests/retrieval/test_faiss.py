@@ -106,8 +106,9 @@ def test_another_kind_reuses_the_vectors_and_its_setting_buys_recall(built, inde
 
 def test_encoding_resumes_after_a_kill(built, tmp_path):
     arguments = ["index", str(built.corpus), "--out", str(tmp_path), "--encoder", built.encoder]
-    die_at_first_block = (
-        "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); from verl_ext.cli import main; main()"
+    die_at_first_block = (  # the manifest, which is written before it, is a small file
+        "import os; os.fsync = lambda file: os.fstat(file).st_size > 10**4 and os.kill(os.getpid(), 9); "
+        "from verl_ext.cli import main; main()"
     )
     assert subprocess.run([sys.executable, "-c", die_at_first_block, *arguments]).returncode == -signal.SIGKILL
     with (tmp_path / "vectors.f32").open("ab") as file:

@@ -7,6 +7,7 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
 from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness import register
 from support import read_rows, write_rows
@@ -18,7 +19,7 @@ DEEP, SHALLOW, MISS = (FILM, FILM, RIGHT), (FILM, RIGHT), (WRONG,)
 
 
 def attempts(*scripts, instance=QUESTION):
-    return [play(*script, instance=instance)[0].transcript for script in scripts]
+    return [play(*script, instance=instance)[0] for script in scripts]
 
 
 @pytest.mark.parametrize(
@@ -38,8 +39,8 @@ def test_the_papers_three_conditions(scripts, expected):
 
 def test_a_failed_episode_is_no_attempt():
     failed, _ = play(FILM)
-    failed.fail("the retriever is down")
-    assert verdict([*attempts(DEEP, DEEP, MISS), failed.transcript, failed.transcript]) is Verdict.OFTEN_SOLVED
+    failed.stop_reason = StopReason.FAILED
+    assert verdict([*attempts(DEEP, DEEP, MISS), failed, failed]) is Verdict.OFTEN_SOLVED
 
 
 def command(*arguments):

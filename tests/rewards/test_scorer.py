@@ -98,7 +98,7 @@ MOVES = [FILM, TURNIPS, COMETS, BACKTRACK, SUMMARY, summary(""), summary(FILM_TE
 
 def totals(plays, earned):
     pairs = zip(plays, earned, strict=True)
-    return [total_reward(e.transcript.score, own, SETTINGS.weights, SETTINGS.limit) for (e, _), own in pairs]
+    return [total_reward(played.score, own, SETTINGS.weights, SETTINGS.limit) for (played, _), own in pairs]
 
 
 @settings(max_examples=50)
@@ -109,7 +109,7 @@ def test_no_moves_outscore_a_short_correct_episode(moves):
     short, wrong, honest, padded = totals(plays, earned)
     assert wrong < short and padded <= honest + 1e-12
 
-    outcome = outcome_advantages([episode.transcript.score for episode, _ in plays], "qqqq", by_std=False)
+    outcome = outcome_advantages([played.score for played, _ in plays], "qqqq", by_std=False)
     credit = process_credit(earned, [len(own["format"]) for own in earned], "qqqq", SETTINGS.weights, SETTINGS.limit)
     assert (outcome[1] + credit[1]).max() < (outcome[0] + credit[0]).min()
 
@@ -139,7 +139,43 @@ def test_a_game_earns_the_format_reward_alone():
     instance = task.instances("validation")[0]
     episode = task.start(instance, 0)
     task.step([episode], ["no move"])
-    assert Scorer(SETTINGS).score([(episode, instance)]) == [{"format": [0]}]
+    assert Scorer(SETTINGS).score([(episode.transcript, instance)]) == [{"format": [0]}]
+
+
+def game_rewards(*replies):
+    """In a corridor under the stack, where Up meets a wall."""
+    task = load_spec("ragen_sokoban", {"memory": "stack", "max_turns": 9}).open()
+    instance = {"id": "corridor", "seed": 0, "board": ["########", "# @  $.#", "########"]}
+    episode = task.start(instance)
+    for reply in replies:
+        episode.step(reply)
+    return Scorer(SETTINGS).score([(episode.transcript, instance)])[0]
+
+
+@pytest.mark.parametrize(
+    ("moves", "pop", "earned"),
+    [
+        ("Up", BACKTRACK, 1),
+        ("Up || Right", BACKTRACK, 0.5),
+        ("Right", BACKTRACK, 0),
+        ("Right", summary("Right"), 1),
+        ("Right", summary("Right penguins"), 0.5),
+        ("Right", summary("Penguins"), 0),
+    ],
+)
+def test_under_the_stack_a_game_earns_the_memory_reward(moves, pop, earned):
+    assert game_rewards(f"<answer>{moves}</answer>", pop) == {"format": [1, 1], "memory": [None, approx(earned)]}
+
+
+def test_a_pop_that_removes_no_move_earns_nothing(generous):
+    assert game_rewards(BACKTRACK, "junk", summary("Right"), summary("Left"))["memory"] == [0, None, 0, 0]
+
+
+def test_a_judge_is_shown_no_more_of_a_passage_than_the_policy_was(generous):
+    long = ["Glass Harbour", "A drama. " * 300 + "Its director was born in Tromvik."]
+    Scorer(SETTINGS).score([play(FILM, instance={**QUESTION, "passages": [long]})])
+    [[case]] = generous
+    assert "A drama." in case.passages[0].text and "Tromvik" not in case.passages[0].text
 
 
 def custom(function):

@@ -5,6 +5,10 @@ from collections import deque
 from functools import cache
 
 
+def reply_with(actions):
+    return f"<answer>{' || '.join(actions)}</answer>"
+
+
 def sokoban_solver(body):
     rows = tuple(line for line in body["messages"][-1]["content"].splitlines() if re.fullmatch("[#_OX√PS]+", line))
     return f"<think>Breadth first.</think><answer>{' || '.join(shortest_plan(rows))}</answer>"

@@ -41,7 +41,11 @@ def count_tokens(engine, micro_batch):
 
 @before(Selector, "select")
 def note_episodes(selector, episodes):
-    record("episodes", {key: episode._asdict() for key, episode in episodes.items()})
+    def summary(episode):
+        transcript = episode.transcript
+        return {**episode.model_dump(exclude={"transcript"}), "task": transcript.task, "outcome": transcript.score}
+
+    record("episodes", {key: summary(episode) for key, episode in episodes.items()})
 
 
 @before(ExtTrainer, "_update_actor")

@@ -26,13 +26,13 @@ def _task():
 
 
 def play(*replies, instance=QUESTION):
-    """The episode and its instance, as a scorer takes them."""
+    """The transcript and its instance, as a scorer takes them."""
     task = _task()
     episode = task.start(instance, 0)
     for reply in replies:
         if not episode.done:
             task.step([episode], [reply])
-    return episode, instance
+    return episode.transcript, instance
 
 
 def reward_settings(**changes):

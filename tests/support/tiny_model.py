@@ -7,7 +7,6 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.spec import load_spec
 from verl_ext.popmask import pack
 
@@ -71,20 +70,26 @@ def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES, **shape
 
 
 def train_tiny_gamer(folder):
-    """Clone a policy that writes random valid actions in each of the four games."""
+    """Clone a policy that writes random valid actions in each of the four games, and summaries in the shop."""
     rng, transcripts = random.Random(0), []
     for name in ("ragen_bandit", "ragen_sokoban", "ragen_frozenlake", "ragen_webshop_mini"):
-        task = load_spec(name, {"train_size": 150, "max_turns": 3}).open()
+        memory = "stack" if name == "ragen_webshop_mini" else "full"
+        task = load_spec(name, {"train_size": 150, "max_turns": 3, "memory": memory}).open()
         for instance in task.instances("train"):
             episode = task.start(instance, 0)
             while not episode.done:
+                if memory == "stack" and episode.transcript.turns and rng.random() < 0.5:
+                    episode.step("<summary>hand cream</summary>")
+                    continue
                 if name == "ragen_webshop_mini":
                     labels = re.findall(r"click\[[^]]+]", episode.messages()[-1]["content"].rpartition("Actions:")[2])
                     actions = [labels[-1]] if labels else ["search[hand cream]"]
                     actions += ["click[Buy Now]"] * (bool(labels) and rng.random() < 0.5)
                 else:
-                    actions = rng.choices(episode.words.words, k=1 if name == "ragen_bandit" else rng.randint(2, 4))
-                episode.step(reply_with(actions))
+                    actions = rng.choices(
+                        episode.environment.words.words, k=1 if name == "ragen_bandit" else rng.randint(2, 4)
+                    )
+                episode.step(episode.format.write("answer", *actions))
             transcripts.append(episode.transcript)
     rng.shuffle(transcripts)
     return clone(folder, transcripts)

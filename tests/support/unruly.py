@@ -4,6 +4,7 @@ import sys
 import time
 
 import gymnasium
+import yaml
 
 
 def spin():
@@ -16,6 +17,7 @@ FAULTS = {
     "exit": lambda: sys.exit(0),
     "sleep": lambda: time.sleep(60),
     "spin": spin,
+    "nan": lambda: None,
 }
 
 
@@ -34,8 +36,17 @@ class Unruly(gymnasium.Env):
 
     def step(self, action):
         self._misbehave("step")
-        return "Done.", 1.0, True, False, {"success": True}
+        return "Done.", float("nan") if self._fault == "nan" else 1.0, True, False, {"success": True}
 
     def _misbehave(self, when):
         if when == self._when:
             FAULTS[self._fault]()
+
+
+def unruly_task(folder, faults, **keys):
+    """The YAML of a task named `unruly`, whose instances are the seeds 0 to 19."""
+    env = {"faults": {str(seed): fault for seed, fault in faults.items()}}
+    keys |= {"env_id": f"{__file__}:Unruly", "env": env, "validation_seeds": list(range(20)), "instructions": "Go."}
+    path = folder / "unruly.yaml"
+    path.write_text(yaml.safe_dump({"task": "unruly", "rollouts": 1, **keys}))
+    return path

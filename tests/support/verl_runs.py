@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from hydra import compose, initialize_config_module
 
 from support import ROOT, read_rows
+from verl_ext.config.schema import ExtSettings
 
 PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
@@ -16,6 +17,11 @@ PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 def compose_config(*overrides):
     with initialize_config_module("verl.trainer.config", version_base=None):
         return compose("ppo_trainer", list(overrides))
+
+
+def with_ext(config):
+    """A config and its validated settings, as most of the trainer's parts take them."""
+    return config, ExtSettings.of(config.ext)
 
 
 def main_ppo(folder, *overrides, recipe="agentic_rag", **env):

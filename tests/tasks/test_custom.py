@@ -5,9 +5,10 @@ import re
 
 import gymnasium
 import pytest
+import yaml
 
 from ragen_tasks.conformance import check_task
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.spec import build_spec
 from support.evaluation import Recorder, evaluate
 
@@ -111,11 +112,17 @@ def test_slow_environments_are_capped_and_closed(tmp_path, fault):
     )
     model = Recorder("<answer>Heads</answer>")
     if fault:
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ServerError, match="ZeroDivisionError: the coin is lost"):
             evaluate(model, "coin", include_path=tmp_path)
     else:
         assert len(evaluate(model, "coin", include_path=tmp_path)[1]) == sum(map(len, model.batches)) == 32
     assert Coin.most_open == 3
+
+
+def test_an_environment_that_draws_from_the_global_generator_is_repeatable(tmp_path):
+    (tmp_path / "coin.yaml").write_text(yaml.safe_dump({**COIN, "env": {"fault": "deal"}, "rollouts": 2}))
+    first, second = (evaluate(Recorder("<answer>Heads</answer>"), "coin", include_path=tmp_path)[1] for _ in range(2))
+    assert first == second and first[0].prompt == first[1].prompt != first[2].prompt
 
 
 def test_baselines_are_sampled():
@@ -155,7 +162,7 @@ def test_a_fault_names_the_setting_and_the_fix(changes, message):
 
 @pytest.mark.parametrize(
     ("fault", "finding"),
-    [("deal", "start alike"), ("toss", "same episode"), ("nan", "finite"), ("crash", "same episode")],
+    [("toss", "same episode"), ("nan", "finite"), ("crash", "same episode")],
 )
 def test_the_conformance_suite_finds_each_fault(fault, finding):
     assert any(finding in check for check, found in check_task(spec(env={"fault": fault})) if found)

@@ -34,7 +34,9 @@ def test_every_metric_on_numbers_worked_out_on_paper():
             "pass@2": 1 / 2,
             "pass@4": 1,
             "rollout_entropy": 1.5 * math.log(2),  # the first two act alike, though in other turns
+            "mean_return": 5 / 4,
             "reward_std": 2,
+            "input_tokens": 640 / 4,
             "response_length": 6 / 4,
             "response_tokens": 80 / 4,
             "peak_context_tokens": (3 * 110 + 170) / 4,

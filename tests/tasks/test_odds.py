@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks.baselines.table import LOST, START, WON, Table, at_random, optimal
-from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.spec import load_spec
 from support import reference_path, reference_rows
+from support.policies import reply_with
 
 
 def baselines(name, limit=None, **changes):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.episode.replies import parse_reply
+from ragen_tasks.episode.formats.parsing import parse_reply
 from ragen_tasks.episode.text import as_text
 
 FRAGMENTS = st.sampled_from(["<think>", "</think>", "<answer>", "</answer>", "<|im_end|>", "[INST]", *"<>|[ a\n\ud800"])

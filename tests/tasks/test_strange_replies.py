@@ -14,6 +14,7 @@ from verl_ext.rewards.settings import RewardSettings
 
 TASKS = [
     *("ragen_bandit", "ragen_sokoban", "ragen_frozenlake", "ragen_webshop_mini", "agentic_rag_mini"),
+    *("ragen_sokoban stack", "ragen_webshop_mini stack", "agentic_rag_mini rewrite"),
     *(f"examples/tasks/{name}.yaml" for name in ("blackjack", "guess_number")),
 ]
 TAGS = ("think", "answer", "search", "summary", "backtrack", "plan", "conclusion")
@@ -33,8 +34,9 @@ REWARDS = RewardSettings(
 
 
 @cache
-def opened(name):
-    task = load_spec(ROOT / name if "/" in name else name).open()
+def opened(case):
+    name, _, memory = case.partition(" ")
+    task = load_spec(ROOT / name if "/" in name else name, {"memory": memory} if memory else {}).open()
     return task, task.instances("validation")[0]
 
 
@@ -48,7 +50,7 @@ def play(name, replies):
     assert episode.done and transcript.failure is None
     assert Transcript.model_validate_json(transcript.model_dump_json()) == transcript
     assert not any("<|im_end|>" in turn.kept + turn.observation for turn in transcript.turns)
-    [rewards] = Scorer(REWARDS).score([(episode, instance)])
+    [rewards] = Scorer(REWARDS).score([(transcript, instance)])
     assert all(value is None or 0 <= value <= 1 for own in rewards.values() for value in own)
 
 
@@ -58,7 +60,7 @@ def test_any_replies_end_in_a_sound_transcript(name, replies):
     play(name, replies)
 
 
-@pytest.mark.parametrize("name", ["ragen_sokoban", "ragen_webshop_mini", "agentic_rag_mini", TASKS[-1]])
+@pytest.mark.parametrize("name", ["ragen_sokoban stack", "ragen_webshop_mini", "agentic_rag_mini", TASKS[-1]])
 @pytest.mark.parametrize("unit", ["<", "<think>", "<answer>", "<think></think>", "Up||", "click[", "9", " ", "the a"])
 def test_so_do_replies_that_would_hang_a_quadratic_parser(name, unit):
     flood = unit * (200_000 // len(unit))

@@ -4,16 +4,15 @@ import itertools
 import json
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from omegaconf import OmegaConf
-from verl.trainer.ppo.core_algos import get_kl_controller
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.metrics import TokenTotals
+from support.trainers import make_trainer
 from support.verl_runs import compose_config
-from verl_ext.trainer import checkpoints
-from verl_ext.trainer.resuming import ResumingTrainer
+from verl_ext.trainer.checkpoints import manifest
 
 
 class Killed(BaseException):
@@ -47,14 +46,13 @@ class Weights:
 
 def trainer(folder, *overrides, tick=lambda: None, instances=7):
     """verl's own saving, loading and data order around ours, with no models."""
-    own = ResumingTrainer.__new__(ResumingTrainer)
-    own.config = composed(*overrides).copy()
-    own.config.trainer.default_local_dir = str(folder)
+    config = composed(*overrides).copy()
+    config.trainer.default_local_dir = str(folder)
+    config.trainer.checkpoint_callback_class = "support.trainers.UsersCallback"
+    own = make_trainer(config)
     own.tokenizer = own.processor = None
-    own.parameter_sync_step, own.trainer_mode, own.use_critic = 1, "sync", True
     own.actor_rollout_wg, own.critic_wg = Weights(tick), Weights(tick)
-    own.checkpoint_callback = SimpleNamespace(on_save=lambda **_: tick())
-    own.kl_ctrl_in_reward = get_kl_controller(own.config.algorithm.kl_ctrl)
+    own.after_saving = lambda **_: tick()
     rows = [{"index": i, "raw_prompt": ""} for i in range(instances)]
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr("verl.trainer.ppo.v1.trainer_base.create_rl_dataset", lambda *args, **kwargs: rows)
@@ -77,7 +75,7 @@ def train(own, until):
 def test_a_kill_at_any_moment_loses_at_most_the_step_being_saved(tmp_path, monkeypatch):
     keep_one = ("trainer.max_actor_ckpt_to_keep=1", "trainer.max_critic_ckpt_to_keep=1")
     unbroken = train(trainer(tmp_path / "unbroken"), 7)  # three steps an epoch
-    commit, resumed_at = checkpoints.commit, set()
+    commit, resumed_at = manifest.commit, set()
     for moment in [*range(12), 17, 18]:  # six moments a step; 17 and 18 lie at the end of an epoch
         ticks, folder = itertools.count(), tmp_path / str(moment)
 
@@ -85,7 +83,7 @@ def test_a_kill_at_any_moment_loses_at_most_the_step_being_saved(tmp_path, monke
             if next(ticks) == moment:
                 raise Killed
 
-        monkeypatch.setattr(checkpoints, "commit", lambda *args, tick=tick: tick() or commit(*args))
+        monkeypatch.setattr(manifest, "commit", lambda *args, tick=tick: tick() or commit(*args))
         with pytest.raises(Killed):
             train(trainer(folder, *keep_one, tick=tick), 7)
         again = trainer(folder, *keep_one)
@@ -105,7 +103,7 @@ def test_the_data_order_survives_a_restart_after_every_step(tmp_path):
 @pytest.mark.parametrize(("marker", "step"), [("", 3), ("2", 2), ("\ufeff2\r\n", 2), ("9", 3), (None, 3)])
 def test_verls_marker_is_followed_where_it_names_a_whole_checkpoint(tmp_path, marker, step):
     train(trainer(tmp_path), 3)
-    tracker = tmp_path / checkpoints.TRACKER
+    tracker = tmp_path / manifest.TRACKER
     tracker.unlink() if marker is None else tracker.write_text(marker)
     assert trainer(tmp_path).global_steps == step
 
@@ -124,7 +122,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_never_for_a_silent_new_start(tm
 
 def test_stock_verls_checkpoints_are_not_overwritten(tmp_path):
     (tmp_path / "global_step_5/actor").mkdir(parents=True)
-    (tmp_path / checkpoints.TRACKER).write_text("5")
+    (tmp_path / manifest.TRACKER).write_text("5")
     with pytest.raises(InputError, match="experiment_name"):
         trainer(tmp_path)
 
@@ -141,19 +139,32 @@ def test_another_run_in_the_same_folder_is_refused_unless_its_checkpoint_is_name
         trainer(tmp_path, "trainer.n_gpus_per_node=2", *named)
 
 
-def test_the_warnings_and_an_adaptive_kl_coefficient_go_on(tmp_path):
+def test_the_warnings_the_token_totals_and_an_adaptive_kl_coefficient_go_on(tmp_path):
     adaptive = ("ext.stabilize=false", "algorithm.kl_ctrl.type=adaptive")
     first = trainer(tmp_path, *adaptive)
     first.kl_ctrl_in_reward.value = 0.25
-    first._health.observe({"ext/reward_std": 3.0}, first.config)
+    first.reporter.health.observe({"ext/reward_std": 3.0}, first.config, first.ext)
+    first.reporter.tokens.training = TokenTotals(output_tokens=7)
     train(first, 1)
     again = trainer(tmp_path, *adaptive)
-    assert (again.kl_ctrl_in_reward.value, again._health.first) == (0.25, {"reward_std": [3.0]})
+    assert (again.kl_ctrl_in_reward.value, again.reporter.health.first) == (0.25, {"reward_std": [3.0]})
+    assert again.reporter.tokens.training.output_tokens == 7
+
+
+def test_the_users_callback_sees_a_complete_checkpoint_before_older_ones_go(tmp_path):
+    own, seen = trainer(tmp_path, "+trainer.remove_previous_ckpt_in_save=true"), []
+
+    def note(global_step, checkpoint_dir, async_save):
+        seen.append((global_step, manifest.read_state(Path(checkpoint_dir)).step, len(list(tmp_path.glob("*/actor")))))
+
+    own.after_saving = note
+    train(own, 3)
+    assert seen == [(1, 1, 1), (2, 2, 2), (3, 3, 2)]
 
 
 def test_a_later_format_is_refused(tmp_path):
     train(trainer(tmp_path), 1)
-    path = tmp_path / "global_step_1" / checkpoints.STATE
+    path = tmp_path / "global_step_1" / manifest.STATE
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match="later release"):
         trainer(tmp_path)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from support.tiny_model import tiny_model, tiny_tokenizer
-from verl_ext.trainer.cpu.decoding import Decoder
-from verl_ext.trainer.cpu.drawing import Request, draw
-from verl_ext.trainer.cpu.prefixes import PrefixTree
-from verl_ext.trainer.cpu.runners import PagedRunner, PlainRunner, choose_runner
+from verl_ext.cpu.decoding import Decoder
+from verl_ext.cpu.drawing import Request, draw
+from verl_ext.cpu.prefixes import PrefixTree
+from verl_ext.cpu.runners import PagedRunner, PlainRunner, choose_runner
 
 LETTERS = SimpleNamespace(decode=lambda ids, **_: "".join(chr(48 + token) for token in ids))
 

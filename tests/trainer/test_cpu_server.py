@@ -9,9 +9,9 @@ from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from ragen_tasks.utils.batcher import Batcher
 from support.tiny_model import tiny_model, tiny_tokenizer
-from verl_ext.trainer.cpu import rollout
-from verl_ext.trainer.cpu.client import BatchingClient
-from verl_ext.trainer.cpu.server import TransformersServer
+from verl_ext.cpu import rollout
+from verl_ext.cpu.client import BatchingClient
+from verl_ext.cpu.server import TransformersServer
 
 PROMPT = [5, 6, 7, 8]
 

@@ -13,10 +13,10 @@ from ragen_tasks.envs.qa import hub
 from support import ROOT, write_rows
 from support.chat_server import serve
 from support.search import retrieval_server
-from support.verl_runs import compose_config
+from support.verl_runs import compose_config, with_ext
 from verl_ext.config import hardware
-from verl_ext.trainer import launch
-from verl_ext.trainer.checks import check_run
+from verl_ext.trainer.launch import machines
+from verl_ext.trainer.launch.checks import check_run
 
 EXAMPLES = ROOT / "examples/train"
 
@@ -52,7 +52,7 @@ def machine(tmp_path, monkeypatch):
     questions = write_rows(tmp_path / "q.jsonl", [{"question": f"Who is {i}?", "answer": "Bo"} for i in range(200)])
     monkeypatch.setattr(hub, "download", lambda name: questions)
     monkeypatch.setattr(hardware, "local_gpus", lambda: 8)
-    monkeypatch.setattr(launch, "find_spec", lambda name: object())
+    monkeypatch.setattr(machines, "find_spec", lambda name: object())
     with retrieval_server() as retriever, serve(lambda body: "Score: 1") as judge:
         variables = {"RETRIEVER": retriever.url, "JUDGE": judge.url, "JUDGE_MODEL": "a/b", "CHECKPOINTS": "/a b"}
         path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
@@ -77,8 +77,8 @@ def test_an_example_is_as_documented_and_passes_verls_checks_and_ours(machine, t
         f"actor_rollout_ref.model.path={tiny_agent}",
         "+actor_rollout_ref.model.override_config.max_position_embeddings=32768",  # as Qwen2.5 has
     )
-    assert f"training on {ranks} GPU(s)" in launch.settle_hardware(config)
-    assert "WARNING" not in "".join(check_run(config))
+    assert f"training on {ranks} GPU(s)" in machines.settle_hardware(*with_ext(config))
+    assert "WARNING" not in "".join(check_run(*with_ext(config)))
     assert config.trainer.total_training_steps == steps
     assert {key: attrgetter(key)(config) for key in settings} == settings
 

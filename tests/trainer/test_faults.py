@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 from support import ROOT
 from support.unruly import spin
 from support.verl_runs import compose_config
-from verl_ext.trainer import heartbeat
 from verl_ext.trainer.agent_loop import EpisodeLoop
-from verl_ext.watchdog import MAX_HANGS_IN_A_ROW, Watchdog
+from verl_ext.trainer.monitoring import heartbeat
+from verl_ext.watchdog import MAX_HANGS_IN_A_ROW, run_watched
 
 
 def test_a_fault_costs_its_own_episode_and_no_other(tiny_agent, tmp_path):
@@ -39,16 +39,15 @@ def test_a_fault_costs_its_own_episode_and_no_other(tiny_agent, tmp_path):
         return await asyncio.gather(*map(play, range(8)))
 
     rows = asyncio.run(play_all())
-    late = "TimeoutError: no answer in 1 s (ext.hang_seconds)"
-    failures = {seed: row.extra_fields["failure"] for seed, row in enumerate(rows) if "failure" in row.extra_fields}
+    late = "the environment's {} gave no answer in 1 s (step_timeout)".format
+    failures = {seed: row.record.failure for seed, row in enumerate(rows) if row.record.failure}
     assert "division by zero" in failures.pop(1) and "SystemExit" in failures.pop(2)
-    assert failures == {3: late, 5: late, 6: late}
+    assert failures == {3: late("step"), 5: late("step"), 6: late("reset")}
     assert [row.reward_score for row in rows] == [1, 0, 0, 0, 1, 0, 0, 1]
 
 
 def test_calls_share_one_thread_and_an_endless_loop_is_ended():
-    watchdog = Watchdog(0.5)
-    first, second, hung, third = watchdog.run([threading.current_thread] * 2 + [spin, threading.current_thread])
+    first, second, hung, third = run_watched([threading.current_thread] * 2 + [spin, threading.current_thread], 0.5)
     assert first.result() is second.result() is not third.result()
     assert isinstance(hung.exception(), TimeoutError)
     first.result().join(30)
@@ -56,10 +55,10 @@ def test_calls_share_one_thread_and_an_endless_loop_is_ended():
 
 
 def test_when_everything_hangs_the_rest_of_the_batch_is_not_waited_for():
-    tried, watchdog = [], Watchdog(0.3)
-    futures = watchdog.run([lambda: tried.append(1) or time.sleep(60)] * 50)
+    tried = []
+    futures = run_watched([lambda: tried.append(1) or time.sleep(60)] * 50, 0.3)
     assert all(isinstance(future.exception(), TimeoutError) for future in futures)
-    assert watchdog.run([lambda: len(tried)])[0].result() == MAX_HANGS_IN_A_ROW
+    assert len(tried) == MAX_HANGS_IN_A_ROW
 
 
 def test_a_worker_that_never_answers_stops_the_run(monkeypatch):

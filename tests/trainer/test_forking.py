@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from support import ROOT
-from verl_ext.forking import fork_workers
+from verl_ext.cpu.forking import fork_workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
 

@@ -28,7 +28,8 @@ def mix(tiny_gamer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mix")
     for game, base in GAMES.items():
         limits = "train_size: 2\nmax_turns: 3\nmax_tokens: 32\nmax_context_tokens: 4096\nrollouts: 1\ntemperature: 0"
-        (folder / f"{game}.yaml").write_text(f"task: {game}\nextends: ragen_{base}\n{limits}")
+        memory = "stack" if game == "webshop" else "full"
+        (folder / f"{game}.yaml").write_text(f"task: {game}\nextends: ragen_{base}\nmemory: {memory}\n{limits}")
     run = main_ppo(
         folder,
         f"ext.tasks=[{','.join(f'{game}.yaml' for game in GAMES)}]",
@@ -64,6 +65,7 @@ def test_every_game_is_trained_on_and_both_servers_follow_the_lora(mix):
         step, episodes = mix.steps[number], mix.episodes[number - 1]
         assert {episodes[key]["task"] for key in mix.updates[number - 1]["rows"]} == set(GAMES)
         assert step["ext/logprob_gap_max"] < 1e-3 < step["ext/grad_norm"] and step["ext/failed_episodes"] == 0
+    assert any(mix.steps[number]["ext/webshop/pops"] for number in (1, 2, 3))
     assert mix.steps[1]["actor/reward_kl_penalty"] == 0 != mix.steps[3]["actor/reward_kl_penalty"]
 
 
@@ -104,7 +106,7 @@ def test_the_export_of_a_sharded_lora_plays_as_the_trainer_validated(mix, export
 
 
 def outcomes(episodes):
-    return [(episode.instance, episode.score, [turn.kept for turn in episode.turns]) for episode in episodes]
+    return [(episode.instance, episode.score, [turn.reply for turn in episode.turns]) for episode in episodes]
 
 
 def test_the_export_keeps_every_bit_unless_asked(mix, exported, tiny_gamer, tmp_path):

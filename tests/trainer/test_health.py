@@ -2,15 +2,15 @@ from functools import cache
 
 import pytest
 
-from support.verl_runs import compose_config
-from verl_ext.health import Health, gap_warning
+from support.verl_runs import compose_config, with_ext
+from verl_ext.trainer.monitoring.health import Health, gap_warning
 
 STEADY = {"reward_std": 2.0, "token_entropy": 1.0, "grad_norm": 0.5, "searches_per_episode": 1, "success_rate": 0.3}
 
 
 @cache
-def config(*overrides):
-    return compose_config("+ext=starpo", "ext.device=cpu", *overrides)
+def settings(*overrides):
+    return with_ext(compose_config("+ext=starpo", "ext.device=cpu", *overrides))
 
 
 def warnings(*stretches):
@@ -18,7 +18,7 @@ def warnings(*stretches):
     health, found = Health(), {}
     steps = [STEADY | changes for count, changes in stretches for _ in range(count)]
     for number, step in enumerate(steps, 1):
-        if new := health.observe({f"ext/{name}": value for name, value in step.items()}, config()):
+        if new := health.observe({f"ext/{name}": value for name, value in step.items()}, *settings()):
             found[number] = " ".join(new)
         health = Health.model_validate_json(health.model_dump_json())
     return found
@@ -68,5 +68,5 @@ BF16 = ("ext.device=cuda",)
 )
 def test_the_gap_is_held_against_what_the_dtype_explains(overrides, largest, before, after, said):
     gaps = {"max": largest, "mean_before_pop": before, "mean_after_pop": after}
-    warning = gap_warning({f"ext/logprob_gap_{name}": gap for name, gap in gaps.items()}, config(*overrides))
+    warning = gap_warning({f"ext/logprob_gap_{name}": gap for name, gap in gaps.items()}, *settings(*overrides))
     assert said in warning if said else warning is None

@@ -8,19 +8,21 @@ import sys
 from unittest.mock import patch
 
 import pytest
+from hydra.utils import get_class
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 from verl.utils.config import validate_config
+from verl.utils.import_utils import load_extern_object
 
 from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
 from support import write_rows
-from support.verl_runs import compose_config
+from support.verl_runs import compose_config, with_ext
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer import launch
-from verl_ext.trainer.checks import check_run
 from verl_ext.trainer.dataset import TaskDataset
+from verl_ext.trainer.launch import machines
+from verl_ext.trainer.launch.checks import check_run
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +35,16 @@ def no_gpu(monkeypatch, tmp_path):
 
 def settled(*overrides):
     config = compose_config("+ext=agentic_rag", "ext.env.train_size=128", *overrides)
-    return config, launch.settle_hardware(config)
+    return config, machines.settle_hardware(*with_ext(config))
+
+
+def checked(config):
+    return check_run(*with_ext(config))
 
 
 def pretend_gpus(monkeypatch, count):
     monkeypatch.setattr(hardware, "local_gpus", lambda: count)
-    monkeypatch.setattr(launch, "find_spec", lambda name: object())
+    monkeypatch.setattr(machines, "find_spec", lambda name: object())
 
 
 def test_without_a_gpu_the_cpu_backend_is_chosen():
@@ -59,7 +65,7 @@ def test_with_gpus_the_config_is_vllm_fsdp2_and_qwen_and_passes_verls_validation
 
     config, _ = settled(f"actor_rollout_ref.model.path={tiny_agent}", "algorithm.adv_estimator=gae")
     validate_config(config, use_reference_policy=True, use_critic=True)
-    assert list(check_run(config))[-1].startswith("agentic_rag_mini: up to 10 turns of 256 tokens")
+    assert list(checked(config))[-1].startswith("agentic_rag_mini: up to 10 turns of 256 tokens")
     parts = config.actor_rollout_ref
     assert (parts.model.use_fused_kernels, parts.rollout.max_model_len) == (True, 4096)
 
@@ -104,6 +110,11 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
         ("data.max_response_length=512", f"Set data.max_response_length={48 + 3 * (2 * 48 + 1500 + 64)},"),
+        (
+            "trainer.v1.sampler.custom_sampler.path=pkg://queue trainer.v1.sampler.custom_sampler.name=Queue",
+            "Queue must be a subclass of verl's ReplayBuffer",
+        ),
+        ("algorithm.filter_groups.enable=true algorithm.filter_groups.metric=null", "filter_groups has no metric"),
         ("model_engine=megatron", "the pop mask is in the FSDP engine"),
         ("actor_rollout_ref.model.lora.rank=8", "FSDP reads model.lora_rank"),
         ("critic.model.use_fused_kernels=true", "not values"),
@@ -117,7 +128,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
 )
 def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        list(check_run(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+        list(checked(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +144,7 @@ def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, m
     ],
 )
 def test_the_run_says_what_its_settings_come_to(tiny_agent, overrides, said):
-    assert said in "\n".join(check_run(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+    assert said in "\n".join(checked(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
 
 
 PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge=http://127.0.0.1:1/v1", "ext.rewards.judge_model=big"]
@@ -154,7 +165,7 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
 ):
     pretend_gpus(monkeypatch, gpus)
     config = compose_config(*PAPER, ablation, f"actor_rollout_ref.model.path={tiny_agent}")
-    assert "16 instances x 4 rollouts" in launch.settle_hardware(config)
+    assert "16 instances x 4 rollouts" in machines.settle_hardware(*with_ext(config))
     validate_config(config, use_reference_policy=True, use_critic=False)
     assert ExtSettings.of(config.ext).specs()[0].env.outcome == "f1"
     assert config.actor_rollout_ref.actor.ppo_mini_batch_size == mini_batch
@@ -162,7 +173,7 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
 
 def test_the_papers_preset_asks_for_its_judge():
     with pytest.raises(InputError, match=r"rewards\.judge: give the URL"):
-        launch.settle_hardware(compose_config(PAPER[0]))
+        machines.settle_hardware(*with_ext(compose_config(PAPER[0])))
 
 
 def test_another_verl_is_refused(monkeypatch):
@@ -182,16 +193,16 @@ def dynamic_rope(tiny_agent, tmp_path):
 
 def test_a_model_that_no_mask_can_serve_is_replayed(dynamic_rope):
     config, _ = settled(*dynamic_rope)
-    assert "pop mask: replay, since no mask can serve" in "\n".join(check_run(config))
+    assert "pop mask: replay, since no mask can serve" in "\n".join(checked(config))
     assert config.ray_kwargs.ray_init.runtime_env.env_vars.VERL_EXT_POP_MASK == "replay"
     with pytest.raises(InputError, match=r"dynamic RoPE.*Set ext\.pop_mask=auto or replay"):
-        list(check_run(settled(*dynamic_rope, "ext.pop_mask=tree")[0]))
+        list(checked(settled(*dynamic_rope, "ext.pop_mask=tree")[0]))
 
 
 def test_a_small_gpu_machine_offers_ray_the_cpus_that_verl_reserves(monkeypatch):
     pretend_gpus(monkeypatch, 2)
     for cores, offered in {4: 10, 64: None}.items():
-        monkeypatch.setattr(launch, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(machines, "_cores", lambda cores=cores: cores)
         assert settled()[0].ray_kwargs.ray_init.num_cpus == offered
 
 
@@ -204,6 +215,16 @@ def test_a_clusters_workers_get_absolute_paths_and_the_data_folders(monkeypatch,
     assert config.trainer.default_local_dir == str(tmp_path / "checkpoints/verl_ext/agentic_rag")
     assert os.environ["RAGEN_WEBSHOP_DIR"] == config.ray_kwargs.ray_init.runtime_env.env_vars.RAGEN_WEBSHOP_DIR
     assert "secret" not in OmegaConf.to_yaml(config)
+
+
+def test_the_dataset_gets_the_settled_settings_too(monkeypatch, tmp_path, tiny_agent):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: agentic_rag_mini")
+    cluster = "+ray_kwargs.ray_init.address=head:6379"
+    config, _ = settled(cluster, "ext.tasks=[mine.yaml]", f"actor_rollout_ref.model.path={tiny_agent}")
+    list(checked(config))
+    assert config.data.ext.tasks == [str(tmp_path / "mine.yaml")]
+    assert config.data.ext == config.ext  # or the trainer would open every task twice
 
 
 def test_every_setting_of_the_agent_can_be_given_without_a_plus():
@@ -230,6 +251,14 @@ def test_which_questions_train_and_which_validate(tmp_path):
     assert splits(f"data.train_files={a}", f"ext.env.questions={b}") == [all_a, all_b]
     with pytest.raises(InputError, match=r"Set data\.train_files"):
         splits(f"ext.env.questions={b}")
+
+
+def test_the_paths_in_a_config_saved_by_0_1_0_still_lead_somewhere(tmp_path):
+    assert get_class("verl_ext.trainer.launch.Launch").on_run_start
+    assert load_extern_object("pkg://verl_ext.trainer.dataset", "TaskDataset") is TaskDataset
+    (tmp_path / "worker.py").write_text("print('started')")
+    command = [sys.executable, "-m", "verl_ext.forking", "verl", tmp_path / "worker.py"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "started\n"
 
 
 def test_without_ext_verl_is_as_if_we_were_not_installed(tmp_path):

@@ -1,6 +1,7 @@
 """Whole runs of the stock `main_ppo`. Between them they exercise every private name of verl's that we use."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -11,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from support import ROOT, write_rows
+from support import ROOT, read_rows, write_rows
 from support.verl_runs import main_ppo
 from verl_ext.advantages import process_credit
 
@@ -89,10 +90,21 @@ def test_the_run_says_what_it_chose_and_validates(grpo):
     assert {"val/agentic_rag_mini/f1", "val/agentic_rag_mini/success_rate"} <= grpo.steps[2].keys()
 
 
+def test_the_run_ends_with_its_token_totals(grpo):
+    validated = [
+        row for path in grpo.folder.glob("checkpoints/*/*/transcripts/validation_*") for row in read_rows(path)
+    ]
+    turns = [turn for episode in validated for turn in episode["turns"]]
+    shown, written = (sum(turn[name] for turn in turns) for name in ("prompt_tokens", "reply_tokens"))
+    sampled = sum(sum(episode["reply_tokens"]) for step in grpo.episodes for episode in step.values())
+    assert f"input and {sampled:,} output tokens in" in grpo.output.partition("training took")[2]
+    assert f"validation took {shown:,} input and {written:,} output tokens in" in grpo.output
+
+
 def test_rejection_halves_every_pass_and_frees_the_dropped_rows(grpo):
     assert [step["ext/kept_fraction"] for step in (grpo.steps[1], grpo.steps[2])] == [0.5, 0.5]
     assert [(len(update["rows"]), update["stored"]) for update in grpo.updates] == [(16, 16), (16, 16)]
-    played = {key: episode["row_tokens"] for step in grpo.episodes for key, episode in step.items()}
+    played = {key: episode["packed_tokens"] for step in grpo.episodes for key, episode in step.items()}
     kept = sum(played[key] for update in grpo.updates for key in update["rows"])
     assert grpo.tokens == {"old policy": kept, "reference": kept, "update": kept}
     assert 0.35 < kept / sum(played.values()) < 0.65
@@ -102,7 +114,9 @@ def check_advantages(run, model, outcome_advantage):
     """Work the first step's advantages out again, action by action, and compare with what the update was given."""
     tokenizer, episodes = AutoTokenizer.from_pretrained(model), run.episodes[0]
     assert all(run.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("format", "retrieval"))
-    groups, _, _, rewards, lengths, *_ = zip(*(episode.values() for episode in episodes.values()), strict=True)
+    groups, rewards, lengths = (
+        [episode[field] for episode in episodes.values()] for field in ("group", "process_rewards", "reply_tokens")
+    )
     weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "brevity": 0.05}
     credits = dict(zip(episodes, process_credit(rewards, list(map(len, lengths)), groups, weights, 0.5), strict=True))
     on_searches = set()
@@ -114,8 +128,8 @@ def check_advantages(run, model, outcome_advantage):
         ends = np.cumsum(episode["reply_tokens"])
         for i, (start, end) in enumerate(pairwise([0, *ends])):
             assert process[start:end] == pytest.approx(credits[key][i], abs=1e-4)
-            if episode["rewards"]["retrieval"][i] is not None:
-                assert tokenizer.decode(row["responses"][start:end]).endswith("</search>")
+            if episode["process_rewards"]["retrieval"][i] is not None:
+                assert tokenizer.decode(row["responses"][start:end]).endswith("</search><|im_end|>")
                 on_searches.add((episode["group"], episode["outcome"], round(process[start], 3)))
     assert len(on_searches) > len({search[:2] for search in on_searches})  # the same outcome, other advantages
 
@@ -171,6 +185,7 @@ def test_ppo_leaves_out_a_few_failed_episodes_and_stops_at_many(ppo):
     assert step["critic/grad_norm"] > 0
     assert ppo.code != 0 and 2 not in ppo.steps
     assert "16 of 32 train episodes failed, most often with: ConnectionError: the retriever is down" in ppo.output
+    assert re.search(r"agentic_rag_mini instance '.+', rollout 0: ConnectionError", ppo.output)
 
 
 def test_under_ppo_credit_is_added_to_gae_and_the_critic_learns_the_outcome_alone(ppo, tiny_agent):

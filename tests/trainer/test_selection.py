@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from support.verl_runs import compose_config
-from verl_ext.trainer.selection import Played, Selector
+from ragen_tasks.episode import Transcript, Turn
+from support.verl_runs import compose_config, with_ext
+from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.selection import Selector
 
 RULES = ["upper_bound", "paper", "spread", "top_p", "none"]
 MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
@@ -14,24 +16,26 @@ MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
 
 def selector(*overrides):
     sizes = ["data.train_batch_size=4", "actor_rollout_ref.rollout.n=4"]
-    return Selector(compose_config("+ext=agentic_rag", "ext.device=cpu", *sizes, *overrides))
+    return Selector(*with_ext(compose_config("+ext=agentic_rag", "ext.device=cpu", *sizes, *overrides)))
 
 
 def batch(searches=None, task="qa", **outcomes):
     """Episodes of a search of 3 tokens and a conclusion of 1, in rows of 10. `searches` gives some their reward."""
-    return {
-        f"{group}{i}": Played(
-            group,
-            i,
-            outcome,
-            {"retrieval": [(searches or {}).get(f"{group}{i}", 0), None]},
-            [3, 1],
-            10,
-            task,
-            [0, outcome],
+
+    def record(group, i, outcome):
+        turns = [Turn(reply="", kept="", well_formed=True, reward=reward) for reward in (0, outcome)]
+        return EpisodeRecord(
+            transcript=Transcript(task=task, instance=group, rollout=i, prompt="", turns=turns),
+            index=0,
+            sample=i,
+            group=group,
+            process_rewards={"retrieval": [(searches or {}).get(f"{group}{i}", 0), None]},
+            reply_tokens=[3, 1],
+            packed_tokens=10,
         )
-        for group, own in outcomes.items()
-        for i, outcome in enumerate(own)
+
+    return {
+        f"{group}{i}": record(group, i, outcome) for group, own in outcomes.items() for i, outcome in enumerate(own)
     }
 
 

@@ -9,12 +9,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from ragen_tasks.episode import Transcript
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support import ROOT
 from support.calls import separate_log_probs
 from support.tiny_model import tiny_model
-from support.verl_runs import compose_config
+from support.verl_runs import compose_config, with_ext
 from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.agent_loop import EpisodeLoop
@@ -87,9 +86,9 @@ def test_only_sampled_tokens_carry_loss_and_one_row_equals_the_calls(tmp_path, t
     assert ("Try 3." in tokenizer.decode(calls[-1][0])) == (template is None and history != 0)
     assert len(row.response_ids) <= longest_response(load_spec(path))
     edited = template is not None or history is not None
-    assert (row.extra_fields["sampled_before_pop"] < mask.sum()) == edited
-    assert row.extra_fields["played"]["turn_rewards"] == [-0.1] * 5
-    turns = Transcript.model_validate_json(row.extra_fields["transcript"]).turns
+    assert (row.record.sampled_before_pop < mask.sum()) == edited
+    assert row.record.turn_rewards == [-0.1] * 5
+    turns = row.record.transcript.turns
     assert [(turn.prompt_tokens, turn.reply_tokens) for turn in turns] == [(len(p), len(r)) for p, r in calls]
 
     folded = [([token % 64 for token in prompt], [token % 64 for token in reply]) for prompt, reply in calls]
@@ -115,7 +114,7 @@ def test_bi_level_gae_skips_observations_and_padding_and_keeps_the_kl_penalty():
     }
     rows = {"row": {name: np.array(own, float) for name, own in columns.items()}}
     rows["padding"] = dict.fromkeys(columns, np.zeros(1))
-    result = token_advantages(rows, {"row": Advantage(0.0, np.array([0, 0.25]), [2, 1], [0, 8])}, config)
+    result = token_advantages(rows, {"row": Advantage(0.0, np.array([0, 0.25]), [2, 1], [0, 8])}, *with_ext(config))
     assert [own.tolist() for own in result["returns"]] == [[3, 4, 0, 8], [0]]
     root = 3**0.5  # before whitening the advantages are 2, 2 and 5
     assert result["advantages"][0] == pytest.approx([-1 / root, -1 / root, 0, 2 / root + 0.25])

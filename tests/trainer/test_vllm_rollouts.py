@@ -1,7 +1,6 @@
 """Whole runs of `main_ppo` on verl's own vLLM server. `make test-vllm` runs them on a CPU."""
 
 import os
-import re
 from collections import defaultdict
 from importlib.metadata import distributions
 from itertools import pairwise
@@ -17,7 +16,7 @@ from support import read_rows
 from support.ray_cluster import ray_cluster
 from support.tiny_model import REPLIES, train_tiny_agent
 from support.verl_runs import main_ppo
-from verl_ext.forking import fork_workers
+from verl_ext.cpu.forking import fork_workers
 
 pytestmark = [
     pytest.mark.slow,
@@ -140,17 +139,12 @@ def by_episode(requests):
 
 @pytest.fixture(scope="module")
 def replies(grpo, tokenizer):
-    """Each training reply that was not its episode's last, with the requests that it took and the next context."""
-    replies = []
-    for requests in by_episode(grpo.sampled):
-        parts = []
-        for request, following in pairwise(requests):
-            parts.append(request)
-            if following.prompt != request.prompt + request.ids:
-                ids, context = [token for part in parts for token in part.ids], tokenizer.decode(following.prompt)
-                replies.append(SimpleNamespace(parts=parts, ids=ids, text=tokenizer.decode(ids), then=context))
-                parts = []
-    return replies
+    """Each training reply that was not its episode's last, with the next context."""
+    return [
+        SimpleNamespace(ids=request.ids, text=tokenizer.decode(request.ids), then=tokenizer.decode(following.prompt))
+        for requests in by_episode(grpo.sampled)
+        for request, following in pairwise(requests)
+    ]
 
 
 def gaps(run, name):
@@ -200,22 +194,12 @@ def test_exactly_the_sampled_tokens_are_trained(grpo):
     assert sorted(trained) == sorted(sampled)
 
 
-def test_vllm_stops_on_the_token_that_closes_an_action(grpo, replies, tokenizer):
-    for request in grpo.sampled:
-        assert not re.search("</(plan|search|summary|backtrack|conclusion)>", tokenizer.decode(request.ids[:-1]))
-    searches = [reply for reply in replies if reply.text.startswith("<search>employer mayor seat</search>")]
-    assert {(reply.text, len(reply.parts)) for reply in searches} == {("<search>employer mayor seat</search>", 1)}
+def test_a_closing_tag_inside_reasoning_ends_nothing(replies):
+    assert f"{MUSING} yet</think><plan>go on</plan><|im_end|>" in {reply.text for reply in replies}
 
 
-def test_sampling_goes_on_after_a_closing_tag_inside_reasoning(replies, tokenizer):
-    musings = [reply for reply in replies if reply.text.startswith(MUSING)]
-    assert any(reply.text.endswith(" yet</think><plan>go on</plan>") for reply in musings)
-    for first, second, *_ in (reply.parts for reply in musings):
-        assert second.params["max_tokens"] == MAX_TOKENS - len(first.ids)
-
-
-def test_a_closing_tag_may_end_inside_a_token(replies):
-    overshot = [reply for reply in replies if reply.text == "<plan>look it up</plan><"]
+def test_what_follows_an_action_is_sampled_and_leaves_the_context(replies):
+    overshot = [reply for reply in replies if reply.text.startswith("<plan>look it up</plan><think>")]
     assert overshot
     for reply in overshot:
         assert reply.then.rpartition("<plan>look it up</plan>")[2].startswith("<|im_end|>")

@@ -6,11 +6,11 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.envs.webshop.labels import label_key, shown
 from ragen_tasks.episode.text import as_text
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
+from support.policies import reply_with
 from support.shop import listing, write_shop
 
 ODD_VALUES = ["a||b", "x|||", "<b>bold</b>", "</answer>", "<|im_end|>", "[INST] ]", "two\nlines", "no\xa0break"]

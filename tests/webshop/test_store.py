@@ -91,7 +91,7 @@ def test_after_a_killed_build_racing_processes_build_once_and_play_alike(folder,
     killed, *racers = children = [child(folder, ending) for ending in ("die", "linger", "linger")]
     assert [process.stdout.readline() for process in children] == ["ready\n"] * 3
     assert killed.communicate()[0] == "built\n"
-    assert [path.suffix for path in stores(cache)] == [".partial"]
+    assert [path.suffix for path in stores(cache)] == [".part"]
     for racer in racers:
         racer.stdin.close()
     waiter, builder = sorted(racer.stdout.read() for racer in racers)

@@ -1,13 +1,15 @@
 import json
+import re
 
 import pytest
 
 from ragen_tasks.conformance import check_task
-from ragen_tasks.envs.games.task import reply_with
 from ragen_tasks.envs.webshop.sources import MINI
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec, shipped_tasks
+from support import reference_path
 from support.evaluation import Recorder, evaluate_all, over_http
+from support.policies import reply_with
 from support.shop import listing, shopper, write_shop
 
 TITLES = {row["asin"]: row["name"] for row in json.loads((MINI / "items_shuffle.json").read_text(encoding="utf-8"))}
@@ -120,6 +122,38 @@ def test_lm_eval_averages_the_parts_with_no_purchase_as_zero():
     scores, _, _ = over_http(policy, task="ragen_webshop_paper", ragen={"rollouts": 2}, limit=4)
     assert [scores[name] for name in ("success_rate", *PARTS)] == [3 / 4] * 7
     assert scores["record"]["resources"] == task.resources()
+
+
+def browsing_shopper(goals, titles):
+    """Reads three pages each of two vain searches before it buys. Where it may, it sums each search up."""
+    buy = shopper(goals, titles, actions_a_turn=10)
+
+    def reply(body):
+        prompt, page = body["messages"][0]["content"], body["messages"][-1]["content"]
+        browsing = []
+        for query in ("black", "white"):
+            actions = [f"search[{query}]", "click[Next >]", "click[Next >]", "click[Back to Search]"]
+            browsing += [reply_with([action]) for action in actions]
+            if "<summary>" in prompt:
+                browsing.append(f"<summary>Nothing under {query} fits.</summary>")
+        turn = int(re.search(r"Turn (\d+) of", page)[1])
+        return browsing[turn - 1] if turn <= len(browsing) else buy(body)
+
+    return reply
+
+
+def test_in_the_real_shop_a_shopper_that_sums_up_wins_where_the_full_history_overflows():
+    folder = reference_path("webshop/items_shuffle_1000.json").parent
+    titles = {row["asin"]: row["name"] for row in json.loads((folder / "items_shuffle_1000.json").read_bytes())}
+    settings = {"env": {"data_dir": str(folder)}, "rollouts": 1, "max_turns": 16, "max_context_tokens": 2000}
+    policy = browsing_shopper(load_spec("ragen_webshop", settings).open().instances("validation"), titles)
+
+    def scores(**changes):
+        return over_http(policy, task="ragen_webshop", ragen=settings | changes, limit=8)[0]
+
+    stack, full, roomy = scores(memory="stack"), scores(memory="full"), scores(max_context_tokens=15000)
+    assert (stack["success_rate"], stack["overflow_rate"], stack["pops"]) == (1, 0, 2)
+    assert (full["success_rate"], full["overflow_rate"], roomy["success_rate"]) == (0, 1, 1)
 
 
 @pytest.mark.parametrize(("group", "suffix"), [("ragen", ""), ("ragen_paper", "_paper"), ("ragen_quick", "")])

@@ -9,6 +9,8 @@ from omegaconf import DictConfig
 
 
 class Choice(NamedTuple):
+    """`cpu` or `cuda`, and why."""
+
     device: str
     reason: str
 
@@ -36,6 +38,7 @@ def cluster_address(config: DictConfig) -> str | None:
 
 
 def local_gpus() -> int:
+    """How many GPUs torch can use on this machine."""
     import torch
 
     return torch.cuda.device_count()

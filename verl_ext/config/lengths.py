@@ -1,7 +1,6 @@
 """How long a packed row can get."""
 
-from ragen_tasks.envs.games.task import GameSpec
-from ragen_tasks.envs.qa.task import RagSpec
+from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.spec import TaskSpec
 
 #: A generous allowance for the chat markers around one reply and its answer.
@@ -11,15 +10,14 @@ _MARKER_TOKENS = 64
 def longest_response(spec: TaskSpec) -> int:
     """The most tokens that an episode adds to its first prompt in a packed row.
 
-    No turn adds more than a whole context, which is what a history window comes to. A game without one adds its last
-    context, and each earlier reply as it was sampled. A turn of the retrieval agent adds its reply as sampled, that
-    reply again where it survives, and a result, counted at one token a character.
+    No turn adds more than a whole context. If nothing leaves the context, an episode adds its last one, and each
+    earlier reply as it was sampled. If turns leave only from the top, a turn adds its reply as sampled, that reply
+    again where it survives, and an observation, counted at one token a character.
     """
-    earlier_turns = spec.max_turns - 1
+    earlier_turns, edits = spec.max_turns - 1, MEMORIES[spec.memory].edits
     bounds = [spec.max_tokens + earlier_turns * spec.max_context_tokens]
-    if isinstance(spec, GameSpec) and spec.history is None:
+    if edits == "nowhere":
         bounds.append(spec.max_context_tokens + earlier_turns * (spec.max_tokens + _MARKER_TOKENS))
-    if isinstance(spec, RagSpec):
-        turn = 2 * spec.max_tokens + spec.env.max_result_chars + _MARKER_TOKENS
-        bounds.append(spec.max_tokens + earlier_turns * turn)
+    if edits != "anywhere" and (observation := spec.longest_observation()):
+        bounds.append(spec.max_tokens + earlier_turns * (2 * spec.max_tokens + observation + _MARKER_TOKENS))
     return min(bounds)

@@ -10,25 +10,30 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.config import hardware
+from verl_ext.config.derived import rank_count
 
 if TYPE_CHECKING:
     from ragen_tasks.spec import TaskSpec
 
 
 def by_device(on_cuda: Any, on_cpu: Any, *, _root_: DictConfig) -> Any:
+    """The value for the hardware that the run will choose."""
     return on_cpu if hardware.choose_device(_root_).device == "cpu" else on_cuda
 
 
 def by_stabilize(stabilized: Any, plain: Any, *, _root_: DictConfig) -> Any:
+    """The value for StarPO-S or for plain StarPO."""
     return stabilized if _root_.ext.stabilize else plain
 
 
 def gpus() -> int:
+    """How many GPUs a node has."""
     return hardware.local_gpus() or 8  # verl's default
 
 
 def per_rank(count: int, *, _root_: DictConfig) -> int:
-    return count * _root_.trainer.n_gpus_per_node * _root_.trainer.nnodes
+    """That many for each rank, in all."""
+    return count * rank_count(_root_)
 
 
 def fill_ranks(instances: float, *, _root_: DictConfig) -> int:
@@ -50,6 +55,7 @@ def kept_instances(*, _root_: DictConfig) -> int:
 
 
 def longest_response(*, _root_: DictConfig) -> int:
+    """The most tokens that an episode of any of the tasks adds to its first prompt."""
     from verl_ext.config import lengths
 
     return max(map(lengths.longest_response, _specs(_root_)))
@@ -79,5 +85,6 @@ _RESOLVERS: tuple[Callable[..., Any], ...] = (
 
 
 def register_resolvers() -> None:
+    """Make each resolver known to OmegaConf as `ext.NAME`."""
     for resolver in _RESOLVERS:
         OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)

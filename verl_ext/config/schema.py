@@ -9,8 +9,21 @@ from ragen_tasks.errors import InputError, Settings, suggest
 from ragen_tasks.spec import TaskSpec, load_spec
 from verl_ext.rewards.settings import RewardSettings
 
+_TASK_KEYS = {
+    "max_turns",
+    "max_tokens",
+    "max_context_tokens",
+    "memory",
+    "history",
+    "pop_rule",
+    "format",
+    "step_timeout",
+}
+
 
 class RejectionSettings(Settings):
+    """The keys under `ext.rejection`."""
+
     rule: Literal["upper_bound", "paper", "spread", "top_p", "none"]
     keep: float = Field(gt=0, le=1)
     k: float = Field(ge=0)
@@ -18,6 +31,11 @@ class RejectionSettings(Settings):
 
 
 class ExtSettings(Settings):
+    """The keys under `ext`, frozen. Where Hydra or verl hands us a config, it is validated once and then passed on.
+
+    The launching process holds what the user asked for. In Ray's workers, `device` and `pop_mask` are never `auto`.
+    """
+
     tasks: list[str] = Field(min_length=1)
     device: Literal["auto", "cpu", "cuda"]
     pop_mask: Literal["auto", "tree", "replay", "off"]
@@ -33,6 +51,11 @@ class ExtSettings(Settings):
     max_turns: int | None
     max_tokens: int | None
     max_context_tokens: int | None
+    memory: str | None = None
+    history: int | None = None
+    pop_rule: str | None = None
+    format: str | None = None
+    step_timeout: float | None = None
     env: dict[str, Any]
 
     @field_validator("pop_mask", mode="before")
@@ -42,12 +65,13 @@ class ExtSettings(Settings):
 
     @classmethod
     def of(cls, ext: DictConfig) -> "ExtSettings":
+        """Validate the `ext` section of a config, or raise `InputError`."""
         values: Any = OmegaConf.to_container(ext, resolve=True)
         return cls.parse(values, "ext")
 
     def specs(self) -> list[TaskSpec]:
         """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
-        limits = self.model_dump(include={"max_turns", "max_tokens", "max_context_tokens"}, exclude_none=True)
+        keys = self.model_dump(include=_TASK_KEYS, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
         envs = [env] * len(self.tasks)
         if env and len(self.tasks) > 1:
@@ -56,9 +80,15 @@ class ExtSettings(Settings):
                 choices = set().union(*known)
                 raise InputError(f"ext.env: no task has the key {unknown[0]!r}. {suggest(unknown[0], choices)}")
             envs = [{key: value for key, value in env.items() if key in own} for own in known]
-        specs = [load_spec(task, {**limits, "env": own or None}) for task, own in zip(self.tasks, envs, strict=True)]
+        specs = [load_spec(task, {**keys, "env": own or None}) for task, own in zip(self.tasks, envs, strict=True)]
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."
             )
-        return specs
+        return [self._with_time_limit(spec) for spec in specs]
+
+    def _with_time_limit(self, spec: TaskSpec) -> TaskSpec:
+        """`hang_seconds` replaces the default of a task's `step_timeout`."""
+        if spec.step_timeout is None or "step_timeout" in spec.model_fields_set:
+            return spec
+        return spec.model_copy(update={"step_timeout": self.hang_seconds})

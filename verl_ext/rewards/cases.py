@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ragen_tasks.envs.qa.stack import Action
 from ragen_tasks.retrieval import Passage
 
 
@@ -34,7 +33,7 @@ class Pop:
     context: tuple[Entry, ...]  # what survives it
     seen: tuple[Passage, ...]  # all that searches brought before the popped ones
     popped: tuple[Entry, ...]
-    action: Action
+    action: str  # "backtrack" or "summary"
     text: str
 
     @property
@@ -42,7 +41,28 @@ class Pop:
         return tuple(dict.fromkeys(passage for entry in self.popped for passage in entry.passages))
 
 
-Case = Search | Pop
+class Step(NamedTuple):
+    """One entry of the stack in a task without search."""
+
+    action: str  # as it stands in the context
+    observation: str
+    calls: tuple[str, ...]  # the arguments of those that had an effect
+    wasted_calls: int  # the others
+
+
+@dataclass(frozen=True)
+class StepsPop:
+    """Was this backtrack or summary reasonable and useful, in a task without search?"""
+
+    prompt: str
+    context: tuple[Step, ...]  # what survives it
+    popped: tuple[Step, ...]
+    action: str
+    text: str
+
+
+PassageCase = Search | Pop
+Case = PassageCase | StepsPop
 
 
 class RewardError(RuntimeError):

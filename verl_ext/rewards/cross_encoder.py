@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
-from verl_ext.rewards.cases import Case
+from verl_ext.rewards.cases import PassageCase
 from verl_ext.rewards.local import LocalJudge
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -41,7 +41,7 @@ class CrossEncoderJudge(LocalJudge):
             ) from None
         self._cache: LRUCache[Pair, float] = LRUCache(maxsize=16384)
 
-    def relevance(self, cases: Sequence[Case]) -> list[list[float]]:
+    def relevance(self, cases: Sequence[PassageCase]) -> list[list[float]]:
         pairs = dict.fromkeys((case.question, passage) for case in cases for passage in case.passages)
         scores = {pair: self._cache[pair] for pair in pairs if pair in self._cache}
         new = sorted((pair for pair in pairs if pair not in scores), key=lambda pair: len(pair[1].text))

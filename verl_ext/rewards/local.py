@@ -4,9 +4,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from ragen_tasks.envs.qa.stack import Action
+from ragen_tasks.episode.memory import BACKTRACK
 from ragen_tasks.retrieval import Passage
-from verl_ext.rewards.cases import Case, Search
+from verl_ext.rewards.cases import Case, PassageCase, Search, StepsPop
+from verl_ext.rewards.steps import rate_steps
 from verl_ext.rewards.words import rouge_l, terms
 
 
@@ -17,17 +18,19 @@ class LocalJudge(ABC):
     """
 
     @abstractmethod
-    def relevance(self, cases: Sequence[Case]) -> list[list[float]]:
+    def relevance(self, cases: Sequence[PassageCase]) -> list[list[float]]:
         """A number from 0 to 1 for each passage of each case."""
 
     def rate(self, cases: Sequence[Case]) -> list[float]:
-        return [_rating(case, relevance) for case, relevance in zip(cases, self.relevance(cases), strict=True)]
+        with_passages = [case for case in cases if not isinstance(case, StepsPop)]
+        relevance = dict(zip(with_passages, self.relevance(with_passages) if with_passages else [], strict=True))
+        return [rate_steps(case) if isinstance(case, StepsPop) else _rating(case, relevance[case]) for case in cases]
 
 
-def _rating(case: Case, relevance: list[float]) -> float:
+def _rating(case: PassageCase, relevance: list[float]) -> float:
     if isinstance(case, Search):
         return max(relevance)
-    if case.action is Action.BACKTRACK:
+    if case.action == BACKTRACK:
         return 1 - max(relevance)
     return max(
         weight * rouge_l(terms(case.text), terms(sentence))
@@ -43,10 +46,10 @@ class LexicalJudge(LocalJudge):
     The agent's own words play no part, or any query would be a good one.
     """
 
-    def relevance(self, cases: Sequence[Case]) -> list[list[float]]:
+    def relevance(self, cases: Sequence[PassageCase]) -> list[list[float]]:
         return [self._relevance(case) for case in cases]
 
-    def _relevance(self, case: Case) -> list[float]:
+    def _relevance(self, case: PassageCase) -> list[float]:
         asked = set(terms(case.question))
         leads, unreached = [asked], list(case.seen)
         while reached := [passage for passage in unreached if _is_named(passage, leads)]:

@@ -10,8 +10,7 @@ from statistics import fmean
 
 from cachetools import LRUCache
 
-from ragen_tasks.envs.qa.episode import RagEpisode
-from ragen_tasks.episode import Episode, Instance, Transcript
+from ragen_tasks.episode import Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
 from verl_ext.advantages import ProcessRewards
@@ -20,7 +19,7 @@ from verl_ext.rewards.cases import Case, Judge, RewardError, Search
 from verl_ext.rewards.llm import LLMJudge
 from verl_ext.rewards.local import LexicalJudge
 from verl_ext.rewards.settings import RewardSettings
-from verl_ext.watchdog import Watchdog
+from verl_ext.watchdog import run_watched
 
 #: A user's reward: for each turn a number from 0 to 1, or None where it does not apply.
 RewardFunction = Callable[[Transcript, Instance], Sequence[float | None]]
@@ -40,7 +39,7 @@ class Scorer:
     """Rates many episodes in one call to the judge, and remembers its ratings."""
 
     def __init__(self, settings: RewardSettings, hang_seconds: float = 120) -> None:
-        self._watchdog = Watchdog(hang_seconds)
+        self._hang_seconds = hang_seconds
         self._kinds = set(settings.weights)
         self._judge = open_judge(settings) if settings.needs_judge else None
         self._custom = {kind: _load(kind, own.function) for kind, own in settings.custom.items() if own.weight}
@@ -52,9 +51,9 @@ class Scorer:
         if self._judge and isinstance(error := self._rate([case])[case], RewardError):
             raise InputError(f"{error}\nCheck ext.rewards.judge, ext.rewards.judge_model and JUDGE_API_KEY.")
 
-    def score(self, plays: Sequence[tuple[Episode, Instance]]) -> list[ProcessRewards | RewardError]:
+    def score(self, plays: Sequence[tuple[Transcript, Instance]]) -> list[ProcessRewards | RewardError]:
         """For each episode its rewards, or the reason why it has none."""
-        claimed = [self._claims(episode) for episode, _ in plays]
+        claimed = [self._claims(*play) for play in plays]
         ratings = self._rate([c for own in claimed for kind in own.values() for c in kind if isinstance(c, Case)])
 
         def settle(claim: Claim) -> float | None:
@@ -65,20 +64,20 @@ class Scorer:
 
         results: list[ProcessRewards | RewardError] = []
         outputs = {
-            kind: self._watchdog.run([partial(_call, function, play[0].transcript, play[1]) for play in plays])
+            kind: run_watched([partial(_call, function, *play) for play in plays], self._hang_seconds)
             for kind, function in self._custom.items()
         }
-        for i, ((episode, _), own) in enumerate(zip(plays, claimed, strict=True)):
+        for i, ((transcript, _), own) in enumerate(zip(plays, claimed, strict=True)):
             try:
-                custom = {kind: _checked(kind, output[i], episode.transcript) for kind, output in outputs.items()}
+                custom = {kind: _checked(kind, output[i], transcript) for kind, output in outputs.items()}
                 results.append({kind: list(map(settle, values)) for kind, values in own.items()} | custom)
             except RewardError as error:
                 results.append(error)
         return results
 
-    def _claims(self, episode: Episode) -> dict[str, list[Claim]]:
-        every = claims(episode) if self._judge and isinstance(episode, RagEpisode) else {}
-        every["format"] = [float(turn.well_formed) for turn in episode.transcript.turns]
+    def _claims(self, transcript: Transcript, instance: Instance) -> dict[str, list[Claim]]:
+        every = claims(transcript, instance) if self._judge else {}
+        every["format"] = [float(turn.well_formed) for turn in transcript.turns]
         return {kind: values for kind, values in every.items() if kind in self._kinds}
 
     def _rate(self, cases: Sequence[Case]) -> dict[Case, float | RewardError]:
@@ -102,7 +101,8 @@ def total_reward(outcome: float, rewards: ProcessRewards, weights: Mapping[str, 
     total = 0.0
     for kind, values in rewards.items():
         earned = [value for value in values if value is not None]
-        total += weights[kind] * (fmean(earned) if earned else kind == "memory")
+        mean = fmean(earned) if earned else float(kind == "memory")
+        total += weights[kind] * mean
     return outcome + total * limit / max(limit, sum(weights.values()))
 
 

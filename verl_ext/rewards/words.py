@@ -15,8 +15,13 @@ _STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
 @lru_cache(maxsize=8192)
 def terms(text: str) -> tuple[str, ...]:
     """The English stems of the words that are not stop words."""
+    return stems(text, leave_out=_STOP_WORDS)
+
+
+def stems(text: str, leave_out: frozenset[str] = frozenset()) -> tuple[str, ...]:
+    """The English stems of the words, but for those to leave out."""
     words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).lower())
-    return tuple(Stemmer.Stemmer("english", 0).stemWords([word for word in words if word not in _STOP_WORDS]))
+    return tuple(Stemmer.Stemmer("english", 0).stemWords([word for word in words if word not in leave_out]))
 
 
 def rouge_l(a: Sequence[str], b: Sequence[str]) -> float:

@@ -5,15 +5,28 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
+import torch
+import transfer_queue as tq
 from transfer_queue import KVBatchMeta
 from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+
+from verl_ext.trainer.batches import group_of
+
+
+def mend_padding(batch: KVBatchMeta) -> None:
+    """Give verl's padding sequences depths of their own. They copy the first episode's, though their tokens differ."""
+    padding = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if tag.get("is_padding")}
+    if padding:
+        fields = list_of_dict_to_tensordict([{"depths": torch.arange(tag["seq_len"])} for tag in padding.values()])
+        tq.kv_batch_put(keys=list(padding), partition_id=batch.partition_id, fields=fields)
 
 
 def keep_groups_together(batch: KVBatchMeta, before: Sequence[str], ranks: int, metrics: dict[str, Any]) -> None:
     """Reorder a batch that verl has padded and balanced row by row. `before` holds its keys in their earlier order."""
     places = {key: place for place, key in enumerate(before)}
     rows = sorted(range(len(batch.keys)), key=lambda row: places.get(batch.keys[row], len(places)))  # padding last
-    groups = [batch.keys[row].rsplit("_", 2)[0] for row in rows]  # a key is <uid>_<rollout>_<output>
+    groups = [group_of(batch.keys[row]) for row in rows]
     lengths, prompts = ([batch.tags[row][name] for row in rows] for name in ("seq_len", "prompt_len"))
     shares = deal(groups, lengths, prompts, ranks)
     batch.reorder([rows[index] for share in shares for index in share])

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from omegaconf import DictConfig
 from torch.utils.data import Dataset
 
-from ragen_tasks.envs.qa.task import RagSpec
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
@@ -23,6 +22,8 @@ MAX_HELD_OUT = 256
 
 
 class OpenTask(NamedTuple):
+    """A task, and the settings that it was opened with."""
+
     spec: TaskSpec
     task: Task
 
@@ -48,15 +49,23 @@ class TaskDataset(Dataset):
     Training on files with nothing named to validate on holds a tenth of them out, up to `MAX_HELD_OUT`.
     """
 
-    def __init__(self, data_files: str | Sequence[str], config: DictConfig, max_samples: int = -1, **_: Any) -> None:
-        tasks = open_tasks(ExtSettings.of(config.ext))
+    def __init__(
+        self,
+        data_files: str | Sequence[str],
+        config: DictConfig,
+        max_samples: int = -1,
+        ext: ExtSettings | None = None,
+        **_: Any,
+    ) -> None:
+        """`config` is verl's `data` section. verl gives no `ext`, so that section holds a copy of the settings."""
+        tasks = open_tasks(ext or ExtSettings.of(config.ext))
         self.held_out = False
         self.items: list[tuple[str, Instance]] = []
         if len(tasks) > 1 and (config.train_files, config.val_files) != (OWN_TRAIN, OWN_VALIDATION):
             raise InputError("data.train_files and data.val_files replace one task's instances. Name one in ext.tasks.")
         for number, (name, (spec, task)) in enumerate(tasks.items()):
-            has_questions = isinstance(spec, RagSpec) and (spec.env.questions or spec.env.hub_questions)
-            if config.train_files != OWN_TRAIN and config.val_files == OWN_VALIDATION and not has_questions:
+            needs_validation_set = config.val_files == OWN_VALIDATION and not spec.brings_validation_set()
+            if config.train_files != OWN_TRAIN and needs_validation_set:
                 self.held_out = True
                 train, validation = _hold_out(_read(task, config.train_files))
                 instances = validation if data_files == OWN_VALIDATION else train

@@ -1,28 +1,25 @@
 """verl's FSDP engines for packed rows: actor, reference and critic."""
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForTokenClassification
-from verl.utils import fsdp_utils
+from transformers import AutoModelForTokenClassification, PretrainedConfig
 from verl.utils.device import get_device_name
 from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.utils.torch_functional import calculate_sum_pi_squared_from_logits, logprobs_from_logits
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
-from verl_ext.allocator import reusing_memory
 from verl_ext.popmask import guard
 from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picking, replayed
-from verl_ext.trainer import NAME
+from verl_ext.trainer import NAME, compat
 from verl_ext.trainer.micro_batches import Rows, split
 
 #: Holds `ext.pop_mask` in Ray's workers, since verl gives an engine only its own parts of the config.
@@ -35,7 +32,7 @@ _UNFUSE = "Set actor_rollout_ref.model.use_fused_kernels=false."
 _TOKENS_AT_ONCE = 1024
 
 
-def unfusable_reason(config: Any) -> str | None:
+def unfusable_reason(config: PretrainedConfig) -> str | None:
     """Why verl's fused kernels, which take logits for a plain product with the head, would be wrong for a model."""
     for name in ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier"):
         if getattr(config.get_text_config(), name, None) not in (None, 1):
@@ -73,27 +70,23 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
     def _build_fsdp_module(self, module: torch.nn.Module) -> torch.nn.Module:
         with ExitStack() as changes:
             if get_device_name() == "cpu":
-                # A forward-only model is offloaded to pinned memory, which needs a GPU, and no setting turns that off.
-                changes.callback(setattr, self.engine_config, "forward_only", self.engine_config.forward_only)
-                self.engine_config.forward_only = False
+                changes.enter_context(compat.without_offloading(self.engine_config))
             if self.model_config.use_fused_kernels:
                 # They read the head's weight without calling the head, so FSDP2 would never gather it as its own unit.
-                select, head = fsdp_utils._select_fsdp2_wrap_targets, self._model.get_output_embeddings()
-                changes.enter_context(
-                    patch.object(fsdp_utils, select.__name__, lambda *args: [m for m in select(*args) if m is not head])
-                )
+                changes.enter_context(compat.not_wrapping(self._model.get_output_embeddings()))
             return super()._build_fsdp_module(module)
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         def own_split(data: TensorDict, dp_group: Any, **_: Any) -> Any:
             return split(data, self._pops, self._replays, dp_group)
 
-        # verl's dynamic split scatters a group, and counts tokens that we share or replay. No seam takes another.
-        dynamic = get_non_tensor_data(data, "use_dynamic_bsz", True)
-        with (
-            patch.object(transformer_impl, "prepare_micro_batches", own_split) if dynamic else nullcontext(),
-            reusing_memory() if get_device_name() == "cpu" else nullcontext(),
-        ):
+        with ExitStack() as changes:
+            if get_non_tensor_data(data, "use_dynamic_bsz", True):
+                changes.enter_context(compat.splitting_with(own_split))
+            if get_device_name() == "cpu":
+                from verl_ext.cpu.allocator import reusing_memory
+
+                changes.enter_context(reusing_memory())
             return super().forward_backward_batch(data, loss_function, forward_only)
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
@@ -166,11 +159,12 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
 
 @EngineRegistry.register(model_type="value_model", **_WHERE)
 class PopMaskValueEngine(PopMaskEngine):
+    """The critic: a value for each token whose next one has loss."""
+
     def _build_module(self) -> torch.nn.Module:
         if self.model_config.use_fused_kernels:
             raise ValueError("Fused kernels need a language-model head. Set critic.model.use_fused_kernels=false.")
-        # verl's loader for critics hard-codes flash attention.
-        with patch("verl.utils.model.load_valuehead_model", _load_value_model):
+        with compat.loading_critics_with(_load_value_model):
             return super()._build_module()
 
     def _picked_outputs(
@@ -179,7 +173,18 @@ class PopMaskValueEngine(PopMaskEngine):
         return {"values": output.logits.flatten()}
 
 
-def _load_value_model(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
+def check_engines(strategy: str) -> None:
+    """Raise unless verl would take our engines. Without their vendor it silently takes its own, which has no mask."""
+    for model_type in ("language_model", "value_model"):
+        if not issubclass(EngineRegistry.get_engine_cls(model_type, strategy), PopMaskEngine):
+            raise RuntimeError(
+                f"verl chose an engine without the pop mask. Ray's workers need VERL_ENGINE_VENDOR={NAME}."
+            )
+
+
+def _load_value_model(
+    local_path: str, torch_dtype: torch.dtype, model_config: PretrainedConfig, trust_remote_code: bool
+) -> torch.nn.Module:
     return AutoModelForTokenClassification.from_pretrained(
         local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
     )

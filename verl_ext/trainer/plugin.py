@@ -3,9 +3,22 @@
 import os
 
 if os.environ.get("VERL_PLATFORM") == "cpu":
-    import verl_ext.trainer.cpu.platform  # verl asks for the platform as its other modules are imported
+    import verl_ext.cpu.platform  # verl asks for the platform as its other modules are imported
+
+from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
 import verl_ext.trainer.agent_loop
-import verl_ext.trainer.cpu.rollout
 import verl_ext.trainer.engine
 import verl_ext.trainer.trainer  # noqa: F401
+from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
+
+
+def _transformers_replica() -> type[RolloutReplica]:
+    from verl_ext.cpu.rollout import TransformersReplica
+
+    return TransformersReplica
+
+
+# Both are imported on use, so a run with vLLM loads nothing of the CPU backend.
+RolloutReplicaRegistry.register(TRANSFORMERS_ROLLOUT, _transformers_replica)
+compat.register_weight_sender(TRANSFORMERS_ROLLOUT, "verl_ext.cpu.rollout.WeightSender")

@@ -3,30 +3,20 @@
 import logging
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from omegaconf import DictConfig
 
 from verl_ext import advantages, rejection
-from verl_ext.advantages import Floats, ProcessRewards
+from verl_ext.advantages import Floats
+from verl_ext.config.derived import has_critic
 from verl_ext.config.schema import ExtSettings, RejectionSettings
 from verl_ext.rewards.scorer import total_reward
+from verl_ext.trainer.record import EpisodeRecord
 
 logger = logging.getLogger(__name__)
-
-
-class Played(NamedTuple):
-    """What the agent loop reports of a training episode."""
-
-    group: str
-    rollout: int
-    outcome: float
-    rewards: ProcessRewards
-    reply_tokens: Sequence[int]  # sampled, for each action
-    row_tokens: int
-    task: str
-    turn_rewards: Sequence[float]  # they add up to the outcome
 
 
 class Advantage(NamedTuple):
@@ -38,21 +28,11 @@ class Advantage(NamedTuple):
     turn_rewards: Sequence[float]
 
 
-def has_own_grpo(config: Any) -> bool:
-    """Whether the outcome advantage is `Advantage.outcome`. A KL term in the reward is known only for kept rows."""
-    return config.algorithm.adv_estimator == "grpo" and not config.algorithm.use_kl_in_reward
-
-
-def has_critic(config: Any) -> bool:
-    """As verl decides it, but without its warning."""
-    return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else config.critic.enable
-
-
 class Selector:
     """Applies `ext.rewards` and `ext.rejection` to a step's episodes. Sizes count instances, as verl's do."""
 
-    def __init__(self, config: Any) -> None:
-        ext, parts = ExtSettings.of(config.ext), config.actor_rollout_ref
+    def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
+        parts = config.actor_rollout_ref
         self._rewards, self._rollouts = ext.rewards, parts.rollout.n
         self._by_std = config.algorithm.norm_adv_by_std_in_grpo
         self.rejection: RejectionSettings = ext.rejection
@@ -64,11 +44,15 @@ class Selector:
         self.rejects = self.rejection.rule != "none" and self._rollouts > 1
         self.quota = rejection.whole_batches(self.rejection.keep * config.data.train_batch_size, self.mini_batch)
 
-    def select(self, episodes: Mapping[str, Played]) -> tuple[dict[str, Advantage], dict[str, float]]:
+    def select(self, episodes: Mapping[str, EpisodeRecord]) -> tuple[dict[str, Advantage], dict[str, float]]:
         """The advantages of the episodes to train on, by their keys, and the step's metrics."""
-        keys = sorted(episodes, key=lambda key: episodes[key][:2])
-        columns = zip(*(episodes[key] for key in keys), strict=True)
-        groups, _, outcomes, rewards, reply_tokens, row_tokens, tasks, turn_rewards = columns
+        keys = sorted(episodes, key=lambda key: (episodes[key].group, episodes[key].sample))
+        records = [episodes[key] for key in keys]
+        groups = [record.group for record in records]
+        tasks = [record.transcript.task for record in records]
+        outcomes = [record.transcript.score for record in records]
+        rewards = [record.process_rewards for record in records]
+        reply_tokens = [record.reply_tokens for record in records]
         weights, limit = self._rewards.weights, self._rewards.limit
         outcome = advantages.outcome_advantages(outcomes, groups, self._by_std)
         credit = advantages.process_credit(rewards, list(map(len, reply_tokens)), groups, weights, limit)
@@ -87,7 +71,7 @@ class Selector:
 
         metrics = {
             "kept_fraction": kept.mean(),
-            "kept_token_fraction": np.average(kept, weights=row_tokens),
+            "kept_token_fraction": np.average(kept, weights=[record.packed_tokens for record in records]),
             "reward_before_rejection": totals.mean(),
             "reward_after_rejection": totals[kept].mean(),
             "outcome_spread_fraction": (information == 2).mean(),
@@ -102,10 +86,11 @@ class Selector:
         for kind in weights:
             if earned := [value for own in rewards for value in own.get(kind, ()) if value is not None]:
                 metrics[f"reward/{kind}"] = fmean(earned)
-        return (
-            {keys[i]: Advantage(outcome[i], credit[i], reply_tokens[i], turn_rewards[i]) for i in np.flatnonzero(kept)},
-            {f"ext/{name}": float(value) for name, value in metrics.items()},
-        )
+        chosen = {
+            keys[i]: Advantage(outcome[i], credit[i], reply_tokens[i], records[i].turn_rewards)
+            for i in np.flatnonzero(kept)
+        }
+        return chosen, {f"ext/{name}": float(value) for name, value in metrics.items()}
 
     def _keep(self, totals: Floats, information: NDArray[np.int_], groups: Sequence[str]) -> NDArray[np.bool_]:
         rule, count = self.rejection.rule, self.quota

@@ -4,16 +4,16 @@ verl stores each row by itself, in three round trips to TransferQueue, which cos
 """
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
-import transfer_queue as tq
 from tensordict import TensorDict
 from transfer_queue import async_kv_batch_put
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from ragen_tasks.utils.batcher import Batcher
+from verl_ext.trainer import compat
 
 
 class _Put(NamedTuple):
@@ -25,13 +25,14 @@ class _Put(NamedTuple):
 
 @cache
 def batch_this_workers_rows() -> None:
-    """verl makes the call in the middle of a private method of a Ray actor, so only its callee can be replaced."""
+    """From now on, this process stores the episodes that end within 5 ms of each other together."""
     batcher = Batcher(_store, max_size=1024, patience=0.005)
 
+    @wraps(async_kv_batch_put)
     async def put(**arguments: Any) -> None:
         await batcher.submit(_Put(**arguments))
 
-    tq.async_kv_batch_put = put
+    compat.store_with(put)
 
 
 async def _store(puts: list[_Put]) -> list[None]:

@@ -11,14 +11,14 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 from ragen_tasks.episode import Transcript
-from ragen_tasks.episode.replies import END_THINK
+from ragen_tasks.episode.encoding import encode_prompt
+from ragen_tasks.episode.formats.parsing import END_THINK, prefilled
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack
 from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.guards import stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picked_logits, replayed
-from verl_ext.sampling import Prompter
 
 MICRO_BATCH_TOKENS = 4096
 
@@ -37,10 +37,11 @@ def load(path: str, trust_remote_code: bool) -> tuple[Any, Any]:
 
 def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row, bool]:
     """The turns that are within the task's token limits, as the trainer would pack them; and whether all are."""
-    prompter, calls = Prompter(tokenizer, {}), []
+    calls = []
     for number, turn in enumerate(transcript.turns):
-        prompt = prompter.encode(transcript.context(number))
-        text = (END_THINK if prompt.prefill else "") + turn.reply
+        prompt = encode_prompt(transcript.context(number), tokenizer, {})
+        assert prompt.text is not None and prompt.ids is not None
+        text = (END_THINK if prefilled(prompt.text) else "") + turn.reply
         reply = tokenizer.encode(text, add_special_tokens=False)
         if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
             break

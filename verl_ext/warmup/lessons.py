@@ -3,27 +3,23 @@
 import json
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ragen_tasks.episode import Instance, StopReason, Task, Transcript
+from ragen_tasks.episode import Instance, Script, StopReason, Task, Transcript, rollout
 from ragen_tasks.errors import InputError
-from verl_ext.warmup.teachers import teach
+from ragen_tasks.utils.threads import run_blocking
 
 
 def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: float, seed: int) -> list[Transcript]:
     """That many episodes. Every instance comes once before any comes again."""
     rng, transcripts = random.Random(seed), []
-    rounds = ((instance, rollout) for rollout in count() for instance in rng.sample(instances, len(instances)))
-    for instance, rollout in tqdm(islice(rounds, episodes), "teacher", episodes, delay=5, leave=False):
-        with closing(task.start(instance, rollout)) as episode:
-            for reply in teach(task, episode, instance, rng, mistakes):
-                task.step([episode], [reply])
-                if episode.done:
-                    break
+    rounds = ((instance, number) for number in count() for instance in rng.sample(instances, len(instances)))
+    for instance, number in tqdm(islice(rounds, episodes), "teacher", episodes, delay=5, leave=False):
+        episode = task.episode(instance, number)
+        run_blocking(rollout(episode, Script(task.teacher(episode, instance, rng, mistakes))))
         if episode.transcript.stop_reason is StopReason.FAILED:
             raise InputError(f"The teacher could not play {instance['id']!r}: {episode.transcript.failure}")
         transcripts.append(episode.transcript)

@@ -1,22 +1,38 @@
 """Tasks of kind `game`: anyone's Gymnasium environment, described by a YAML."""
 
+import logging
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, Literal
 
 import gymnasium
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from tqdm import tqdm
 
 from ragen_tasks.baselines.estimates import Sampler
+from ragen_tasks.envs.adapters.environment import ThreadedEnvironment
 from ragen_tasks.envs.adapters.loading import make_env
+from ragen_tasks.envs.adapters.randomness import uses_global_randomness
 from ragen_tasks.envs.adapters.text import SuccessRule, TextAdapter
 from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED, VALIDATION_SIZE
 from ragen_tasks.envs.games.spaces import Words
-from ragen_tasks.envs.games.task import GameSpec, GameTask
+from ragen_tasks.envs.games.spec import GameSpec
+from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
 from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.utils.threads import Worker
 
 MAX_SEEDS = 1_000_000
+#: The defaults of `max_open_envs`. Each open environment has a thread, and those that run share the time limit's cores.
+OPEN_ENVS, RUNNING_ENVS = 1024, 64
+#: An environment whose episodes take longer is not played for a floor.
+SLOW_EPISODE_SECONDS = 0.02
+
+logger = logging.getLogger(__name__)
 
 
 class SeedRange(Settings):
@@ -25,6 +41,8 @@ class SeedRange(Settings):
 
 
 class CustomSpec(GameSpec):
+    is_built_in = False
+
     env_id: str
     env: dict[str, Any] = Field(default_factory=dict)
     actions: dict[str, Any] | None = Field(None, min_length=1)  # each word, and what the environment is given for it
@@ -35,7 +53,7 @@ class CustomSpec(GameSpec):
     max_open_envs: PositiveInt | None = None
 
     kind: Literal["game"]
-    version: PositiveInt = 1
+    version: PositiveInt = 2
     rollouts: PositiveInt = 16
     temperature: NonNegativeFloat = 0.5
     max_turns: PositiveInt = 5
@@ -90,9 +108,34 @@ class CustomTask(GameTask[CustomSpec]):
 
     def __init__(self, spec: CustomSpec) -> None:
         super().__init__(spec)
-        self.max_open_episodes = spec.max_open_envs
         with self.make_env() as env:
-            self._sampler = Sampler(self, env.action_space.words) if isinstance(env.action_space, Words) else None
+            words = env.action_space.words if isinstance(env.action_space, Words) else None
+        self._sampler = Sampler(self.make_env, words, spec.action_budget) if words else None
+        self._episode_seconds: deque[float] = deque(maxlen=256)
+        self._uses_global_randomness = uses_global_randomness(self._reset_once, spec.step_timeout)
+        if self._uses_global_randomness:
+            logger.warning(
+                "%s uses the global generator of `random` or NumPy, so its steps run one at a time to stay repeatable. "
+                "With `self.np_random` they would run concurrently.",
+                spec.task,
+            )
+        self.max_open_episodes = spec.max_open_envs or OPEN_ENVS
+        self.max_running_calls = 1 if self._uses_global_randomness else spec.max_open_envs or RUNNING_ENVS
+
+    def _reset_once(self) -> None:
+        with self.make_env() as env:
+            env.reset(seed=self.spec.seeds("validation")[0])
+
+    def new_environment(self, instance: Instance, rollout: int) -> ThreadedEnvironment:
+        return ThreadedEnvironment(
+            self.spec,
+            self.make_env,
+            instance,
+            rollout,
+            owns_randomness=self._uses_global_randomness,
+            needs_thread=self.spec.step_timeout is not None or self.spec.max_open_envs != 1,
+            on_close=self._episode_seconds.append,
+        )
 
     def make_env(self) -> gymnasium.Env:
         spec = self.spec
@@ -111,9 +154,31 @@ class CustomTask(GameTask[CustomSpec]):
         return [{"id": str(seed), "seed": seed} for seed in self.spec.seeds(split)]
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
-        if self._sampler is None or self.max_open_episodes:  # a slow environment should not be played for this
+        """Asked for after the episodes, which have shown how slow the environment is."""
+        if self._sampler is None or self.spec.max_open_envs:
             return super().bounds(instances)
-        return [Bounds(floor=self._sampler.at_random(instance)) for instance in instances]
+        try:
+            return [Bounds(floor) for floor in self._floors(self._sampler, instances)]
+        except Exception as error:
+            logger.warning("%s has no floor: %s. `ragen-tasks baselines` plays for one.", self.spec.task, error)
+            return super().bounds(instances)
+
+    def _floors(self, sampler: Sampler, instances: Sequence[Instance]) -> list[float]:
+        if self._episode_seconds and median(self._episode_seconds) > SLOW_EPISODE_SECONDS:
+            raise TimeoutError("its environment is slow")
+        worker, floors = Worker(), []
+        try:
+            for instance in tqdm(instances, f"{self.spec.task}: random play", delay=1, leave=False):
+                floor = worker.submit(partial(sampler.at_random, instance))
+                if not wait([floor], self.spec.step_timeout).done:
+                    worker.interrupt()
+                    raise TimeoutError(f"random play hung on instance {instance['id']!r}")
+                if error := floor.exception():
+                    raise RuntimeError(f"random play on instance {instance['id']!r} raised {error!r}")
+                floors.append(floor.result())
+        finally:
+            worker.stop()
+        return floors
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
         if (sampler := self._sampler) is None:

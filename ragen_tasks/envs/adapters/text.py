@@ -95,7 +95,14 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
 
 def _understood(info: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that an episode reads. An environment that was not written for us may mean something else by them."""
-    kinds = {"valid": bool | np.bool_, "refusal": str, "rules": str, "legend": str, "metrics": Mapping}
+    kinds = {
+        "valid": bool | np.bool_,
+        "effective": bool | np.bool_,
+        "refusal": str,
+        "rules": str,
+        "legend": str,
+        "metrics": Mapping,
+    }
     kept = {key: info[key] for key, kind in kinds.items() if isinstance(info.get(key), kind)}
     figures = kept.pop("metrics", {}).items()
     return {**kept, "metrics": {str(name): float(value) for name, value in figures if isinstance(value, Real)}}

@@ -6,12 +6,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from ragen_tasks.baselines.table import LOST, WON, Table
 from ragen_tasks.envs.bandit.env import Arms, BanditEnv
 from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED, FIRST_VALIDATION_SEED, VALIDATION_SIZE
+from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.tabular_task import TabularTask
-from ragen_tasks.envs.games.task import GameSpec
 from ragen_tasks.episode import Instance, Split
 
 
 class BanditSpec(GameSpec):
+    loss_label = "Wrong arm"
+
     env: Arms
     generator: Arms | None = None  # the names in training, if they are not those under `env`
     first_seed: NonNegativeInt = FIRST_VALIDATION_SEED

@@ -14,6 +14,8 @@ from ragen_tasks.episode import Instance
 
 
 class FrozenLakeSpec(GridSpec):
+    loss_label = "Fell into a hole"
+
     env: LakeRules
     generator: MapGenerator = MapGenerator()
 

@@ -16,8 +16,8 @@ from ragen_tasks.envs.games.instances import (
     shipped_instances,
     shipped_sets,
 )
+from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.tabular_task import TabularTask
-from ragen_tasks.envs.games.task import GameSpec
 from ragen_tasks.episode import Instance, Split
 from ragen_tasks.errors import suggest
 

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from ragen_tasks.baselines.estimates import Sampler
 from ragen_tasks.baselines.open_loop import best_blind
 from ragen_tasks.baselines.table import Table, at_random, greedy_plan, optimal
-from ragen_tasks.envs.games.task import GameEpisode, GameTask, S
+from ragen_tasks.envs.games.environment import GameEnvironment
+from ragen_tasks.envs.games.task import GameTask, S
 from ragen_tasks.episode import Baseline, Bounds, Instance
 from ragen_tasks.errors import InputError
 
@@ -31,24 +32,23 @@ class TabularTask(GameTask[S]):
         """An instance that starts where this environment is now."""
         return instance
 
-    def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
-        table = self.table(self.as_it_stands(instance, episode.env))
+    def plan(self, game: GameEnvironment, instance: Instance) -> list[str]:
+        table = self.table(self.as_it_stands(instance, game.env))
         if table is None:
             raise InputError(f"{self.spec.task}: instance {instance['id']!r} is too large for the teacher to solve.")
-        played = sum(len(turn.actions) for turn in episode.transcript.turns)
-        return [self.actions[action] for action in greedy_plan(table, self.spec.action_budget - played)]
+        return [self.actions[action] for action in greedy_plan(table, self.spec.action_budget - game.actions_played)]
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         tables = self._tables(instances)
         if tables is None:
-            sampler = Sampler(self, self.actions)
+            sampler = Sampler(self.make_env, self.actions, self.spec.action_budget)
             return [Bounds(floor=sampler.at_random(instance, plays=4)) for instance in instances]
         return [self._bounds(table) for table in tables]
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
         tables = self._tables(instances)
         if tables is None:
-            sampler = Sampler(self, self.actions)
+            sampler = Sampler(self.make_env, self.actions, self.spec.action_budget)
             too_large = Baseline("optimal", {}, f"not computed: over {MAX_STATES:,} states in an instance, or too many")
             return [sampler.random_baseline(instances), sampler.blind_baseline(instances), too_large]
         floors, ceilings = zip(*map(self._bounds, tables), strict=True)

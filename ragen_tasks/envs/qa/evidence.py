@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+from ragen_tasks.envs.qa.results import TRUNCATED
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
@@ -44,11 +45,12 @@ def support_recall(supporting: Sequence[Passage], found: Iterable[Passage]) -> f
 
 def _same(gold: Passage, found: Passage) -> bool:
     """An article has many passages, and each corpus cuts it in its own way. So the title must be the same, and half
-    the word pairs of the shorter text must stand in the other."""
+    the word pairs of the shorter text must stand in the other. Being truncated makes no text the shorter one."""
     if _words(gold.title) != _words(found.title):
         return False
-    shorter, longer = sorted((set(pairwise(["", *_words(p.text)])) for p in (gold, found)), key=len)
-    return 2 * len(shorter & longer) >= len(shorter)
+    wanted, shown = (set(pairwise(["", *_words(passage.text)])) for passage in (gold, found))
+    needed = len(wanted) if found.text.endswith(TRUNCATED) else min(len(wanted), len(shown))
+    return 2 * len(wanted & shown) >= needed
 
 
 def _words(text: str) -> list[str]:

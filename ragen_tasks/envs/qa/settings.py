@@ -1,17 +1,22 @@
-"""The keys under `env` in a task of kind `agentic_rag`."""
+"""The keys of a task of kind `agentic_rag`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from ragen_tasks.envs.qa.stack import POPS, Action, PopRule
+from ragen_tasks.episode import Instance
+from ragen_tasks.episode.memory import PopRule
 from ragen_tasks.retrieval import RetrieverSettings
+from ragen_tasks.spec import TaskSpec, counted
 
 HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+/.+$")]  # OWNER/DATASET/FILE
 
 
 class RagEnv(RetrieverSettings):
+    """The keys under `env`."""
+
     questions: Path | None = None
     hub_questions: HubFile | None = None  # played when there are no `questions`
     hub_train_questions: HubFile | None = None
@@ -19,9 +24,11 @@ class RagEnv(RetrieverSettings):
     top_k: int = Field(3, ge=1, le=20)
     max_result_chars: int = Field(1500, ge=100)
     mode: Literal["agent", "plain_rag", "no_retrieval"] = "agent"
+    outcome: Literal["em", "f1"] = "em"
+
+    # Aliases of the task's `memory` and `pop_rule`. They always agree with those.
     memory_actions: bool = True
     pop_rule: PopRule = "stretch"
-    outcome: Literal["em", "f1"] = "em"
 
     # The made-up worlds, which are played when no questions and no corpus are named.
     seed: int = 0
@@ -31,9 +38,62 @@ class RagEnv(RetrieverSettings):
     train_size: PositiveInt = 8192
     validation_size: PositiveInt = 256
 
-    @property
-    def actions(self) -> list[Action]:
-        """Those that the model may take."""
-        if self.mode != "agent":
-            return [Action.THINK, Action.CONCLUSION]
-        return [action for action in Action if self.memory_actions or action not in POPS]
+
+class RagSettings(TaskSpec):
+    """A question task's keys. Unless it is a baseline, its memory is the stack."""
+
+    path_keys = ("questions", "corpus", "index")
+    loss_label = "Wrong answer"
+
+    env: RagEnv
+    step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
+
+    @classmethod
+    def default_memory(cls, keys: Mapping[str, Any]) -> str:
+        return "stack" if dict(keys.get("env") or {}).get("mode", "agent") == "agent" else "full"
+
+    @classmethod
+    def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+        env, keys = keys.get("env", {}), dict(keys)
+        if "pop_rule" in env and keys.setdefault("pop_rule", env["pop_rule"]) != env["pop_rule"]:
+            raise ValueError("env.pop_rule is another name for `pop_rule`, and they differ. Remove it.")
+        if "memory_actions" in env:
+            has_stack = _as_bool(env["memory_actions"])
+            if "memory" not in keys:
+                keys["memory"] = None if has_stack or keys.get("history") is not None else "full"
+            elif (keys["memory"] == "stack") != has_stack:
+                raise ValueError(f"env.memory_actions contradicts `memory: {keys['memory']}`. Remove it.")
+        return super().supersede(keys, inherited)
+
+    @classmethod
+    def settle_memory(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        keys = super().settle_memory(keys)
+        env = keys.get("env")
+        if not isinstance(env, Mapping):
+            return keys
+        has_stack, pop_rule = keys["memory"] == "stack", keys.get("pop_rule", "stretch")
+        if not has_stack and pop_rule == env.get("pop_rule"):  # the alias has always been accepted with no stack
+            pop_rule = "stretch"
+        return {**keys, "pop_rule": pop_rule, "env": {**env, "memory_actions": has_stack, "pop_rule": pop_rule}}
+
+    @classmethod
+    def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
+        path = instance.get("path")  # of a synthetic question
+        return (len(path), counted(len(path), "hop")) if isinstance(path, list) else None
+
+    def is_self_contained(self) -> bool:
+        env = self.env
+        return not (env.questions or env.hub_questions or env.corpus or env.remote)
+
+    def brings_validation_set(self) -> bool:
+        return bool(self.env.questions or self.env.hub_questions)
+
+    def longest_observation(self) -> int:
+        return self.env.max_result_chars
+
+
+def _as_bool(value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"env.memory_actions must be true or false, not {value!r}.") from None

@@ -1,20 +1,21 @@
-"""Tasks of kind `agentic_rag`: their questions and what those are searched in."""
+"""A question task: its questions, and what those are searched in."""
 
 import logging
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from ragen_tasks.envs.qa import hub
-from ragen_tasks.envs.qa.episode import RagEpisode
+from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
 from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
-from ragen_tasks.envs.qa.settings import RagEnv
+from ragen_tasks.envs.qa.searcher import Searcher
+from ragen_tasks.envs.qa.settings import RagSettings
+from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
-from ragen_tasks.episode import Instance, Split, Task
+from ragen_tasks.episode import Episode, Instance, Split, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import (
     BM25Retriever,
@@ -25,9 +26,7 @@ from ragen_tasks.retrieval import (
     RetrieverError,
     open_local,
 )
-from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
 from ragen_tasks.retrieval.local import check_size
-from ragen_tasks.spec import TaskSpec
 
 logger = logging.getLogger(__name__)
 
@@ -36,40 +35,27 @@ _HOW_TO_GET_A_CORPUS = (
     "to the URL of a retrieval server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; "
     "docs/retrieval.md has the commands to fetch, index and serve it."
 )
-_PLAIN_RAG_BATCH = 128
 
 
-class RagSpec(TaskSpec):
-    path_keys = ("questions", "corpus", "index")
+class RagTask(Task[RagSettings]):
+    """Questions over a corpus, or synthetic ones with a corpus each.
 
-    env: RagEnv
-
-    def open(self) -> "RagTask":
-        return RagTask(self)
-
-
-class RagTask(Task[RagEpisode]):
-    """Questions over a corpus, or made-up worlds.
-
-    Reading questions opens their retriever, so that its faults show, and its index is built, before any episode. A
-    process that only plays instances opens it at the first `start`.
+    Reading questions opens their retriever, so that its errors show, and its index is built, before any episode. A
+    process that only plays instances opens it for the first episode.
     """
 
-    steps_together = True
-
-    def __init__(self, spec: RagSpec) -> None:
-        self.spec, self._env = spec, spec.env
+    def __init__(self, spec: RagSettings) -> None:
+        super().__init__(spec)
+        self._env = spec.env
         self._pools: dict[str, LocalRetriever] = {}
         self._searched: dict[str, Any] = {}
-        # For plain RAG: the batch that each question belongs to, and what has been found for it.
-        self._batch_of: dict[str, list[str]] = {}
-        self._given: dict[tuple[Retriever, str], list[Passage]] = {}
+        self._searcher = Searcher(spec.env.top_k)
 
     def instances(self, split: Split) -> list[Instance]:
         env, name = self._env, self.spec.task
         if split == "train" and env.hub_train_questions:
             return self.read_instances(hub.download(env.hub_train_questions))
-        if not (env.questions or env.hub_questions or env.corpus or env.remote):
+        if self.spec.is_self_contained():
             return self._worlds(split)
         if split == "train":
             raise InputError(f"{name} has no training questions for your data. Set data.train_files.")
@@ -94,36 +80,19 @@ class RagTask(Task[RagEpisode]):
                     "%s lacks %d of its %d supporting passages, so its own passages are a poor corpus. Set env.corpus.",
                     *(path, missing, len(texts)),
                 )
-        if env.mode == "plain_rag":
-            texts = [question["question"] for question in questions]
-            batches = (texts[start : start + _PLAIN_RAG_BATCH] for start in range(0, len(texts), _PLAIN_RAG_BATCH))
-            self._batch_of = {text: batch for batch in batches for text in batch}
         return questions
 
-    def start(self, instance: Instance, rollout: int) -> RagEpisode:
-        env = self._env
-        retriever = None if env.mode == "no_retrieval" else self._retriever_of(instance)
-        given = self._search_ahead(retriever, instance["question"]) if retriever and env.mode == "plain_rag" else None
-        short = self.spec.prompt == "short"
-        return RagEpisode(self.spec.task, instance, rollout, self.spec.max_turns, env, retriever, given, short)
+    def new_environment(self, instance: Instance, rollout: int) -> QuestionEnvironment:
+        return QuestionEnvironment(self.spec, instance, self.search_for(instance))
 
-    def step(self, episodes: Sequence[RagEpisode], replies: Sequence[str | None]) -> None:
-        super().step(episodes, replies)
-        searches: dict[Retriever, dict[RagEpisode, str]] = defaultdict(dict)
-        for episode in episodes:
-            if episode.query is not None and episode.retriever:
-                searches[episode.retriever][episode] = episode.query
-        for retriever, queries in searches.items():
-            started = time.monotonic()
-            try:
-                found = retriever.search(list(queries.values()), self._env.top_k)
-            except RetrieverError as error:
-                for episode in queries:
-                    episode.fail(str(error))
-            else:
-                waited = time.monotonic() - started
-                for episode, passages in zip(queries, found, strict=True):
-                    episode.receive(passages, waited)
+    def search_for(self, instance: Instance) -> Search | None:
+        """The search over an instance's corpus. None in a task without retrieval."""
+        if self._env.mode == "no_retrieval":
+            return None
+        return partial(self._searcher.search, self._retriever_of(instance))
+
+    def teacher(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> Iterator[str]:
+        return QuestionTeacher(episode, instance, rng, mistakes).replies()
 
     def resources(self) -> dict[str, Any]:
         """What the questions that were read last are searched in."""
@@ -132,18 +101,15 @@ class RagTask(Task[RagEpisode]):
         return {"mode": self._env.mode, **self._searched, "top_k": self._env.top_k}
 
     @contextmanager
-    def sharing(self) -> Iterator[str | None]:
-        """Serve the retriever of `env.corpus` on loopback, for other processes to name as `env.retriever`.
-
-        Yields None where there is no such retriever: with a URL, pooled passages or made-up worlds.
-        """
+    def sharing(self) -> Iterator[dict[str, Any]]:
+        """Serve the retriever of `env.corpus` on loopback. With a URL or with passages of their own there is none."""
         if self._env.corpus and self._env.mode != "no_retrieval" and isinstance(self._shared, LocalRetriever):
             from ragen_tasks.retrieval.server import serving
 
             with serving(self._shared) as url:
-                yield url
+                yield {"retriever": url}
         else:
-            yield None
+            yield {}
 
     def _worlds(self, split: Split) -> list[Instance]:
         env = self._env
@@ -157,16 +123,6 @@ class RagTask(Task[RagEpisode]):
             make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
             for i in range(env.train_size if split == "train" else env.validation_size)
         ]
-
-    def _search_ahead(self, retriever: Retriever, question: str) -> list[Passage]:
-        """Plain RAG needs its passages when an episode starts. Those start singly, so search for the next ones too."""
-        if question not in self._batch_of:
-            return retriever.search([question[:MAX_QUERY_CHARS]], self._env.top_k)[0]
-        if (retriever, question) not in self._given:
-            batch = self._batch_of[question]
-            found = retriever.search([text[:MAX_QUERY_CHARS] for text in batch], self._env.top_k)
-            self._given.update(zip(((retriever, text) for text in batch), found, strict=True))
-        return self._given[retriever, question]
 
     def _retriever_of(self, instance: Instance) -> Retriever:
         if "passages" in instance:

@@ -9,7 +9,6 @@ from ragen_tasks.baselines.table import LOST, WON, Table, tabulate
 from ragen_tasks.envs.games.grid_task import GridSpec, GridTask
 from ragen_tasks.envs.games.instances import Rows
 from ragen_tasks.envs.games.tabular_task import MAX_STATES
-from ragen_tasks.envs.games.task import GameEpisode
 from ragen_tasks.envs.sokoban.board import MOVES, Board
 from ragen_tasks.envs.sokoban.env import SokobanEnv, Symbols
 from ragen_tasks.envs.sokoban.generator import BoardGenerator
@@ -48,10 +47,8 @@ class SokobanTask(GridTask[SokobanSpec]):
         levels = self.spec.env.levels
         return self.read_instances(levels) if levels and split == "validation" else super().instances(split)
 
-    def start(self, instance: Instance, rollout: int) -> GameEpisode:
-        episode = super().start(instance, rollout)
-        episode.transcript.grade = instance.get("grade")
-        return episode
+    def grade(self, instance: Instance) -> str | None:
+        return instance.get("grade")
 
     def read_instances(self, path: Path) -> list[Instance]:
         numbered = enumerate(read_levels(path), start=1)

@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import PositiveInt
 from tqdm import tqdm
 
+from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED
-from ragen_tasks.envs.games.task import GameEpisode, GameSpec, GameTask
+from ragen_tasks.envs.games.spec import GameSpec
+from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.envs.webshop.env import WebShopEnv, parse_goal
 from ragen_tasks.envs.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
 from ragen_tasks.envs.webshop.players import first_hit, oracle
@@ -19,6 +21,7 @@ from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
 from ragen_tasks.errors import InputError
+from ragen_tasks.spec import counted
 
 _RAGEN_SHOP = (1000, 6910)  # products and templated goals
 
@@ -27,12 +30,19 @@ logger = logging.getLogger(__name__)
 
 class WebShopSpec(GameSpec):
     path_keys = ("data_dir",)
+    loss_label = "Wrong purchase"
+    bound_labels = ("buying the first hit", "an oracle")
 
     env: ShopSettings
     instances: GoalSet  # the validation set
     validation_size: PositiveInt | None = None  # at most this many of it
     train_size: PositiveInt = 4096  # at most
     train_goals: GoalKind | None = None  # if they are not of the kind under `env`
+
+    @classmethod
+    def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
+        options = instance.get("options")
+        return None if options is None else (len(options), counted(len(options), "option"))
 
     def open(self) -> "WebShopTask":
         return WebShopTask(self)
@@ -79,9 +89,8 @@ class WebShopTask(GameTask[WebShopSpec]):
             logger.warning("%s: %s does not give RAGEN's goals, so scores do not compare with it.", spec.task, source)
         return dict(itertools.islice(numbers.items(), spec.validation_size))
 
-    def plan(self, episode: GameEpisode, instance: Instance) -> list[str]:
-        played = sum(len(turn.actions) + turn.invalid_actions for turn in episode.transcript.turns)
-        return oracle(self._shop, parse_goal(instance))[played:]
+    def plan(self, game: GameEnvironment, instance: Instance) -> list[str]:
+        return oracle(self._shop, parse_goal(instance))[game.actions_played :]
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         floors, ceilings = self._play(first_hit, instances), self._play(oracle, instances)

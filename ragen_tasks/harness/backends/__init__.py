@@ -10,7 +10,7 @@ from typing import Any
 from lm_eval.api.model import LM
 
 from ragen_tasks.harness.backends.api import ApiBackend
-from ragen_tasks.harness.backends.base import Backend, Call, Reply, families
+from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
 
 __all__ = ["Backend", "Call", "Reply", "open_backend"]
 
@@ -18,19 +18,17 @@ __all__ = ["Backend", "Call", "Reply", "open_backend"]
 def open_backend(lm: LM, gen_kwargs: Mapping[str, Any], max_context_tokens: int) -> Backend:
     """A subclass that generates in its own way is left to it. The imports wait, since they bring torch or vLLM."""
     backend: type[Backend] = Backend
-    author = _author(lm, "generate_until")
-    if author == "TemplateAPI" and "LocalCompletionsAPI" in families(lm) and "SGLANGGENERATEAPI" not in families(lm):
+    generates = author(lm, "generate_until")
+    if generates == "TemplateAPI" and "LocalCompletionsAPI" in families(lm) and "SGLANGGENERATEAPI" not in families(lm):
         backend = ApiBackend
-    elif author == _author(lm, "_model_generate") == "HFLM" and lm.backend == "causal" and hasattr(lm.model, "buffers"):
+    elif (
+        generates == author(lm, "_model_generate") == "HFLM" and lm.backend == "causal" and hasattr(lm.model, "buffers")
+    ):
         from ragen_tasks.harness.backends.hf import HfBackend
 
         backend = HfBackend
-    elif author == "VLLM":
+    elif generates == "VLLM":
         from ragen_tasks.harness.backends.vllm import VllmBackend
 
         backend = VllmBackend
     return backend(lm, gen_kwargs, max_context_tokens)
-
-
-def _author(lm: LM, method: str) -> str | None:
-    return next((family.__name__ for family in type(lm).__mro__ if method in vars(family)), None)

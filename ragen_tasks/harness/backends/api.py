@@ -1,35 +1,27 @@
 """OpenAI-style and Anthropic servers, through lm-eval's own `model_call`."""
 
+import asyncio
 import copy
 import json
-import random
-import threading
-from collections.abc import Mapping, Sequence
-from concurrent import futures
-from itertools import islice
+from collections.abc import Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import requests
 from lm_eval.api.model import LM
+from tenacity import AsyncRetrying
 
 from ragen_tasks.errors import ServerError
-from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply, families
+from ragen_tasks.harness.backends.base import Backend, Call, Reply, families
 from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
+from ragen_tasks.utils.remote import TransientError, retry_policy
 from ragen_tasks.utils.seeds import derive_seed
 
-FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0  # seconds between tries, where the server names none
+FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
 
 _BUSY = (429, 529)
 _WRONG_SETUP = (401, 403, 404, 405)
-
-
-class _Fault(Exception):
-    """One try that gave no reply."""
-
-    def __init__(self, cause: str, status: int | None = None, retry_after: str = "") -> None:
-        super().__init__(cause)
-        self.status = status
-        self.wait = float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else None
+_NO_QUOTA = "insufficient_quota"
 
 
 class ApiBackend(Backend):
@@ -65,43 +57,21 @@ class ApiBackend(Backend):
             advice.append("Requests go one at a time; add num_concurrent=32 to --model_args.")
         return advice
 
-    def generate(self, calls: Sequence[Call]) -> Replies:
-        """A call leaves only when an earlier reply has been taken, so a kill loses none but those in flight."""
-        width, waiting = max(self.lm._concurrent, 1), enumerate(calls)
-        given_up, pool = threading.Event(), futures.ThreadPoolExecutor(width)
-        flying: dict[futures.Future[Reply], int] = {}
-        try:
-            while True:
-                for index, call in islice(waiting, width - len(flying)):
-                    flying[pool.submit(self._ask, call, given_up)] = index
-                if not flying:
-                    return
-                for future in futures.wait(flying, return_when=futures.FIRST_COMPLETED).done:
-                    yield flying.pop(future), future.result()
-        finally:
-            given_up.set()
-            pool.shutdown(wait=False)
+    @property
+    def concurrency(self) -> int:
+        """How many requests may be in flight."""
+        return max(self.lm._concurrent, 1)
 
-    def _ask(self, call: Call, given_up: threading.Event) -> Reply:
+    async def ask(self, call: Call, threads: Executor) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
-        tries, waited, backoff = 0, 0.0, FIRST_WAIT
-        while True:
-            try:
-                return self._try(call)
-            except _Fault as fault:
-                cause, status = self._without_secrets(str(fault))[:300], fault.status
-                wait = backoff * random.uniform(1, 1.5) if fault.wait is None else fault.wait
-            if status in _WRONG_SETUP or "insufficient_quota" in cause:
-                raise ServerError(f"The server refuses this run: {cause} Check the key, base_url and model.")
-            busy = status in _BUSY
-            if not busy and status is not None and OVERFLOW.search(cause):
-                return Reply(overflow=True)
-            hopeless = status is not None and 400 <= status < 500 and status not in (408, 409, *_BUSY)
-            tries, waited, backoff = tries + (not busy), waited + max(wait, 0.1), min(2 * backoff, LONGEST_WAIT)
-            if hopeless or (waited > self.lm.timeout if busy else tries >= self.lm.max_retries):
-                return Reply(failure=cause)
-            if given_up.wait(min(wait, self.lm.timeout)):
-                return Reply(failure=cause)
+
+        async def attempt() -> Reply:
+            return await asyncio.get_running_loop().run_in_executor(threads, self._try, call)
+
+        try:
+            return await AsyncRetrying(**retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout))(attempt)
+        except TransientError as error:
+            return Reply(failure=str(error))
 
     def _try(self, call: Call) -> Reply:
         seed = {"seed": derive_seed(self.lm._seed, call.seed)} if self._takes_seed else {}
@@ -109,27 +79,44 @@ class ApiBackend(Backend):
         try:
             body = self._client.model_call([prompt], generate=True, gen_kwargs={**self.kwargs, **seed})
         except requests.HTTPError as error:
-            status, headers = error.response.status_code, error.response.headers
-            raise _Fault(f"HTTP {status}: {error.response.text}", status, headers.get("Retry-After", "")) from None
+            response = error.response
+            return self._refused(response.status_code, response.text, response.headers.get("Retry-After", ""))
         except requests.JSONDecodeError as error:
-            raise _Fault(f"the response is not JSON: {error.doc}") from None
+            raise TransientError(self._shown(f"the response is not JSON: {error.doc}")) from None
         except requests.RequestException as error:  # its text holds the address, which may be private
-            raise _Fault(f"no response ({type(error).__name__})") from None
+            raise TransientError(f"no response ({type(error).__name__})") from None
         except Exception as error:  # a client library's own, as under `litellm`
-            if not isinstance(code := getattr(error, "status_code", None), int):
+            if not isinstance(status := getattr(error, "status_code", None), int):
                 raise
-            raise _Fault(f"HTTP {code}: {error}", code) from None
+            return self._refused(status, str(error))
         try:
             reply = read_response(body)
         except (LookupError, TypeError, AttributeError, ValueError):
-            raise _Fault(f"the response holds no reply: {json.dumps(body, default=str)}") from None
+            cause = self._shown(f"the response holds no reply: {json.dumps(body, default=str)}")
+            raise (_wrong_setup(cause) if _NO_QUOTA in cause else TransientError(cause)) from None
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
         prompt_tokens = len(call.prompt_ids) if call.prompt_ids else reply.prompt_tokens
         return reply._replace(text=self._whole_reply(call, reply.text, reply.cut), prompt_tokens=prompt_tokens)
 
-    def _without_secrets(self, text: str) -> str:
+    def _refused(self, status: int, text: str, retry_after: str = "") -> Reply:
+        """The reply that stands for an HTTP error, if neither another attempt nor the end of the run is due."""
+        cause, busy = self._shown(f"HTTP {status}: {text}"), status in _BUSY
+        if status in _WRONG_SETUP or _NO_QUOTA in cause:
+            raise _wrong_setup(cause)
+        if not busy and OVERFLOW.search(cause):
+            return Reply(overflow=True)
+        if 400 <= status < 500 and status not in (408, 409, *_BUSY):
+            return Reply(failure=cause)
+        raise TransientError(cause, busy, float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else None)
+
+    def _shown(self, text: str) -> str:
+        """The start of a server's message, on one line and without our keys."""
         for value in self.lm.header.values():
             if len(secret := str(value).removeprefix("Bearer ")) >= 8:
                 text = text.replace(secret, "***")
-        return " ".join(text.split())
+        return " ".join(text.split())[:300]
+
+
+def _wrong_setup(cause: str) -> ServerError:
+    return ServerError(f"The server refuses this run: {cause} Check the key, base_url and model.")

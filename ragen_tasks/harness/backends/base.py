@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 
-from ragen_tasks.episode import Message
-from ragen_tasks.episode.replies import END_THINK, THINK, prefilled
-from ragen_tasks.episode.text import PLAIN_STOP, plain_prompt
+from ragen_tasks.episode import Message, Reply
+from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, plain_prompt
+from ragen_tasks.episode.formats.parsing import END_THINK, THINK, prefilled
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES
 from ragen_tasks.harness.ranks import from_all_ranks
 
@@ -25,25 +25,17 @@ class Call(NamedTuple):
     seed: int
 
 
-class Reply(NamedTuple):
-    """What a call came to. None is what the backend does not say. This is stored in --use_cache files."""
-
-    text: str = ""
-    prompt_tokens: int | None = None
-    reply_tokens: int | None = None
-    cut: bool | None = None
-    entropy: float | None = None
-    ids: list[int] | None = None
-    overflow: bool = False  # the server refused the prompt for its length
-    failure: str | None = None
-
-
 Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
 
 
 def families(lm: LM) -> set[str]:
     """The names of the model's classes. Importing a backend to ask `isinstance` would import torch or vLLM."""
     return {family.__name__ for family in type(lm).__mro__}
+
+
+def author(lm: LM, method: str) -> str | None:
+    """The name of the class whose `method` the model has."""
+    return next((family.__name__ for family in type(lm).__mro__ if method in vars(family)), None)
 
 
 class Backend:
@@ -61,6 +53,9 @@ class Backend:
         # Past its `max_length`, a backend would silently cut the prompt.
         own_limit = getattr(lm, "max_length", None) if self._tokenizes else None
         self.context_limit: int = min(max_context_tokens, own_limit or max_context_tokens)
+        self._has_stock_template = hasattr(getattr(lm, "tokenizer", None), "chat_template") and (
+            author(lm, "apply_chat_template") in ("HFLM", "VLLM", "TemplateAPI")
+        )
         self.max_tokens: int = gen_kwargs["max_gen_toks"]
 
         self.kwargs = {key: value for key, value in gen_kwargs.items() if key not in LENGTH_ALIASES}
@@ -97,14 +92,20 @@ class Backend:
         return self.kwargs["temperature"]
 
     def call(self, messages: Sequence[Message], seed: int) -> Call:
-        if self.prompt_format == "plain":
-            prompt = plain_prompt(messages)
-        elif self.prompt_format == "chat_template" and "LocalCompletionsAPI" in families(self.lm):
-            # The backend's own method gives a list of messages unless requests are tokenised.
-            prompt = self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        else:
-            prompt = self.lm.apply_chat_template(list(messages))
+        """The call for a context. It is encoded as in training, unless the backend has a way of its own."""
+        lm = self.lm
+        if self._tokenizes and self._has_stock_template:
+            encoded = encode_prompt(messages, lm.tokenizer, self._template_kwargs(), getattr(lm, "add_bos_token", None))
+            return Call(encoded.text, encoded.ids, seed)
+        prompt = plain_prompt(messages) if self.prompt_format == "plain" else lm.apply_chat_template(list(messages))
         return Call(prompt, self._encode(prompt), seed)
+
+    def _template_kwargs(self) -> dict[str, Any]:
+        """What --model_args asks of the chat template."""
+        lm, kwargs = self.lm, dict(getattr(self.lm, "chat_template_args", None) or {})
+        if "VLLM" in families(lm):
+            return {"chat_template": lm.hf_chat_template, "enable_thinking": lm.enable_thinking, **kwargs}
+        return kwargs
 
     def _encode(self, text: str) -> list[int] | None:
         return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None

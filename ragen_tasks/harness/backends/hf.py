@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lm_eval.api.model import LM
+from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList
 
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply
@@ -58,7 +59,9 @@ class HfBackend(Backend):
             return logits
 
         kwargs = {key: value for key, value in self.kwargs.items() if key not in ("until", "max_gen_toks")}
-        context, mask = (tensor.to(lm.device) for tensor in lm.tok_batch_encode([call.prompt for call in calls]))
+        prompts = [torch.tensor(call.prompt_ids, device=lm.device) for call in calls]
+        context = pad_sequence(prompts, batch_first=True, padding_value=lm.tokenizer.pad_token_id, padding_side="left")
+        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         # One stream for the whole run would be the same on every rank, and would start over after a resume.
         torch.manual_seed(derive_seed(self._seed, *(call.seed for call in calls)))
         try:

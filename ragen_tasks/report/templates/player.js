@@ -17,8 +17,14 @@ const section = (title, ...content) => [h("h4", null, title), content];
 const textBlock = (text, name = "") => h("pre", { class: `text ${name}` }, text);
 const folded = (title, text) => h("details", null, h("summary", null, title), textBlock(text));
 
-function drawTurn(turn, kind) {
-  const stack = kind === "agentic_rag", rewards = rewardBadges(turn);
+function drawContext(episode, step) {
+  const scene = drawScene(episode, step);
+  if (!episode.stack) return scene ? section(...scene) : section("Observation", textBlock(shownAt(episode, step)));
+  return [scene && section(...scene), section("Stack", drawStack(episode, step, Boolean(scene)))];
+}
+
+function drawTurn(turn) {
+  const rewards = rewardBadges(turn);
   const facts = [
     turn.invalid_actions > 0 && badge(count(turn.invalid_actions, "invalid action"), "bad"),
     turn.popped > 0 && badge(`pops ${turn.popped}`),
@@ -30,9 +36,9 @@ function drawTurn(turn, kind) {
       ? section("Reply, with no action in it", textBlock(turn.reply || "(empty)", "reply"))
       : [
         turn.reasoning && section("Reasoning", textBlock(turn.reasoning, "reasoning")),
-        (stack || turn.invalid_actions > 0 || !turn.actions.length) &&
-          section(stack ? turn.actions[0] ?? "Action" : "Answer", textBlock(turn.body || "(empty)", "answer")),
-        !stack && turn.actions.length > 0 && section("Actions played", h("div", { class: "chips" },
+        (turn.tool || turn.invalid_actions > 0 || !turn.actions.length) &&
+          section(turn.tool ?? "Answer", textBlock(turn.body || "(empty)", "answer")),
+        !turn.tool && turn.actions.length > 0 && section("Actions played", h("div", { class: "chips" },
           turn.actions.map((action) => h("span", { class: "chip" }, ARROWS.get(action), action)))),
         turn.ignored && section("After the action, and ignored", textBlock(turn.ignored, "ignored")),
       ],
@@ -43,7 +49,7 @@ function drawTurn(turn, kind) {
 function drawEnding(episode) {
   const metrics = Object.entries(episode.metrics).map(([name, value]) => badge(`${name} ${figure(value)}`));
   return [
-    episode.failure && section("The server's failure", textBlock(episode.failure)),
+    episode.failure && section("Infrastructure error", textBlock(episode.failure)),
     Array.isArray(episode.answers) && section("Gold answer", h("div", null, episode.answers.join(" · "))),
     metrics.length > 0 && section("Whole episode", h("div", { class: "chips" }, metrics)),
   ];
@@ -51,7 +57,7 @@ function drawEnding(episode) {
 
 function drawPlayer({ run, colour, named, row, episode }, wanted, goTo) {
   const step = Math.min(wanted, episode.turns.length), turn = episode.turns[step - 1];
-  const label = (n) => (!n ? "Start" : run.kind === "agentic_rag" ? `${n} ${episode.turns[n - 1].actions[0] ?? "?"}` : `Turn ${n}`);
+  const label = (n) => (!n ? "Start" : episode.stack ? `${n} ${actionName(episode.turns[n - 1])}` : `Turn ${n}`);
   return h("article", { class: `player ${colour}` },
     named && h("p", { class: "name" }, h("span", { class: "dot" }), run.name),
     h("div", { class: "title" },
@@ -60,9 +66,9 @@ function drawPlayer({ run, colour, named, row, episode }, wanted, goTo) {
     h("div", { class: "steps" }, Array.from({ length: episode.turns.length + 1 }, (_, n) =>
       h("button", { "aria-current": n === step && "step", "data-key": `${colour} ${n}`, onclick: () => goTo(n) }, label(n)))),
     h("div", { class: "stage" },
-      h("div", null, section(...drawScene(episode, step, run.kind))),
+      h("div", null, drawContext(episode, step)),
       h("div", null,
-        turn ? drawTurn(turn, run.kind) : [
+        turn ? drawTurn(turn) : [
           episode.system && section("System message", textBlock(episode.system)), section("Prompt", textBlock(episode.prompt))],
         step === episode.turns.length && drawEnding(episode),
         turn && folded("The reply as written", turn.reply),

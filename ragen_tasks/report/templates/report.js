@@ -91,7 +91,7 @@ function drawScores() {
   show("scores",
     h("div", { class: "title" }, h("h2", null, "Success"), h("p", { class: "key" },
       ["floor", "ceiling"].filter((bound) => listed.some((run) => run[bound] != null)).map((bound) =>
-        h("span", null, h("i", { class: bound }), BOUNDS[shown[0].kind === "webshop" ? "shop" : "game"][bound])))),
+        h("span", null, h("i", { class: bound }), `${bound === "floor" ? "Floor" : "Ceiling"}: ${shown[0].boundLabels[bound]}`)))),
     curve(task.runs, shown, chooseRun),
     h("div", { class: "scroll" }, h("table", { id: "runs" },
       h("tr", null, heading("Run", ""), heading("Success %"), heading("95% interval", ""),
@@ -109,11 +109,6 @@ function drawScores() {
       h("table", { id: "metrics" }, h("tr", null, heading("Metric", ""), shown.map((run) => heading(run.name))),
         names.map((name) => h("tr", null, h("td", null, name), shown.map((run) => number(metric(run, name)))))))));
 }
-
-const BOUNDS = {
-  game: { floor: "Floor: random play", ceiling: "Ceiling: optimal play" },
-  shop: { floor: "Floor: buying the first hit", ceiling: "Ceiling: an oracle" },
-};
 
 function difference(a, b) {
   const [i, j] = [a, b].map((run) => task.runs.indexOf(run)), pair = task.pairs[`${Math.min(i, j)},${Math.max(i, j)}`];

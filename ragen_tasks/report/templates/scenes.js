@@ -69,29 +69,33 @@ function rewardBadges(turn) {
     badge(`${kind} ${signed(figure(value))}`, `reward ${value > 0 ? "good" : value < 0 ? "bad" : ""}`));
 }
 
+const actionName = (turn) => turn.tool ?? (turn.well_formed ? "moves" : "malformed");
+
 // Every entry so far, oldest first. Those that have left the context are grey.
-function drawStack(episode, step) {
-  const turns = episode.turns.slice(0, step), stack = [], poppedAt = new Map();
+function drawStack(episode, step, hasScene) {
+  const turns = episode.turns.slice(0, step), left = new Map();
+  let stack = [];
   turns.forEach((turn, index) => {
-    for (const gone of stack.splice(Math.max(0, stack.length - turn.popped))) poppedAt.set(gone, index + 1);
-    stack.push(index);
+    for (const gone of stack.splice(Math.max(0, stack.length - turn.popped))) left.set(gone, `popped at step ${index + 1}`);
+    for (const gone of turn.dropped) left.set(gone, `dropped at step ${index + 1}`);
+    stack = [...stack, index].filter((number) => !left.has(number));
   });
-  const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? episode.prompt;
+  const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? (hasScene ? "The task's prompt" : episode.prompt);
+  const isNote = (turn) => ["plan", "think", "backtrack", "summary"].includes(turn.tool);
   return h("ol", { class: "stack" },
     h("li", { class: "question" }, h("b", null, question)),
-    turns.map((turn, index) => h("li", { class: poppedAt.has(index) ? "popped" : index === step - 1 ? "top" : "kept" },
+    turns.map((turn, index) => h("li", { class: left.has(index) ? "popped" : index === step - 1 ? "top" : "kept" },
       h("div", { class: "head" },
-        h("small", null, index + 1), badge(turn.actions[0] ?? "malformed", turn.well_formed ? "action" : "bad"),
+        h("small", null, index + 1), badge(actionName(turn), turn.well_formed ? "action" : "bad"),
         h("span", { class: "body" }, turn.body ?? turn.reply), rewardBadges(turn),
-        poppedAt.has(index) && h("small", null, `popped at step ${poppedAt.get(index)}`)),
-      turn.actions[0] === "search" && turn.observation && h("pre", null, turn.observation))));
+        left.has(index) && h("small", null, left.get(index))),
+      !hasScene && turn.well_formed && !isNote(turn) && turn.observation && h("pre", null, turn.observation))));
 }
 
 const shownAt = (episode, step) => (step ? episode.turns[step - 1].observation : episode.prompt);
 
-// A heading and a picture of the episode after `step` turns.
-function drawScene(episode, step, kind) {
-  if (kind === "agentic_rag") return ["Stack", drawStack(episode, step)];
+// A heading and a picture of the environment after `step` turns, if its text is one that we can draw.
+function drawScene(episode, step) {
   const text = shownAt(episode, step), legend = legendOf(episode.prompt);
   const board = legend && drawBoard(text, legend);
   if (board && step) {
@@ -99,8 +103,7 @@ function drawScene(episode, step, kind) {
     return ["Before and after", h("div", { class: "boards" }, before, h("span", null, "→"), board)];
   }
   if (board) return ["Board", h("div", { class: "boards" }, board)];
-  const arms = kind === "bandit" && drawArms(episode, episode.turns[step - 1]);
-  const shop = kind === "webshop" && drawShop(text);
+  const arms = drawArms(episode, episode.turns[step - 1]), shop = drawShop(text);
   if (arms) return ["Arms", arms];
-  return shop ? [step ? "Page after the turn" : "Page", shop] : ["Observation", h("pre", { class: "text" }, text)];
+  return shop && [step ? "Page after the turn" : "Page", shop];
 }

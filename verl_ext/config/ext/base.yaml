@@ -18,6 +18,11 @@ ext:
   max_turns: null
   max_tokens: null
   max_context_tokens: null
+  memory: null
+  history: null
+  pop_rule: null
+  format: null
+  step_timeout: null
   env: {}
   rewards:
     format: 0.0

@@ -1,0 +1,44 @@
+"""The keys that all games have."""
+
+from typing import ClassVar
+
+from pydantic import NonPositiveFloat, PositiveInt, model_validator
+
+from ragen_tasks.episode.memory import MEMORIES
+from ragen_tasks.spec import TaskSpec, counted
+
+
+class GameSpec(TaskSpec):
+    """A game's prompt, and its limits on actions."""
+
+    #: The built-in games' versions hold them to escaping every tag, and to reading `||` in every reply.
+    is_built_in: ClassVar[bool] = True
+
+    instructions: str
+    example: str | None = None  # what the prompt shows inside <answer>; by default, the first and last actions
+    think: bool = True
+    max_actions_per_turn: PositiveInt
+    max_actions: PositiveInt | None = None
+    format_penalty: NonPositiveFloat = -0.1
+
+    @model_validator(mode="after")
+    def _allow_notes(self) -> "GameSpec":
+        if self.memory in MEMORIES and MEMORIES[self.memory].needs_notes and (not self.think or self.format == "raw"):
+            raise ValueError(
+                f"under `memory: {self.memory}` a reply must restate what it needs, and this task asks for actions "
+                "alone. Set `think: true` and `format: tags`"
+            )
+        return self
+
+    @property
+    def action_budget(self) -> int:
+        """The most actions that an episode can hold."""
+        in_turns = self.max_turns * self.max_actions_per_turn
+        return min(in_turns, self.max_actions or in_turns)
+
+    def is_self_contained(self) -> bool:
+        return self.is_built_in
+
+    def limits_in_words(self) -> list[str]:
+        in_all = [f"{self.max_actions} in all"] if self.max_actions else []
+        return [*super().limits_in_words(), f"{counted(self.max_actions_per_turn, 'action')} a turn", *in_all]

@@ -1,0 +1,102 @@
+"""One question, and a retriever to answer it from."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.outcome import exact_match, token_f1
+from ragen_tasks.envs.qa.results import SearchResult, search_result, shown_passages
+from ragen_tasks.envs.qa.settings import RagSettings
+from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
+from ragen_tasks.episode.memory import PLAN
+from ragen_tasks.retrieval import Passage
+from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
+
+Search = Callable[[str], Awaitable[list[Passage]]]
+
+THINK = Tool("think", "reasoning", "notes a thought.", may_be_empty=True, is_note=True)
+SEARCH = Tool("search", "query", "gets passages.")
+CONCLUSION = Tool(
+    "conclusion", "answer", "gives the final answer, in as few words as possible.", aliases=("answer",), is_final=True
+)
+
+
+class QuestionEnvironment(Environment):
+    """Answer a question, with search or, as a baseline, without.
+
+    Actions: `search` and `conclusion`. `plan` and `think` only write to the context.
+
+    Observation: the passages that a search found. There is no state.
+
+    Rewards: the conclusion's exact match or F1, and nothing before.
+
+    Ending: at the conclusion. An exact match is a success.
+    """
+
+    def __init__(self, spec: RagSettings, instance: Instance, search: Search | None) -> None:
+        self._spec, self._instance, self._search = spec, instance, search
+        self._given: SearchResult | None = None  # what the one search of plain RAG found
+        self._waited = 0.0
+
+    async def reset(self) -> Opening:
+        spec, question = self._spec, self._instance["question"]
+        if spec.env.mode == "plain_rag":
+            self._given = await self._find(question)
+        if spec.env.mode == "agent":
+            tools = [PLAN, THINK, SEARCH, CONCLUSION]
+            rules = f"Answer the question in at most {spec.max_turns} replies."
+        else:
+            tools = [replace(THINK, description=""), CONCLUSION]
+            given = f"Passages that may help:\n{self._given.text}\n\n" if self._given else ""
+            rules = f"{given}Answer the question in as few words as possible."
+        if spec.prompt == "short":
+            return Opening(tools, question=f"{self._given.text}\n{question}" if self._given else question)
+        return Opening(tools, rules=rules, question=f"Question: {question}")
+
+    async def step(self, calls: Sequence[ToolCall], is_last_turn: bool) -> StepResult:
+        if not calls:
+            return StepResult()
+        [call] = calls
+        result = StepResult(calls=[call], actions=[call.name])
+        if call.name == CONCLUSION.name:
+            scores = self._scores(call.text)
+            result.answer, result.stop_reason = call.text, StopReason.FINISHED
+            result.reward, result.success = scores[self._spec.env.outcome], bool(scores["em"])
+        elif not is_last_turn:
+            found = await self._find(call.text)
+            passages: list[Any] = [list(passage) for passage in found.passages]
+            result.feedback, call.data = found.text, {"passages": passages}
+        return result
+
+    def finish(self, transcript: Transcript) -> None:
+        transcript.metrics |= {
+            **self._scores(transcript.answer),
+            "searches": float(self._searches(transcript)),
+            "pops": float(sum(turn.popped > 0 for turn in transcript.turns)),
+        }
+        if supporting := self._instance.get("supporting"):
+            seen = [passage for turn in transcript.turns for call in turn.calls for passage in shown_passages(call)]
+            seen += self._given.passages if self._given else []
+            transcript.metrics["support_recall"] = support_recall([Passage(*pair) for pair in supporting], seen)
+
+    def counts(self, transcript: Transcript) -> dict[str, float]:
+        searches = {} if self._search is None else {"searches": self._searches(transcript)}
+        return {**searches, "retrieval_seconds": self._waited}
+
+    async def _find(self, query: str) -> SearchResult:
+        assert self._search
+        started = time.monotonic()
+        passages = await self._search(query[:MAX_QUERY_CHARS])
+        self._waited += time.monotonic() - started
+        return search_result(passages, self._spec.env.max_result_chars)
+
+    def _scores(self, answer: str | None) -> dict[str, float]:
+        if answer is None:
+            return {"em": 0.0, "f1": 0.0}
+        gold = self._instance["answers"]
+        return {"em": float(exact_match(answer, gold)), "f1": token_f1(answer, gold)}
+
+    def _searches(self, transcript: Transcript) -> int:
+        return sum(SEARCH.name in turn.actions for turn in transcript.turns) + (self._given is not None)

@@ -1,0 +1,41 @@
+"""What the model is shown of a search."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ragen_tasks.episode import ToolCall
+from ragen_tasks.retrieval import Passage
+
+NO_RESULT = "The search found nothing."
+TRUNCATED = "…"  # ends a passage of which only the start is shown
+
+
+class SearchResult(NamedTuple):
+    """The text of an observation, and as much of each passage as stands in it."""
+
+    text: str
+    passages: list[Passage]
+
+
+def search_result(passages: Sequence[Passage], max_chars: int) -> SearchResult:
+    """One line a passage, in at most `max_chars` characters. Only the longest passages are truncated."""
+    tidy = [Passage(" ".join(title.split()), " ".join(text.split())) for title, text in passages]
+    ranks = [f"[{rank}] " for rank in range(1, len(tidy) + 1)]
+    heads = [f"{rank}{passage.title}: " if passage.title else rank for rank, passage in zip(ranks, tidy, strict=True)]
+    lines = [f"{head}{passage.text}".rstrip() for head, passage in zip(heads, tidy, strict=True)]
+    room = max_chars - (len(lines) - 1)
+    shortest_first = sorted(range(len(lines)), key=lambda i: len(lines[i]))
+    for done, i in enumerate(shortest_first):
+        share = room // (len(lines) - done)
+        if len(lines[i]) > share:
+            kept = lines[i][: share - 1]
+            tidy[i] = Passage(kept[len(ranks[i]) :][: len(tidy[i].title)], kept[len(heads[i]) :] + TRUNCATED)
+            lines[i] = kept + TRUNCATED
+        room -= len(lines[i])
+    return SearchResult("\n".join(lines) or NO_RESULT, tidy)
+
+
+def shown_passages(call: ToolCall) -> list[Passage]:
+    """The passages of a recorded search, as far as the model saw them."""
+    pairs: list[list[str]] = call.data.get("passages", [])  # type: ignore[assignment]
+    return [Passage(*pair) for pair in pairs]

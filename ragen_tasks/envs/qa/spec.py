@@ -1,0 +1,18 @@
+"""Tasks of kind `agentic_rag`."""
+
+from ragen_tasks.envs.qa.settings import RagSettings
+from ragen_tasks.envs.qa.task import RagTask
+from ragen_tasks.envs.qa.version1 import Version1Task
+from ragen_tasks.episode import Task
+
+
+class RagSpec(RagSettings):
+    """Opens a question task, at any of its versions."""
+
+    def open(self) -> RagTask:
+        return RagTask(self)
+
+    def open_version(self, version: int) -> Task:
+        if version == 1:
+            return Version1Task(self.model_copy(update={"version": 1}))
+        return super().open_version(version)

@@ -1,0 +1,78 @@
+"""What every format offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ragen_tasks.episode.environment import Tool
+from ragen_tasks.episode.text import as_text, without_markers
+from ragen_tasks.episode.transcript import Message, ToolCall, Transcript
+
+
+class Reading(NamedTuple):
+    """A reply as a format understood it."""
+
+    kept: str  # the part that stays in the context, escaped
+    calls: Sequence[ToolCall] = ()  # none if the reply is malformed
+
+
+class Format(ABC):
+    """The syntax of one episode. Tools that it cannot express raise `InputError`.
+
+    Args:
+        tools: The environment's and the memory's, in the order in which a prompt lists them.
+        think: Whether a game's prompt asks for reasoning before the moves.
+        escape_every_tag: Escape all that looks like a tag, and not only chat markers and the format's own tags.
+    """
+
+    #: The tags that hold an action.
+    tags: tuple[str, ...] = ()
+
+    def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
+        self.tools = {tool.name: tool for tool in tools}
+        self._think, self._escape_every_tag = think, escape_every_tag
+        #: The first tool that reaches the environment.
+        self.main_tool = next(tool for tool in tools if not tool.is_note)
+
+    @abstractmethod
+    def explain(self, rules: str) -> str:
+        """The task's `rules`, followed by how to reply."""
+
+    @abstractmethod
+    def request(self, actions: int) -> str:
+        """The line after a state, which asks for at most so many actions."""
+
+    @abstractmethod
+    def reminder(self) -> str:
+        """What answers a malformed reply, if the environment says nothing."""
+
+    @abstractmethod
+    def read(self, reply: str) -> Reading:
+        """Find the calls in a reply. Any text may come, and it takes time linear in its length."""
+
+    @abstractmethod
+    def write(self, tool: str, *texts: str) -> str:
+        """The reply that calls `tool` once for each text. Teachers and people reply through this."""
+
+    def messages(self, transcript: Transcript) -> list[Message]:
+        """What the model sees now."""
+        return transcript.context()
+
+    def escape(self, text: str, keep: Sequence[str] = ()) -> str:
+        """`text` with no chat marker and none of the format's tags left in it, but for the tags in `keep`."""
+        return as_text(text, keep) if self._escape_every_tag else without_markers(text, self.tags, keep)
+
+    @staticmethod
+    def _calls(tool: Tool, body: str) -> list[ToolCall]:
+        """The calls that a tool's text stands for. Those past its limit are dropped."""
+        parts = [part.strip() for part in (body.split(tool.separator) if tool.separator else [body])]
+        texts = [part for part in parts if part or tool.may_be_empty]
+        return [tool.call(text) for text in texts[: tool.max_calls]]
+
+    def _body(self, tool: str, texts: Sequence[str]) -> str:
+        return f" {self.tools[tool].separator} ".join(texts)
+
+
+def up_to(actions: int) -> str:
+    """A number of actions in words."""
+    return "one action" if actions == 1 else f"up to {actions} actions"

@@ -1,0 +1,60 @@
+"""Finding the action in a reply, in time linear in its length."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Block(NamedTuple):
+    """`<tag>body</tag>`, which is `reply[start:end]`."""
+
+    tag: str
+    body: str
+    start: int
+    end: int
+
+
+class Parsed(NamedTuple):
+    """At most one of the two blocks is set."""
+
+    block: Block | None = None  # the first action outside reasoning
+    thought: Block | None = None  # the first think block, when no action follows it
+    ends_in_thought: bool = False  # nothing but more reasoning follows that block
+
+
+def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
+    """Read a reply from the left, up to the end of its first action.
+
+    Reasoning may be missing, and so may its opening tag. A tag inside reasoning, finished or not, is no action.
+
+    >>> parse_reply("<answer>Up</answer>? No.</think> <answer>Down</answer> Done!", ["answer"]).block.body
+    'Down'
+    """
+    thought, at, has_prose = None, 0, False
+    closed = reply.find(END_THINK)
+    if closed >= 0 and THINK not in reply[:closed]:
+        at = closed + len(END_THINK)
+        thought = Block("think", reply[:closed].strip(), 0, at)
+
+    opening_tag = re.compile(f"<(think|{'|'.join(tags)})>")
+    while opened := opening_tag.search(reply, at):
+        tag = opened[1]
+        closed = reply.find(f"</{tag}>", opened.end())
+        if closed < 0:
+            return Parsed()
+        start = reply.rindex(opened[0], opened.start(), closed)  # prose may name the tag before using it
+        if thought and reply[at : opened.start()].strip():
+            has_prose = True
+        at = closed + len(f"</{tag}>")
+        block = Block(tag, reply[start + len(opened[0]) : closed].strip(), start, at)
+        if tag != "think":
+            return Parsed(block=block)
+        thought = thought or block
+    return Parsed(thought=thought, ends_in_thought=not (has_prose or reply[at:].strip()))
+
+
+def prefilled(prompt: str) -> str:
+    """The opening think tag, if a chat template wrote it on the model's behalf. The reply continues it."""
+    return THINK if prompt.rstrip().endswith(THINK) else ""

@@ -1,0 +1,211 @@
+"""Which earlier turns stay in the context.
+
+A new rule is a subclass of `Memory` and an entry in `MEMORIES`. Transcripts record what it removed, so replay, the
+viewer and the pop mask need to know nothing of it.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any, ClassVar, Literal
+
+from pydantic import NonNegativeInt, model_validator
+
+from ragen_tasks.episode.environment import Opening, Tool
+from ragen_tasks.episode.transcript import Turn, Window
+from ragen_tasks.errors import InputError, Settings, suggest
+
+PopRule = Literal["stretch", "one"]
+
+PLAN = Tool("plan", "steps", "notes a plan.", is_note=True)
+BACKTRACK, SUMMARY = "backtrack", "summary"
+
+
+class MemorySettings(Settings):
+    """A task's keys that choose its memory."""
+
+    memory: str
+    history: NonNegativeInt | None = None  # under `window`
+    pop_rule: PopRule = "stretch"  # under `stack`
+
+    @classmethod
+    def default_memory(cls, keys: Mapping[str, Any]) -> str:
+        """The memory of a task that names none, and sets no `history`."""
+        return "full"
+
+    @classmethod
+    def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+        """One file's keys, with those inherited ones reset that belong to a memory which it replaces."""
+        if keys.get("history") is not None:
+            keys = {"memory": "window", **keys}
+        elif "history" in keys and inherited.get("memory") == "window":
+            keys = {"memory": None, **keys}
+        if keys.get("memory") not in (None, inherited.get("memory")):
+            keys = {"history": None, "pop_rule": "stretch", **keys}
+        return keys
+
+    @classmethod
+    def settle_memory(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """All of a task's keys, with `memory` among them."""
+        if keys.get("memory") is not None:
+            return keys
+        return {**keys, "memory": cls.default_memory(keys) if keys.get("history") is None else "window"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_a_memory(cls, keys: Any) -> Any:
+        return cls.settle_memory(dict(keys)) if isinstance(keys, Mapping) else keys
+
+    @model_validator(mode="after")
+    def _fit_the_memory(self) -> "MemorySettings":
+        if self.memory not in MEMORIES:
+            raise ValueError(f"memory: there is no rule {self.memory!r}. {suggest(self.memory, MEMORIES)}")
+        if self.memory == "window" and self.history is None:
+            raise ValueError("`memory: window` needs `history`, the number of turns that stay in the context")
+        if self.memory != "window" and self.history is not None:
+            raise ValueError(f"`history` is for `memory: window`, and memory is {self.memory}. Remove one of them")
+        if self.memory != "stack" and self.pop_rule != "stretch":
+            raise ValueError(f"`pop_rule` is for `memory: stack`, and memory is {self.memory}. Remove one of them")
+        return self
+
+
+class Memory:
+    """The rule of one episode. A turn is a reply with its observation, and the prompt lies under all turns.
+
+    Args:
+        settings: The task's.
+        opening: What the environment said of itself.
+    """
+
+    #: Where turns can leave the context. It bounds the length of a packed sequence.
+    edits: ClassVar[Literal["nowhere", "top", "anywhere"]] = "anywhere"
+    #: Whether a reply must carry what later ones need.
+    needs_notes: ClassVar[bool] = False
+
+    def __init__(self, settings: MemorySettings, opening: Opening) -> None:
+        self.settings, self.opening = settings, opening
+
+    def tools(self) -> list[Tool]:
+        """The memory actions that the model may take."""
+        return []
+
+    def rules(self) -> str:
+        """What the prompt says of this memory, beside its tools."""
+        return ""
+
+    def pops(self, stack: Sequence[Turn], turn: Turn) -> int:
+        """How many turns leave the top of `stack`, the turns in the context, before the new `turn` enters it."""
+        return 0
+
+    def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
+        """The places in `stack`, from 0, of the turns that leave it now that the new one is its last."""
+        return ()
+
+    def window(self, preamble: str) -> Window | None:
+        """How the prompt changes once the first turn is out of view. `preamble` is the prompt without its state."""
+        return None
+
+
+class FullMemory(Memory):
+    """Every turn stays."""
+
+    edits = "nowhere"
+
+
+class WindowMemory(Memory):
+    """The last `history` turns stay. With a state, the prompt shows the one that the oldest of them started from."""
+
+    def __init__(self, settings: MemorySettings, opening: Opening) -> None:
+        super().__init__(settings, opening)
+        self._turns = settings.history or 0
+        if not (self._turns or opening.has_state):
+            raise InputError("With `history: 0` the model would never see a result in this task. Set it to 1 or more.")
+
+    def rules(self) -> str:
+        if self.opening.has_state:  # which is always in view, so nothing that the game needs is lost
+            return ""
+        return f"Only your last {'step stays' if self._turns == 1 else f'{self._turns} steps stay'} in view."
+
+    def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
+        return range(len(stack) - self._turns)
+
+    def window(self, preamble: str) -> Window | None:
+        return Window(turns=self._turns, preamble=preamble) if self.opening.has_state else None
+
+
+class RewriteMemory(Memory):
+    """MEM1's rule (Zhou et al., 2025): the prompt, the last reply and its observation stay."""
+
+    edits = "top"
+    needs_notes = True
+
+    def rules(self) -> str:
+        return (
+            "Only this message, your latest reply and the response to it stay in view. "
+            "So before its action, each reply must restate all that you still need."
+        )
+
+    def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
+        return range(len(stack) - 1)
+
+
+class StackMemory(Memory):
+    """AgenticRAG-R1's stack: the model pops turns by a summary or a backtrack. A pop forgets, and undoes nothing.
+
+    The stretch is what lies above the latest plan or summary, or above the prompt if there is neither.
+
+        before                          action      after
+        plan search search think        summary     plan summary
+        search search                   summary     summary
+        plan summary summary            summary     plan summary
+        plan search search think        backtrack   plan search backtrack
+        search plan think               backtrack   search plan backtrack
+
+    Under `pop_rule: one`, both actions pop the top turn.
+    """
+
+    edits = "top"
+
+    def tools(self) -> list[Tool]:
+        erased = replaced = "your latest step"
+        if self.settings.pop_rule == "stretch":
+            replaced = (
+                "the steps since your latest plan or summary, or all steps if there is neither. "
+                "Right after a summary, it replaces that one and any summaries directly before it"
+            )
+            if calls := [tool.name for tool in self.opening.tools if not (tool.is_note or tool.is_final)]:
+                erased = (
+                    f"your latest {' or '.join(calls)} and what followed it. "
+                    "If there is none since your latest plan or summary, it erases your latest step"
+                )
+        return [
+            PLAN,
+            Tool(BACKTRACK, "reason", f"erases {erased}.", may_be_empty=True, is_note=True, stands_alone=True),
+            Tool(SUMMARY, "facts", f"replaces {replaced}.", is_note=True, stands_alone=True),
+        ]
+
+    def rules(self) -> str:
+        if not self.opening.has_state:
+            return ""
+        return "Erased and replaced steps only leave your view. Nothing is undone, and you see the current state again."
+
+    def pops(self, stack: Sequence[Turn], turn: Turn) -> int:
+        if turn.memory_action not in (BACKTRACK, SUMMARY):
+            return 0
+        top = min(len(stack), 1)
+        if self.settings.pop_rule == "one":
+            return top
+        from_top = stack[::-1]
+        stretch = list(takewhile(lambda entry: entry.memory_action not in (PLAN.name, SUMMARY), from_top))
+        if turn.memory_action == BACKTRACK:
+            return next((depth for depth, entry in enumerate(stretch, start=1) if entry.calls), top)
+        summaries = list(takewhile(lambda entry: entry.memory_action == SUMMARY, from_top))
+        return len(stretch or summaries)
+
+
+#: The values of the key `memory`.
+MEMORIES: dict[str, type[Memory]] = {
+    "full": FullMemory,
+    "window": WindowMemory,
+    "stack": StackMemory,
+    "rewrite": RewriteMemory,
+}

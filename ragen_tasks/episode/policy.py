@@ -1,0 +1,48 @@
+"""Whoever answers: a model, a teacher, a person or a recording."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.episode import Episode
+from ragen_tasks.episode.transcript import Message
+
+
+class Reply(NamedTuple):
+    """What a policy gave for one prompt. None is what it does not know. --use_cache files store these fields."""
+
+    text: str = ""
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cut: bool | None = None  # it reached the token limit
+    entropy: float | None = None
+    ids: list[int] | None = None  # as sampled
+    overflow: bool = False  # the server refused the prompt for its length
+    failure: str | None = None  # an infrastructure error, which ends the episode without a score
+
+
+class Policy(ABC):
+    """Answers the prompts of an episode."""
+
+    #: The most tokens that it holds, where that may be less than the task allows.
+    context_limit: int | None = None
+
+    def encode(self, messages: Sequence[Message]) -> Prompt:
+        """The prompt for a context. With token ids, a context that is too long is never sent."""
+        return Prompt(messages)
+
+    @abstractmethod
+    async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
+        """The next reply, or None to leave the episode unfinished."""
+
+
+class Script(Policy):
+    """Gives the replies of an iterable, each when it is due. So a generator can look at the episode in between."""
+
+    def __init__(self, replies: Iterable[str | Reply]) -> None:
+        self._replies = iter(replies)
+
+    async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
+        reply = next(self._replies, None)
+        return Reply(reply) if isinstance(reply, str) else reply

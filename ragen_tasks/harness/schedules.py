@@ -1,0 +1,115 @@
+"""When the calls of concurrent episodes reach the model."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+from ragen_tasks.episode import Reply, Transcript
+from ragen_tasks.harness.backends import Backend, Call
+from ragen_tasks.harness.backends.api import ApiBackend
+from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.resume import CallCache
+from ragen_tasks.harness.watch import Watch
+from ragen_tasks.utils.batcher import Batcher
+from ragen_tasks.utils.threads import on_calling_thread
+
+
+class PendingCall(NamedTuple):
+    """A call, and whose it is."""
+
+    place: int  # of its episode among the run's
+    transcript: Transcript
+    call: Call
+
+
+class Schedule(ABC):
+    """Answers calls from the cache or the model, and keeps each new reply at once."""
+
+    def __init__(self, backend: Backend, watch: Watch) -> None:
+        self._cache, self._watch = CallCache(backend), watch
+
+    @abstractmethod
+    async def ask(self, pending: PendingCall) -> Reply:
+        """The reply to one call."""
+
+    def leave(self) -> None:  # noqa: B027 (optional)
+        """Say that one of the callers will ask no more."""
+
+    def finish(self) -> None:  # noqa: B027 (optional)
+        """Wait for whatever else shares the model, once all episodes have ended."""
+
+    def _cached(self, pending: PendingCall) -> Reply | None:
+        if reply := self._cache.get(pending.transcript, pending.call):
+            self._watch.replied(reply)
+        return reply
+
+    def _keep(self, pending: PendingCall, reply: Reply) -> Reply:
+        self._cache.put(pending.transcript, pending.call, reply)
+        self._watch.replied(reply)
+        return reply
+
+
+class OneByOne(Schedule):
+    """For a server: each call leaves as soon as there is room, so no episode waits for another's reply."""
+
+    def __init__(self, backend: ApiBackend, watch: Watch) -> None:
+        super().__init__(backend, watch)
+        self._backend = backend
+        self._room, self._threads = asyncio.Semaphore(backend.concurrency), ThreadPoolExecutor(backend.concurrency)
+        self._error: Exception | None = None
+
+    async def ask(self, pending: PendingCall) -> Reply:
+        if reply := self._cached(pending):
+            return reply
+        async with self._room:  # held until the reply is kept, so a kill loses none but the calls in flight
+            if self._error:
+                raise self._error
+            try:
+                return self._keep(pending, await self._backend.ask(pending.call, self._threads))
+            except Exception as error:  # it ends the run, so no further call is paid for
+                self._error = error
+                raise
+
+
+class InRounds(Schedule):
+    """For a local model: one batch holds the next call of every open episode.
+
+    A sample can depend on the others in its batch. So a round waits for all `callers`, and timing decides nothing.
+    """
+
+    def __init__(self, backend: Backend, watch: Watch, callers: int) -> None:
+        super().__init__(backend, watch)
+        self._backend = backend
+        self._batcher: Batcher[PendingCall, Reply] = Batcher(self._round, max_size=callers, members=callers)
+
+    async def ask(self, pending: PendingCall) -> Reply:
+        return await self._batcher.submit(pending)
+
+    def leave(self) -> None:
+        self._batcher.leave()
+
+    def finish(self) -> None:
+        """Ranks may share weights, so one that is done joins the others' rounds with no calls."""
+        while any(from_all_ranks(self._backend.lm, False)):
+            list(self._backend.generate([]))
+
+    async def _round(self, calls: list[PendingCall]) -> list[Reply]:
+        replies = await on_calling_thread(partial(self._answer, sorted(calls, key=lambda pending: pending.place)))
+        return [replies[pending.place] for pending in calls]
+
+    def _answer(self, calls: list[PendingCall]) -> dict[int, Reply]:
+        from_all_ranks(self._backend.lm, True)  # see `finish`
+        replies = {pending.place: reply for pending in calls if (reply := self._cached(pending))}
+        new = [pending for pending in calls if pending.place not in replies]
+        with closing(self._backend.generate([pending.call for pending in new])) as arriving:
+            for index, reply in arriving:
+                replies[new[index].place] = self._keep(new[index], reply)
+        return replies
+
+
+def open_schedule(backend: Backend, watch: Watch, callers: int) -> Schedule:
+    """The schedule that suits a backend, for so many coroutines that each play one episode at a time."""
+    return OneByOne(backend, watch) if isinstance(backend, ApiBackend) else InRounds(backend, watch, callers)

@@ -1,0 +1,34 @@
+"""What follows from several of verl's own settings."""
+
+from omegaconf import DictConfig
+
+_DTYPES = {"32": "float32", "fp32": "float32", "16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def has_own_grpo(config: DictConfig) -> bool:
+    """Whether the outcome advantage is ours, from before rejection. A KL term in the reward is known only after it."""
+    return config.algorithm.adv_estimator == "grpo" and not config.algorithm.use_kl_in_reward
+
+
+def has_critic(config: DictConfig) -> bool:
+    """As verl decides it, but without its warning."""
+    if config.critic.enable is None:
+        return config.algorithm.adv_estimator == "gae"
+    return config.critic.enable
+
+
+def has_adaptive_kl(config: DictConfig) -> bool:
+    """Whether the reward has a KL term whose coefficient changes during the run."""
+    return config.algorithm.use_kl_in_reward and config.algorithm.kl_ctrl.type == "adaptive"
+
+
+def rank_count(config: DictConfig) -> int:
+    """The training ranks on all nodes."""
+    return config.trainer.n_gpus_per_node * config.trainer.nnodes
+
+
+def compute_dtype(config: DictConfig) -> str:
+    """The dtype of the actor's arithmetic, by torch's name."""
+    precision = config.actor_rollout_ref.actor.fsdp_config.mixed_precision or {}
+    name = str(precision.get("param_dtype", "bf16"))
+    return _DTYPES.get(name, name)

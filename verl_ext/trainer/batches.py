@@ -1,0 +1,47 @@
+"""Reading and changing a batch, whose fields lie in verl's store (TransferQueue)."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+from transfer_queue import KVBatchMeta
+
+from verl_ext.trainer.record import RECORD_FIELD, EpisodeRecord
+
+
+def group_of(key: str) -> str:
+    """What the keys of an instance's rollouts share. A key is `<uid>_<rollout>_<output>`."""
+    return key.rsplit("_", 2)[0]
+
+
+def read_records(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+    """Each episode's record, by its key."""
+    if not batch.keys:
+        return {}
+    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=[RECORD_FIELD])
+    records = map(EpisodeRecord.model_validate_json, data.pop(RECORD_FIELD).tolist())
+    return dict(zip(batch.keys, records, strict=True))
+
+
+def read_tensors(partition_id: str, keys: Sequence[str], fields: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
+    """For each key, in order, its tensor of each field."""
+    data = tq.kv_batch_get(keys=list(keys), partition_id=partition_id, select_fields=list(fields))
+    columns = {field: data[field].unbind() for field in fields}
+    return {key: {field: columns[field][i] for field in fields} for i, key in enumerate(keys)}
+
+
+def write_tensors(partition_id: str, keys: Sequence[str], columns: Mapping[str, list[torch.Tensor]]) -> KVBatchMeta:
+    """Store fields, each with one tensor a key. Gives the batch of those keys."""
+    nested = {field: torch.nested.as_nested_tensor(column, layout=torch.jagged) for field, column in columns.items()}
+    return tq.kv_batch_put(keys=list(keys), partition_id=partition_id, fields=TensorDict(nested, batch_size=len(keys)))
+
+
+def narrowed(batch: KVBatchMeta, keys: Sequence[str]) -> KVBatchMeta:
+    """These keys, in this order. The others leave the store now: verl clears only those that reach a step's end."""
+    tags = dict(zip(batch.keys, batch.tags, strict=True))
+    if dropped := list(tags.keys() - keys):
+        tq.kv_clear(dropped, batch.partition_id)
+    return KVBatchMeta(
+        partition_id=batch.partition_id, keys=list(keys), tags=[tags[key] for key in keys], extra_info=batch.extra_info
+    )

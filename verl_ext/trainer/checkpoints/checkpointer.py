@@ -1,0 +1,95 @@
+"""The trainer's collaborator that saves and resumes."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+from verl.trainer.ppo.checkpoint_callback import CheckpointCallback, build_checkpoint_callback
+from verl.trainer.ppo.v1 import PPOTrainer
+
+from verl_ext.config.derived import compute_dtype, has_adaptive_kl
+from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer import compat
+from verl_ext.trainer.checkpoints import manifest
+from verl_ext.trainer.checkpoints.manifest import RunIdentity, State
+from verl_ext.trainer.monitoring.reporter import Reporter
+
+
+class Checkpointer:
+    """Goes on only from complete checkpoints of the same run, with the state that verl does not keep.
+
+    It takes over the callback and the limits on checkpoints in `config`, so make it before verl's trainer reads them.
+    """
+
+    def __init__(self, config: DictConfig, ext: ExtSettings, reporter: Reporter) -> None:
+        self._config, self._ext, self._reporter = config, ext, reporter
+        self._users_callback = build_checkpoint_callback(config)
+        config.trainer.checkpoint_callback_class = f"{__name__}.{CommitCallback.__name__}"
+        self._limits = _take_limits(config.trainer)
+
+    def resume(self, trainer: PPOTrainer, load: Callable[[], None]) -> None:
+        """Choose the checkpoint, have verl `load` it into `trainer`, and restore our own state."""
+        settings = self._config.trainer
+        self._run = RunIdentity.of(self._config, self._ext, len(trainer.train_dataset))
+        folder = manifest.resume_point(self._config, self._run)
+        if folder is None:
+            settings.resume_mode, settings.resume_from_path = "disable", None
+            load()
+            return
+        settings.resume_mode, settings.resume_from_path = "resume_path", str(folder)
+        state = manifest.read_state(folder)
+        has_other_data = bool(self._run.changes(state.run).keys() - {"model"})
+        if has_other_data:
+            with compat.ignoring_saved_order(trainer.train_dataloader):
+                load()
+        else:
+            load()
+            self._reporter.health, self._reporter.tokens = state.health, state.tokens
+        if state.kl_coefficient is not None and has_adaptive_kl(self._config):
+            trainer.kl_ctrl_in_reward.value = state.kl_coefficient
+
+    def begin(self, step: int) -> None:
+        """Mark the folder to which verl is about to save."""
+        manifest.begin(Path(self._config.trainer.default_local_dir, f"global_step_{step}"))
+
+    def finish(self, trainer: PPOTrainer, global_step: int, checkpoint_dir: str, **event: Any) -> None:
+        """Make what verl has saved count, tell the user's callback, and only then remove older checkpoints."""
+        folder = Path(checkpoint_dir)
+        state = State(
+            step=global_step,
+            saved_at=time.time(),
+            run=self._run,
+            dtype=compute_dtype(self._config),
+            lora_adapter_path=self._config.actor_rollout_ref.model.lora_adapter_path,
+            kl_coefficient=float(trainer.kl_ctrl_in_reward.value) if has_adaptive_kl(self._config) else None,
+            health=self._reporter.health,
+            tokens=self._reporter.tokens,
+            files=manifest.file_sizes(folder),
+        )
+        manifest.commit(folder, state)
+        self._users_callback.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **event)
+        for role, limit in self._limits.items():
+            manifest.prune(folder.parent, role, limit)
+
+
+class CommitCallback(CheckpointCallback):
+    """Our `trainer.checkpoint_callback_class`."""
+
+    def on_save(self, trainer: PPOTrainer, **event: Any) -> None:
+        """verl calls this once it has written all of a checkpoint."""
+        trainer.checkpointer.finish(trainer, **event)
+
+
+def _take_limits(settings: DictConfig) -> dict[str, int | None]:
+    """How many checkpoints each role keeps. verl is left with no limit.
+
+    It would remove old checkpoints before the new one is complete, and it forgets those from before a restart.
+    """
+    limits = {"actor": settings.max_actor_ckpt_to_keep, "critic": settings.max_critic_ckpt_to_keep}
+    settings.max_actor_ckpt_to_keep = settings.max_critic_ckpt_to_keep = None
+    if settings.get("remove_previous_ckpt_in_save"):
+        settings.remove_previous_ckpt_in_save = False
+        return dict.fromkeys(limits, 1)
+    return limits

@@ -1,0 +1,81 @@
+"""From a sharded checkpoint to a folder that transformers, vLLM and lm-eval load."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoTokenizer
+from verl.model_merger.base_model_merger import ModelMergerConfig
+from verl.model_merger.fsdp_model_merger import FSDPModelMerger
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import new_folder
+from verl_ext.trainer.checkpoints import manifest
+from verl_ext.trainer.checkpoints.shards import read_weights
+
+_NEEDED = ("actor/model_", "actor/huggingface/", "actor/fsdp_config", "actor/lora_")
+
+
+def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: bool = False) -> str:
+    """Write the actor of a checkpoint, or of a run's latest one, with any LoRA merged in. Says what was done."""
+    folder = _locate(path)
+    state = manifest.read_state(folder, _NEEDED)
+    if not any(name.startswith("actor/model_") for name in state.files):
+        raise InputError(f"{folder} holds no weights. Train with `model` in actor.checkpoint.save_contents.")
+    dtype = dtype or state.dtype
+    with new_folder(out) as draft:
+        settings = ModelMergerConfig(
+            operation="merge",
+            backend="fsdp",
+            local_dir=str(folder / "actor"),
+            hf_model_config_path=str(folder / "actor/huggingface"),
+            target_dir=str(draft.parent),
+            trust_remote_code=trust_remote_code,
+        )
+        merger = FSDPModelMerger(settings)
+        _merged_model(merger, state).to(getattr(torch, dtype)).save_pretrained(draft)
+        merger.save_generation_config(draft)
+        tokenizer = AutoTokenizer.from_pretrained(settings.hf_model_config_path, trust_remote_code=trust_remote_code)
+        tokenizer.save_pretrained(draft)
+    return f"{out} holds step {state.step} in {dtype}{', with its LoRA merged in' if state.run.lora_rank else ''}."
+
+
+def _locate(path: Path) -> Path:
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run's folder under checkpoints/, or a global_step_N in it.")
+    path = path.resolve()
+    folder = path.parent if path.name == "actor" else path
+    if (folder / "actor").exists() or (folder / manifest.STATE).exists():
+        return folder
+    if found := manifest.latest(folder, _NEEDED):
+        return found
+    runs = sorted({str(state.parents[1]) for state in path.glob(f"*/**/global_step_*/{manifest.STATE}")})
+    fix = f"Give one of: {', '.join(runs)}" if runs else "Train with trainer.save_freq above 0."
+    raise InputError(f"{path} holds no checkpoint. {fix}")
+
+
+def _merged_model(merger: FSDPModelMerger, state: manifest.State) -> Any:
+    """In fp32, so that a LoRA is added before anything is rounded.
+
+    verl's `merge_and_save` casts to bf16, and leaves a LoRA beside the base weights, where lm-eval would not see it.
+    """
+    weights = read_weights(Path(merger.config.local_dir))
+    adapter = merger.save_lora_adapter(weights)  # takes its tensors out of the others
+    options = {"dtype": torch.float32, "trust_remote_code": merger.config.trust_remote_code}
+    auto_class = merger.get_transformers_auto_model_class()
+    if weights:
+        with torch.device("meta"):
+            model_class = type(auto_class.from_config(merger.model_config, **options))
+        model, report = model_class.from_pretrained(
+            None, config=merger.model_config, state_dict=weights, dtype=torch.float32, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{merger.config.local_dir} lacks {len(missing)} tensors, such as {missing[0]}.")
+    else:  # save_lora_only
+        model = auto_class.from_pretrained(state.run.model, config=merger.model_config, **options)
+    if adapter is None:
+        return model
+    # verl records only rank and alpha, and an adapter that the run started from may scale in other ways.
+    config = PeftConfig.from_pretrained(state.lora_adapter_path or adapter)
+    return PeftModel.from_pretrained(model, adapter, config=config).merge_and_unload()

@@ -1,0 +1,166 @@
+"""Telling whole checkpoints from half-written ones, and keeping our own state in them.
+
+verl marks its latest checkpoint in a file that a kill can leave empty, and may delete the one before it too early.
+Here a checkpoint counts once it holds `STATE`, which is written last, at once, and lists every other file's size.
+"""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from omegaconf import DictConfig
+from pydantic import BaseModel, ValidationError
+
+from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import replacing
+from verl_ext.config.derived import has_critic, rank_count
+from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer.monitoring.health import Health
+from verl_ext.trainer.monitoring.tokens import RunTokens
+
+STATE = "verl_ext.json"
+_DRAFT = f"{STATE}.part"  # marks a folder as ours until `replacing` writes it and renames it
+TRACKER = "latest_checkpointed_iteration.txt"  # verl's
+
+logger = logging.getLogger(__name__)
+
+
+class RunIdentity(BaseModel):
+    """What must stay the same for a run to go on."""
+
+    model: str
+    lora_rank: int
+    ranks: int
+    critic: bool
+    tasks: list[str]
+    training_instances: int
+    instances_a_step: int
+
+    @classmethod
+    def of(cls, config: DictConfig, ext: ExtSettings, training_instances: int) -> "RunIdentity":
+        """The identity of the run that these settings start."""
+        model = config.actor_rollout_ref.model
+        return cls(
+            model=model.path,
+            lora_rank=model.lora_rank,
+            ranks=rank_count(config),
+            critic=has_critic(config),
+            tasks=[spec.task for spec in ext.specs()],
+            training_instances=training_instances,
+            instances_a_step=config.data.train_batch_size,
+        )
+
+    def changes(self, earlier: "RunIdentity") -> dict[str, str]:
+        """For each field that differs from `earlier`, a phrase that says how."""
+        then = dict(earlier)
+        return {key: f"{key} {then[key]}, not {now}" for key, now in self if now != then[key]}
+
+
+class State(BaseModel):
+    """A stored format: raise `format_version` when old files need migrating."""
+
+    format_version: Literal[1] = 1
+    step: int
+    saved_at: float
+    run: RunIdentity
+    dtype: str  # of the actor's arithmetic
+    lora_adapter_path: str | None
+    kl_coefficient: float | None  # an adaptive one changes, and verl does not keep it
+    health: Health
+    tokens: RunTokens = RunTokens()  # release 0.1.0 stored none
+    files: dict[str, int]  # sizes in bytes
+
+
+def begin(folder: Path) -> None:
+    """Mark `folder` as ours and half-written. What an earlier attempt left there goes."""
+    (folder / STATE).unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _DRAFT).touch()
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """What verl has written to `folder`, for `State.files`."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith(STATE)]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+def commit(folder: Path, state: State) -> None:
+    """Make `folder` count."""
+    with replacing(folder / STATE) as draft:
+        draft.write_text(state.model_dump_json(indent=1), encoding="utf-8")
+
+
+class Incomplete(InputError):
+    """A checkpoint lacks files."""
+
+
+def read_state(folder: Path, needed: tuple[str, ...] = ("",)) -> State:
+    """The state of a checkpoint in which the files that start with one of `needed` are whole."""
+    try:
+        state = State.model_validate_json((folder / STATE).read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise Incomplete(f"{folder} has no {STATE}: it is half-written, or no checkpoint of a `+ext=` run.") from None
+    except (ValidationError, UnicodeDecodeError) as error:
+        raise InputError(f"{folder / STATE} is damaged, or from a later release: {error}") from None
+    for name, size in state.files.items():
+        if name.startswith(needed) and not ((folder / name).is_file() and _intact(folder / name, size)):
+            raise Incomplete(f"{folder} is incomplete: {name} is missing or cut short.")
+    return state
+
+
+def _intact(path: Path, size: int) -> bool:
+    return path.suffix != ".pt" or path.stat().st_size == size  # people edit the configs beside the weights
+
+
+def latest(root: Path, needed: tuple[str, ...] = ("",)) -> Path | None:
+    """The checkpoint that verl's marker names, if it is whole; otherwise the whole one that was saved last."""
+    marked = (root / TRACKER).read_text(encoding="utf-8-sig").strip() if (root / TRACKER).is_file() else None
+    committed = sorted((path.parent for path in root.glob(f"global_step_*/{STATE}")), key=_saved_at, reverse=True)
+    for folder in sorted(committed, key=lambda folder: folder.name != f"global_step_{marked}"):
+        try:
+            read_state(folder, needed)
+        except Incomplete as error:
+            logger.warning("%s It is passed over.", error)
+        else:
+            return folder
+    if committed or (marked and not (root / f"global_step_{marked}" / _DRAFT).exists()):
+        raise InputError(
+            f"{root} has checkpoints, but none is a whole one of a `+ext=` run. Restore one, or name "
+            "another folder (in training, by trainer.experiment_name)."
+        )
+    return None
+
+
+def _saved_at(folder: Path) -> float:
+    return read_state(folder, needed=()).saved_at
+
+
+def resume_point(config: DictConfig, run: RunIdentity) -> Path | None:
+    """The checkpoint to go on from, as `trainer.resume_mode` asks."""
+    trainer = config.trainer
+    if trainer.resume_mode == "disable":
+        return None
+    named = trainer.resume_mode == "resume_path"
+    if named and "global_step_" not in Path(trainer.resume_from_path or "").name:
+        raise InputError("trainer.resume_mode=resume_path needs a global_step_N folder in trainer.resume_from_path.")
+    folder = Path(trainer.resume_from_path) if named else latest(Path(trainer.default_local_dir))
+    if folder is None:
+        return None
+    changes = run.changes(read_state(folder).run)
+    if named:  # then other data are meant, and the model may have moved
+        changes = {key: text for key, text in changes.items() if key in ("lora_rank", "ranks", "critic")}
+    if changes:
+        raise InputError(
+            f"{folder} is from a run with {'; '.join(changes.values())}. Go back to those settings, or start a new "
+            "run under another trainer.experiment_name, from the model that `verl-ext export` gives if you like."
+        )
+    return folder.absolute()
+
+
+def prune(root: Path, role: str, keep: int | None) -> None:
+    """Remove a role's files from all but the `keep` checkpoints that were saved last."""
+    holders = [path.parent for path in root.glob(f"global_step_*/{STATE}") if (path.parent / role).is_dir()]
+    for folder in sorted(holders, key=_saved_at)[:-keep] if keep else ():
+        shutil.rmtree(folder / role)

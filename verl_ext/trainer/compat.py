@@ -1,0 +1,161 @@
+"""Every private name of verl, TransferQueue and Ray that we use or override, and every patch of them.
+
+tests/trainer/test_compat.py compares `INTERNALS` with the installed packages. It also fails on a private name that is
+used and not listed, and on a patch outside this file.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+import transfer_queue
+from torch.utils.data import DataLoader
+from verl.utils import fsdp_utils
+from verl.utils import model as model_utils
+from verl.workers.config import FSDPEngineConfig
+from verl.workers.engine.fsdp import transformer_impl
+from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+
+
+@dataclass(frozen=True)
+class Internal:
+    """A name that its package does not promise to keep."""
+
+    owner: str  # `module` or `module:Class`
+    name: str
+    parameters: str | None  # of a function, in order; None for anything else
+    used_in: str | None = None  # the module that must use it for our change to take effect, if not the owner's
+
+
+_TRAINER_MODULE = "verl.trainer.ppo.v1.trainer_base"
+_TRAINER = f"{_TRAINER_MODULE}:PPOTrainer"
+_ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
+_ENGINE = f"{_ENGINE_MODULE}:FSDPEngine"
+_REPLICA = "verl.workers.rollout.replica:RolloutReplica"
+
+INTERNALS = (
+    # verl does not tell an agent loop whether it trains or validates, and no hook sees the prompts.
+    Internal(_TRAINER, "_next_train_batch", "self, num_prompts"),
+    # No hook sees a batch. This is the last step that has all of it before a forward pass, and it adds the padding.
+    Internal(_TRAINER, "_balance_batch", "self, batch, metrics, logging_prefix, keep_minibatch"),
+    # verl compares sampler and trainer in probabilities, which hides a gap of several nats, and no hook follows.
+    Internal(_TRAINER, "_compute_old_log_prob", "self, batch, metrics"),
+    # A registered estimator sees neither the rejected episodes nor where actions lie.
+    Internal(_TRAINER, "_compute_advantage", "self, batch, metrics"),
+    # `on_validate_end` cannot add to the metrics.
+    Internal(_TRAINER, "_validate", "self"),
+    # verl would log decoded packed sequences, which repeat what survives a pop. Its only switch is also ours.
+    Internal(_TRAINER, "_maybe_log_val_generations", "self, inputs, outputs, scores"),
+    # With several rollouts verl bootstraps each figure of each instance 1,000 times, and no setting limits that.
+    Internal(
+        _TRAINER,
+        "_val_metrics_update",
+        "self, data_sources, sample_uids, reward_extra_infos_dict, sample_turns, expected_acc_counts",
+    ),
+    # The checkpoint callback runs only after a save, and a folder must be marked as incomplete before it.
+    Internal(_TRAINER, "_save_checkpoint", "self"),
+    # The checkpoint callback has no event for loading, and no hook lies between making the dataset and loading.
+    Internal(_TRAINER, "_load_checkpoint", "self"),
+    # Patched by `ignoring_saved_order`: verl has no setting to resume the weights without the order of the data.
+    Internal(
+        "torchdata.stateful_dataloader:StatefulDataLoader", "load_state_dict", "self, state_dict", _TRAINER_MODULE
+    ),
+    # A custom sampler inherits a loop that waits for episodes with no time limit, and calls nothing public meanwhile.
+    Internal(
+        "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "_wait_for_next_poll", "self, partition_id, last_debug_time"
+    ),
+    # A registered engine has no public method that sees the model before LoRA and FSDP wrap it.
+    Internal(_ENGINE, "_build_module", "self"),
+    # Nor has it one around the wrapping itself, to which two of the patches are confined.
+    Internal(_ENGINE, "_build_fsdp_module", "self, module"),
+    # Patched by `without_offloading`: a forward-only model goes to pinned memory, which needs a GPU, whatever is set.
+    Internal("verl.workers.config:EngineConfig", "forward_only", None, _ENGINE_MODULE),
+    # Patched by `not_wrapping`: the wrap policy adds FSDP2 units, but cannot take the head out of them.
+    Internal("verl.utils.fsdp_utils", "_select_fsdp2_wrap_targets", "model, fsdp_transformer_layer_cls_to_wrap"),
+    # Patched by `splitting_with`: verl's split scatters a group and counts shared tokens, and it takes no other.
+    Internal(
+        _ENGINE_MODULE,
+        "prepare_micro_batches",
+        "data, dp_group, num_batches_divided_by, same_micro_num_in_dp, min_num_micro_batch, use_dynamic_bsz_balance",
+    ),
+    # Patched by `loading_critics_with`: it hard-codes flash attention.
+    Internal(
+        "verl.utils.model",
+        "load_valuehead_model",
+        "local_path, torch_dtype, model_config, trust_remote_code",
+        _ENGINE_MODULE,
+    ),
+    # Patched by `store_with`: verl calls it in the middle of a private method of a Ray actor, which has no subclasses.
+    Internal(
+        "transfer_queue",
+        "async_kv_batch_put",
+        "keys, partition_id, fields, tags, data_parser",
+        "verl.trainer.ppo.v1.agent_loop_tq",
+    ),
+    # A rollout's replicas have a public registry, but the class that sends them weights has none.
+    Internal("verl.workers.rollout.base", "_ROLLOUT_REGISTRY", None),
+    # A replica must set this for the property `server_handle`, which has no setter.
+    Internal(_REPLICA, "_server_handle", None),
+    # The same holds for `server_address`.
+    Internal(_REPLICA, "_server_address", None),
+    # verl's agent loop workers have no method that does nothing, and Ray's state API needs its dashboard.
+    Internal("ray.actor", "__ray_ready__", None),
+)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def ignoring_saved_order(loader: DataLoader) -> AbstractContextManager[None]:
+    """Meanwhile, loading a checkpoint leaves `loader` at the start of its data."""
+    return _replaced(loader, "load_state_dict", lambda state: None)
+
+
+def without_offloading(engine_config: FSDPEngineConfig) -> AbstractContextManager[None]:
+    """Meanwhile, FSDP wraps a forward-only model as it does a trained one."""
+    return _replaced(engine_config, "forward_only", False)
+
+
+def not_wrapping(module: torch.nn.Module) -> AbstractContextManager[None]:
+    """Meanwhile, FSDP2 leaves `module` in the root's unit."""
+    select = fsdp_utils._select_fsdp2_wrap_targets
+
+    def select_others(*args: Any) -> list[torch.nn.Module]:
+        return [target for target in select(*args) if target is not module]
+
+    return _replaced(fsdp_utils, "_select_fsdp2_wrap_targets", select_others)
+
+
+def splitting_with(split: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Meanwhile, FSDP engines make their micro-batches by `split`."""
+    return _replaced(transformer_impl, "prepare_micro_batches", split)
+
+
+def loading_critics_with(load: Callable[..., torch.nn.Module]) -> AbstractContextManager[None]:
+    """Meanwhile, FSDP engines get their value models from `load`."""
+    return _replaced(model_utils, "load_valuehead_model", load)
+
+
+def store_with(put: Callable[..., Awaitable[None]]) -> None:
+    """From now on, verl stores this process's episodes by `put`."""
+    transfer_queue.async_kv_batch_put = put
+
+
+def register_weight_sender(rollout: str, class_path: str) -> None:
+    """Name the class by which training workers reach the servers of `rollout.name=<rollout>`."""
+    _ROLLOUT_REGISTRY[rollout, "async"] = class_path
+
+
+def ping(actor: ray.actor.ActorHandle) -> ray.ObjectRef:
+    """A call that any living actor answers as soon as it is free."""
+    return actor.__ray_ready__.remote()

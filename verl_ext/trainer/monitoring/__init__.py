@@ -1,0 +1,1 @@
+"""Watching a run: its metrics, its warnings and its workers."""

@@ -1,0 +1,112 @@
+"""Warnings that a run is going wrong, read from its steps' metrics."""
+
+import math
+from collections.abc import Iterator, Mapping
+from statistics import fmean, median
+
+from omegaconf import DictConfig
+from pydantic import BaseModel
+
+from verl_ext.config.derived import compute_dtype
+from verl_ext.config.schema import ExtSettings
+
+#: A collapse is a mean over the last steps under this share of the mean over the first ones, as in RAGEN-2.
+COLLAPSE_SHARE, FIRST_STEPS, LAST_STEPS = 0.1, 10, 5
+#: A spike is this many times the median of the steps before it.
+SPIKE_FACTOR, SPIKE_STEPS = 10, 20
+SEARCHLESS_STEPS = 3
+#: In nats. In 16 bits single tokens of a correct run are far off, so the limit is on the mean.
+MAX_GAP_FP32, MAX_MEAN_GAP_16_BITS = 1e-3, 0.1
+
+Metrics = Mapping[str, float]
+
+
+class Health(BaseModel):
+    """What the warnings need of earlier steps. Checkpoints hold it."""
+
+    first: dict[str, list[float]] = {}
+    last: dict[str, list[float]] = {}
+    warned: set[str] = set()
+
+    def observe(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> list[str]:
+        """The warnings that begin with this step. One comes again only after a step without it."""
+        for name in ("reward_std", "token_entropy", "grad_norm", "searches_per_episode"):
+            if math.isfinite(value := metrics.get(f"ext/{name}", math.nan)):
+                self.first[name] = [*self.first.get(name, []), value][:FIRST_STEPS]
+                self.last[name] = [*self.last.get(name, []), value][-SPIKE_STEPS - 1 :]
+        found = dict(self._signs(metrics, config, ext))
+        new, self.warned = [text for name, text in found.items() if name not in self.warned], set(found)
+        return new
+
+    def _signs(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> Iterator[tuple[str, str]]:
+        if fall := self._collapse("reward_std"):
+            success = metrics["ext/success_rate"]
+            cause = (
+                "the instances are solved. Train on harder ones"
+                if success >= 0.9
+                else "an instance's rollouts now act alike. Go back to an earlier checkpoint, with a lower learning "
+                "rate or a higher temperature"
+            )
+            yield "spread", f"The reward spread has collapsed, {fall}. With {success:.0%} success, {cause}."
+        if fall := self._collapse("token_entropy"):
+            fix = "Raise actor_rollout_ref.actor.entropy_coeff or clip_ratio_high, or lower the learning rate"
+            yield "entropy", f"The entropy has collapsed, {fall}: the policy has stopped exploring. {fix}."
+        if spike := self._spike(metrics.get("ext/grad_norm")):
+            yield "gradient", f"{spike} Runs seldom recover: keep the last checkpoint, and lower the learning rate."
+        searches = self.last.get("searches_per_episode", [])[-SEARCHLESS_STEPS:]
+        if searches == [0] * SEARCHLESS_STEPS:
+            malformed = metrics.get("ext/malformed_rate", 0)
+            cause = (
+                f"{malformed:.0%} of the replies hold no action. Use a model that follows the format, or raise "
+                "ext.max_tokens"
+                if malformed >= 0.5
+                else "the model answers without looking. Train on questions that it cannot answer from memory"
+            )
+            yield "search", f"No episode of the last {SEARCHLESS_STEPS} steps searched: {cause}."
+        if gap := gap_warning(metrics, config, ext):
+            yield "gap", gap
+
+    def _collapse(self, name: str) -> str | None:
+        if len(self.last.get(name, [])) < FIRST_STEPS + LAST_STEPS:
+            return None
+        then, now = fmean(self.first[name]), fmean(self.last[name][-LAST_STEPS:])
+        return f"from {then:.3g} at the start to {now:.3g}" if now < COLLAPSE_SHARE * then else None
+
+    def _spike(self, norm: float | None) -> str | None:
+        if norm is None:
+            return None
+        if not math.isfinite(norm):
+            return f"The gradient norm is {norm}, so verl skipped an update."
+        earlier = [value for value in self.last["grad_norm"][:-1] if value > 0]
+        if len(earlier) >= LAST_STEPS and norm > SPIKE_FACTOR * median(earlier):
+            return f"The gradient norm has spiked to {norm:.3g}, from a median of {median(earlier):.3g}."
+        return None
+
+
+def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str | None:
+    """Whether sampler and trainer differ by more than their number formats explain, and why."""
+    if "ext/logprob_gap_max" not in metrics:
+        return None
+    rollout = config.actor_rollout_ref.rollout
+    in_fp32 = {compute_dtype(config), rollout.dtype} == {"float32"}
+    before, after = (metrics.get(f"ext/logprob_gap_mean_{part}_pop", 0.0) for part in ("before", "after"))
+    gap, limit = (
+        (metrics["ext/logprob_gap_max"], MAX_GAP_FP32) if in_fp32 else (max(before, after), MAX_MEAN_GAP_16_BITS)
+    )
+    if gap <= limit:
+        return None
+    if ext.pop_mask == "off" and after > before:
+        cause = "ext.pop_mask=off lets tokens see what was popped"
+    elif rollout.name == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0):
+        cause = "vLLM reports them after top_p and top_k, which the trainer does not apply"
+    elif rollout.quantization:
+        cause = "the sampler's weights are quantized"
+    elif after > 3 * before:
+        cause = "it opens after a pop, so the mask does not serve this model. Set ext.pop_mask=replay"
+    else:
+        cause = "it is there before any pop, so they differ in weights or kernels. Check LoRA and the weight updates"
+    kind = "largest gap" if in_fp32 else "mean gap"
+    return (
+        f"The sampler's and the trainer's log-probabilities disagree: the {kind} is {gap:.3g} nats, where "
+        f"{'fp32' if in_fp32 else '16-bit arithmetic'} explains {limit:g}. The likely cause: {cause}."
+    )

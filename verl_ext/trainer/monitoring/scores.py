@@ -1,0 +1,48 @@
+"""The benchmark's metrics over a batch of transcripts, by the code that lm-eval's results come from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.metrics import instance_scores
+from ragen_tasks.utils.atomic import replacing
+
+Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
+
+
+def mean_scores(groups: Iterable[Sequence[Transcript]]) -> dict[str, float]:
+    """Each metric's mean over the instances that have it. `reward` is the score, with penalties."""
+    columns = defaultdict(list)
+    for group in groups:
+        for name, score in instance_scores(group).items():
+            columns[name].append(score)
+        if rewards := [episode.score for episode in group if episode.stop_reason is not StopReason.FAILED]:
+            columns["reward"].append(fmean(rewards))
+    return {name: fmean(scores) for name, scores in columns.items()}
+
+
+def scores_by_task(groups: Groups) -> dict[str, float]:
+    """`TASK/METRIC`."""
+    return {
+        f"{task}/{name}": score
+        for task in sorted({group[0].task for group in groups})
+        for name, score in mean_scores(group for group in groups if group[0].task == task).items()
+    }
+
+
+def write_transcripts(path: Path, groups: Groups) -> None:
+    """Write a JSON line for each episode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text("".join(episode.model_dump_json() + "\n" for group in groups for episode in group), "utf-8")
+
+
+def dialogue(transcript: Transcript) -> str:
+    """All that followed the prompt, in order. A decoded row would repeat what survives a pop."""
+    turns = [
+        f"[reply {number}{f', popping {turn.popped}' if turn.popped else ''}]\n{turn.reply}\n\n{turn.observation}"
+        for number, turn in enumerate(transcript.turns, 1)
+    ]
+    return "\n\n".join(turns).rstrip()
