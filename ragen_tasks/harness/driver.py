@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 
 from lm_eval.api.model import LM
@@ -79,7 +80,7 @@ def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) ->
             watch.ended(transcript, play.calls)
         schedule.leave()
 
-    with watch.bar:
+    with watch.bar, closing(schedule):
         run_blocking(gather(play_one_after_another() for _ in range(callers)))
         schedule.finish()
     watch.sum_up()

@@ -2,7 +2,6 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.watch import Watch
 from ragen_tasks.utils.batcher import Batcher
-from ragen_tasks.utils.threads import on_calling_thread
+from ragen_tasks.utils.threads import on_calling_thread, run_blocking
 
 
 class PendingCall(NamedTuple):
@@ -41,6 +40,9 @@ class Schedule(ABC):
     def finish(self) -> None:  # noqa: B027 (optional)
         """Wait for whatever else shares the model, once all episodes have ended."""
 
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Free what it holds, however the run ended."""
+
     def _cached(self, pending: PendingCall) -> Reply | None:
         if reply := self._cache.get(pending.transcript, pending.call):
             self._watch.replied(reply)
@@ -58,7 +60,7 @@ class OneByOne(Schedule):
     def __init__(self, backend: ApiBackend, watch: Watch) -> None:
         super().__init__(backend, watch)
         self._backend = backend
-        self._room, self._threads = asyncio.Semaphore(backend.concurrency), ThreadPoolExecutor(backend.concurrency)
+        self._room = asyncio.Semaphore(backend.concurrency)
         self._error: Exception | None = None
 
     async def ask(self, pending: PendingCall) -> Reply:
@@ -68,10 +70,13 @@ class OneByOne(Schedule):
             if self._error:
                 raise self._error
             try:
-                return self._keep(pending, await self._backend.ask(pending.call, self._threads))
+                return self._keep(pending, await self._backend.ask(pending.call))
             except Exception as error:  # it ends the run, so no further call is paid for
                 self._error = error
                 raise
+
+    def close(self) -> None:
+        run_blocking(self._backend.transport.close())
 
 
 class InRounds(Schedule):

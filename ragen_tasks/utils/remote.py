@@ -1,7 +1,7 @@
 """What the clients of model servers, retrievers and judges share."""
 
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from tenacity import RetryCallState, retry_if_exception_type
@@ -9,6 +9,14 @@ from tenacity import RetryCallState, retry_if_exception_type
 LONGEST_PAUSE = 30.0  # seconds, where the server names none
 
 _jitter = random.Random()  # the global generator may be an environment's
+
+
+class Response(NamedTuple):
+    """What a server answered."""
+
+    status: int
+    text: str
+    retry_after: str | None = None  # the header
 
 
 class TransientError(Exception):

@@ -1,19 +1,17 @@
-"""OpenAI-style and Anthropic servers, through lm-eval's own `model_call`."""
+"""OpenAI-style and Anthropic servers, with the payloads that lm-eval builds for them."""
 
-import asyncio
 import copy
 import json
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from typing import Any
 
-import requests
 from lm_eval.api.model import LM
 from tenacity import AsyncRetrying
 
 from ragen_tasks.errors import ServerError
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, families
 from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
+from ragen_tasks.harness.backends.transport import open_transport
 from ragen_tasks.utils.remote import TransientError, retry_policy
 from ragen_tasks.utils.seeds import derive_seed
 
@@ -33,6 +31,7 @@ class ApiBackend(Backend):
         super().__init__(lm, gen_kwargs, max_context_tokens)
         self._client = copy.copy(lm)
         self._client._batch_size = 1  # the prompts of one request would share its seed
+        self.transport = open_transport(self._client)
         self._takes_seed = "AnthropicChat" not in families(lm)
         # Given no stops, lm-eval sends [] or [null], which servers may refuse. These are its defaults.
         self.kwargs["until"] = self.kwargs["until"] or ["<|endoftext|>" if self._takes_seed else "\n\nHuman:"]
@@ -62,37 +61,32 @@ class ApiBackend(Backend):
         """How many requests may be in flight."""
         return max(self.lm._concurrent, 1)
 
-    async def ask(self, call: Call, threads: Executor) -> Reply:
+    async def ask(self, call: Call) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
-
-        async def attempt() -> Reply:
-            return await asyncio.get_running_loop().run_in_executor(threads, self._try, call)
-
         try:
-            return await AsyncRetrying(**retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout))(attempt)
+            return await AsyncRetrying(**retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout))(
+                self._try, call
+            )
         except TransientError as error:
             return Reply(failure=str(error))
 
-    def _try(self, call: Call) -> Reply:
-        seed = {"seed": derive_seed(self.lm._seed, call.seed)} if self._takes_seed else {}
-        prompt = call.prompt_ids if self.lm.tokenized_requests and call.prompt_ids else call.prompt
+    async def _try(self, call: Call) -> Reply:
+        lm = self._client
+        seed = {"seed": derive_seed(lm._seed, call.seed)} if self._takes_seed else {}
+        prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
+        kwargs = {**copy.deepcopy(self.kwargs), **seed}
+        payload = lm._create_payload(lm.create_message([prompt]), generate=True, gen_kwargs=kwargs, eos=lm.eos_string)
+        response = await self.transport.send(prompt, payload)
+        if response.status >= 400:
+            return self._refused(response.status, response.text, response.retry_after or "")
         try:
-            body = self._client.model_call([prompt], generate=True, gen_kwargs={**self.kwargs, **seed})
-        except requests.HTTPError as error:
-            response = error.response
-            return self._refused(response.status_code, response.text, response.headers.get("Retry-After", ""))
-        except requests.JSONDecodeError as error:
-            raise TransientError(self._shown(f"the response is not JSON: {error.doc}")) from None
-        except requests.RequestException as error:  # its text holds the address, which may be private
-            raise TransientError(f"no response ({type(error).__name__})") from None
-        except Exception as error:  # a client library's own, as under `litellm`
-            if not isinstance(status := getattr(error, "status_code", None), int):
-                raise
-            return self._refused(status, str(error))
+            body = json.loads(response.text)
+        except ValueError:
+            raise TransientError(self._shown(f"the response is not JSON: {response.text}")) from None
         try:
             reply = read_response(body)
         except (LookupError, TypeError, AttributeError, ValueError):
-            cause = self._shown(f"the response holds no reply: {json.dumps(body, default=str)}")
+            cause = self._shown(f"the response holds no reply: {response.text}")
             raise (_wrong_setup(cause) if _NO_QUOTA in cause else TransientError(cause)) from None
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
