@@ -18,6 +18,13 @@ _TASK_KEYS = {
     "pop_rule",
     "format",
     "step_timeout",
+    "system",
+    "instructions",
+    "prompt_template",
+    "outcome",
+    "judge",
+    "tools",
+    "agent",
 }
 
 
@@ -56,6 +63,13 @@ class ExtSettings(Settings):
     pop_rule: str | None = None
     format: str | None = None
     step_timeout: float | None = None
+    system: str | None = None
+    instructions: str | None = None
+    prompt_template: str | None = None
+    outcome: str | None = None
+    judge: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+    agent: str | None = None
     env: dict[str, Any]
 
     @field_validator("pop_mask", mode="before")

@@ -23,6 +23,13 @@ ext:
   pop_rule: null
   format: null
   step_timeout: null
+  system: null
+  instructions: null
+  prompt_template: null
+  outcome: null
+  judge: null
+  tools: null
+  agent: null
   env: {}
   rewards:
     format: 0.0
