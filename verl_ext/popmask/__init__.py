@@ -4,6 +4,6 @@ Importing this package registers `attn_implementation="pop_mask"` with transform
 """
 
 from verl_ext.popmask.guards import guard  # imports `attention`, which registers itself
-from verl_ext.popmask.packing import Row, pack
+from verl_ext.popmask.packing import Forest, Row, pack, pack_forest
 
-__all__ = ["Row", "guard", "pack"]
+__all__ = ["Forest", "Row", "guard", "pack", "pack_forest"]

@@ -11,7 +11,14 @@ class Row(NamedTuple):
 
     input_ids: torch.Tensor
     position_ids: torch.Tensor  # depths in the tree
-    loss_mask: torch.Tensor  # true on sampled tokens, in the order of the calls
+    loss_mask: torch.Tensor  # true on sampled tokens
+
+
+class Forest(NamedTuple):
+    """A packed sequence, and where each call's sampled tokens lie in it."""
+
+    row: Row
+    spans: list[slice]  # in the order in which the calls were given; empty for a call that sampled nothing
 
 
 def pack(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Row:
@@ -23,16 +30,14 @@ def pack(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Row:
     >>> row.input_ids.tolist(), row.position_ids.tolist(), row.loss_mask.int().tolist()
     ([1, 2, 3, 4, 4, 5], [0, 1, 2, 3, 1, 2], [0, 1, 0, 1, 0, 1])
 
-    A sampled token always follows its parent in the row, so labels are the row shifted by one, as usual.
+    A sampled token always follows its parent in the row, so labels are the row shifted by one, as usual. Sampled tokens
+    keep the order of the calls, so a call merges only with the one before it. `pack_forest` has no such limit.
     """
     ids: list[int] = []
     depths: list[int] = []
     sampled_mask: list[bool] = []
     path: list[int] = []
-    for number, (prompt_ids, sampled_ids) in enumerate(calls):
-        prompt, sampled = list(map(int, prompt_ids)), list(map(int, sampled_ids))
-        if not prompt:
-            raise ValueError(f"Call {number} has an empty prompt, so nothing predicts its first sampled token.")
+    for prompt, sampled in _as_lists(calls):
         if not sampled:
             continue
         shared = _common_prefix(path, prompt)
@@ -47,6 +52,59 @@ def pack(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Row:
         torch.tensor(depths, dtype=torch.long),
         torch.tensor(sampled_mask, dtype=torch.bool),
     )
+
+
+def pack_forest(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Forest:
+    """Pack `(prompt_ids, sampled_ids)` calls that come in any order, merging each with every path that it shares.
+
+    Here two sub-agents take turns after the prompt 1, and `pack` would repeat the first turn of each:
+
+    >>> row, spans = pack_forest([([1, 2], [3]), ([1, 4], [5]), ([1, 2, 3], [6]), ([1, 4, 5], [7])])
+    >>> row.input_ids.tolist(), row.position_ids.tolist()
+    ([1, 2, 3, 6, 4, 5, 7], [0, 1, 2, 3, 1, 2, 3])
+    >>> [(span.start, span.stop) for span in spans]
+    [(2, 3), (5, 6), (3, 4), (6, 7)]
+
+    The row does not depend on the order of the calls; only identical calls take their spans in that order. A token
+    stands once for each call that sampled it, or once if none did. Beyond that, only the parent of a call's first
+    sampled token may be repeated. The row starts with a shortest prompt and ends with a sampled token.
+    """
+    listed = _as_lists(calls)
+    order = _depth_first(listed)
+    row = pack(listed[number] for number in order)
+    places, done = row.loss_mask.nonzero().flatten().tolist(), 0
+    spans = [slice(0, 0)] * len(listed)
+    for number in order:
+        length = len(listed[number][1])
+        spans[number] = slice(places[done], places[done] + length)
+        done += length
+    return Forest(row, spans)
+
+
+def _depth_first(calls: list[tuple[list[int], list[int]]]) -> list[int]:
+    """The numbers of the calls that sampled something, in an order that walks their prefix tree depth first.
+
+    The branch with the shortest prompt goes first, so a token is met as sampled before it is met in a prompt.
+    """
+    numbers = [number for number, (_, sampled) in enumerate(calls) if sampled]
+    numbers.sort(key=lambda number: (len(calls[number][0]), calls[number]))
+    nodes: dict[tuple[int, int | None], int] = {}  # by parent and token, numbered as they are first met
+    paths = {}
+    for number in numbers:
+        prompt, sampled = calls[number]
+        path = [-1]
+        for token in (*prompt, *sampled, None):  # a call's end takes its turn among the branches that go on
+            path.append(nodes.setdefault((path[-1], token), len(nodes)))
+        paths[number] = path
+    return sorted(numbers, key=paths.__getitem__)
+
+
+def _as_lists(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[list[int], list[int]]]:
+    listed = [(list(map(int, prompt_ids)), list(map(int, sampled_ids))) for prompt_ids, sampled_ids in calls]
+    for number, (prompt, _) in enumerate(listed):
+        if not prompt:
+            raise ValueError(f"Call {number} has an empty prompt, so nothing predicts its first sampled token.")
+    return listed
 
 
 def _common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
