@@ -61,7 +61,8 @@ def write_array(path, rows):
     ],
 )
 def test_layouts(tmp_path, write, row):
-    assert read_questions(write(tmp_path / "q", [row])) == [{"id": "0", "question": "Q?", "answers": ["1984"]}]
+    [question] = read_questions(write(tmp_path / "q", [row]))
+    assert question.items() >= {"id": "0", "question": "Q?", "answers": ["1984"]}.items()
 
 
 @pytest.mark.parametrize("write", [write_rows, write_array])

@@ -13,6 +13,8 @@ from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
 
+_PASSAGE_KEYS = ("paragraphs", "contexts", "context", "supporting", "supporting_facts", "question_decomposition")
+
 
 def own_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
     """A row's passages, supporting and distracting. A row that has only the supporting ones has none."""
@@ -35,6 +37,14 @@ def supporting_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
         steps = _lookup(row, "question_decomposition") or ()  # FlashRAG's MuSiQue
         found += [_paragraph(step["support_paragraph"]) for step in steps if step.get("support_paragraph")]
         return list(dict.fromkeys(found))
+
+
+def without_passages(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row, less the lists of passages that it has at its top or under `metadata`."""
+    kept = {key: value for key, value in row.items() if not (key in _PASSAGE_KEYS and isinstance(value, list | dict))}
+    if isinstance(kept.get("metadata"), dict):
+        kept["metadata"] = without_passages(kept["metadata"])
+    return kept
 
 
 def support_recall(supporting: Sequence[Passage], found: Iterable[Passage]) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
+from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages, without_passages
 from ragen_tasks.envs.qa.tables import read_rows
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.text import valid_unicode
@@ -40,6 +40,7 @@ def read_questions(path: Path) -> list[Instance]:
         questions[name] = {"id": name, "question": _question(row, place), "answers": _answers(row, place)}
         if supporting := supporting_passages(row, place):
             questions[name]["supporting"] = [list(passage) for passage in supporting]
+        questions[name] |= _extras(row)
     if not questions:
         raise InputError(f"{path} holds no questions.")
     return list(questions.values())
@@ -71,6 +72,21 @@ def open_corpus(path: Path) -> Corpus:
             return pooled_corpus(path)
         except InputError:
             raise error from None
+
+
+def _extras(row: Mapping[str, Any]) -> dict[str, Any]:
+    if "format_version" in row:  # an instance that `verl-ext filter` wrote
+        return {key: row[key] for key in ("row", "system", "prompt", "source") if key in row}
+    extras: dict[str, Any] = {}
+    for message in row["prompt"] if isinstance(row.get("prompt"), list) else ():
+        if key := {"system": "system", "user": "prompt"}.get(_field(message, "role")):
+            extras[key] = message.get("content")
+    if row.get("data_source"):
+        extras["source"] = str(row["data_source"])
+    used = {*_QUESTION_KEYS, *_ANSWER_KEYS, *_ID_KEYS, "answers_objects"}
+    if others := without_passages({key: value for key, value in row.items() if key not in used}):
+        extras["row"] = json.loads(json.dumps(others, default=str))
+    return extras
 
 
 def _question(row: Mapping[str, Any], place: str) -> str:

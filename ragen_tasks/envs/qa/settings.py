@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from ragen_tasks.envs.qa.outcome import Normalization
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.memory import PopRule
 from ragen_tasks.retrieval import RetrieverSettings
@@ -18,8 +19,10 @@ class RagEnv(RetrieverSettings):
     """The keys under `env`."""
 
     questions: Path | None = None
+    train_questions: Path | None = None
     hub_questions: HubFile | None = None  # played when there are no `questions`
-    hub_train_questions: HubFile | None = None
+    hub_train_questions: HubFile | None = None  # trained on when there are no `train_questions`
+    normalization: Normalization | None = None  # by default, as `RagSettings.normalization_of` says
 
     top_k: int = Field(3, ge=1, le=20)
     max_result_chars: int = Field(1500, ge=100)
@@ -42,7 +45,7 @@ class RagEnv(RetrieverSettings):
 class RagSettings(TaskSpec):
     """A question task's keys. Unless it is a baseline, its memory is the stack."""
 
-    path_keys = ("questions", "corpus", "index")
+    path_keys = ("questions", "train_questions", "corpus", "index")
     loss_label = "Wrong answer"
 
     env: RagEnv
@@ -83,7 +86,12 @@ class RagSettings(TaskSpec):
 
     def is_self_contained(self) -> bool:
         env = self.env
-        return not (env.questions or env.hub_questions or env.corpus or env.remote)
+        return not (env.questions or env.train_questions or env.hub_questions or env.corpus or env.remote)
+
+    def normalization_of(self, instance: Instance) -> Normalization:
+        """SQuAD's for a published task, also on a local copy of its file, and for synthetic questions. Else strict."""
+        is_synthetic = "passages" in instance
+        return self.env.normalization or ("squad" if self.env.hub_questions or is_synthetic else "strict")
 
     def brings_validation_set(self) -> bool:
         return bool(self.env.questions or self.env.hub_questions)

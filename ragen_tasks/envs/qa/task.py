@@ -48,25 +48,30 @@ class RagTask(Task[RagSettings]):
         super().__init__(spec)
         self._env = spec.env
         self._pools: dict[str, LocalRetriever] = {}
+        self._read: dict[str, Any] = {}
         self._searched: dict[str, Any] = {}
         self._searcher = Searcher(spec.env.top_k)
 
     def instances(self, split: Split) -> list[Instance]:
         env, name = self._env, self.spec.task
+        if split == "train" and env.train_questions:
+            return self.read_instances(env.train_questions)
         if split == "train" and env.hub_train_questions:
             return self.read_instances(hub.download(env.hub_train_questions))
         if self.spec.is_self_contained():
             return self._worlds(split)
         if split == "train":
-            raise InputError(f"{name} has no training questions for your data. Set data.train_files.")
+            raise InputError(f"{name} has no training questions. Set data.train_files or env.train_questions.")
         if env.questions:
             return self.read_instances(env.questions)
         if env.hub_questions:
             return self.read_instances(hub.download(env.hub_questions))
-        raise InputError(f"{name} has a corpus but no questions. Set env.questions to a file of them.")
+        raise InputError(f"{name} has no questions to evaluate on. Set env.questions to a file of them.")
 
     def read_instances(self, path: Path) -> list[Instance]:
-        env, questions = self._env, read_questions(path)
+        env = self._env
+        questions = [{"row": {}} | question for question in read_questions(path)]
+        self._read = {"normalization": self.spec.normalization_of(questions[0])}
         if env.mode == "no_retrieval":
             return questions
         if env.corpus or env.remote:
@@ -95,10 +100,10 @@ class RagTask(Task[RagSettings]):
         return QuestionTeacher(episode, instance, rng, mistakes).replies()
 
     def resources(self) -> dict[str, Any]:
-        """What the questions that were read last are searched in."""
+        """How the questions that were read last are scored, and what they are searched in."""
         if self._env.mode == "no_retrieval":
-            return {"mode": self._env.mode, "corpus": None, "retriever": None, "top_k": 0}
-        return {"mode": self._env.mode, **self._searched, "top_k": self._env.top_k}
+            return {"mode": self._env.mode, "corpus": None, "retriever": None, "top_k": 0, **self._read}
+        return {"mode": self._env.mode, **self._searched, "top_k": self._env.top_k, **self._read}
 
     @contextmanager
     def sharing(self) -> Iterator[dict[str, Any]]:
@@ -118,6 +123,7 @@ class RagTask(Task[RagSettings]):
                 f"{self.spec.task} searches its made-up worlds with bm25. For {env.retriever}, set env.questions "
                 "(in verl, data.train_files) and env.corpus."
             )
+        self._read = {"normalization": env.normalization or "squad"}
         self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
         return [
             make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
