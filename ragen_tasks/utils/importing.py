@@ -1,0 +1,70 @@
+"""Loading users' code that a setting names as `file.py:name` or `module:name`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from threading import RLock
+from types import ModuleType
+from typing import Any
+
+from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.utils.seeds import derive_seed
+
+_importing = RLock()  # a file is run once, whichever threads ask for it
+
+
+def load_object(reference: str, key: str) -> Any:
+    """What `reference` names. `key` is the setting that holds it, for messages."""
+    where, _, name = reference.rpartition(":")
+    if not (where and name):
+        raise InputError(f"{key}: {reference!r} must have the form file.py:name or module:name.")
+    module = import_module(where, key)
+    if not hasattr(module, name):
+        own = [found for found, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, own)}")
+    return getattr(module, name)
+
+
+def import_module(where: str, key: str) -> ModuleType:
+    """The module of an import path or a .py file. A file can import those beside it."""
+    try:
+        with _importing:
+            if where.endswith(".py"):
+                return _run_file(where, Path(where).stat().st_mtime_ns)
+            return importlib.import_module(where)
+    except FileNotFoundError as error:
+        if error.filename != where:
+            raise
+        raise InputError(f"{key}: there is no file {where}. Its path is relative to the YAML.") from None
+    except ModuleNotFoundError as error:
+        fix = "Install it." if where.endswith(".py") else "Install it, or give a file, as in my_file.py:name."
+        raise InputError(f"{key}: {error}. {fix}") from error
+    except SyntaxError as error:
+        raise InputError(f"{key}: {error.filename}, line {error.lineno}: {error.msg}.") from error
+
+
+def with_absolute_path(reference: Any, resolve: Callable[[str], Path]) -> Any:
+    """`file.py:name` with its file resolved. Any other value stays as it is."""
+    file = file_of(reference)
+    return reference if file is None else f"{resolve(file)}:{reference.rpartition(':')[2]}"
+
+
+def file_of(reference: Any) -> str | None:
+    """The file in `file.py:name`. None for any other value."""
+    file = reference.rpartition(":")[0] if isinstance(reference, str) else ""
+    return file if file.endswith(".py") else None
+
+
+@cache
+def _run_file(file: str, modified: int) -> ModuleType:
+    """An edited file is run again, as in a notebook that opens its task anew."""
+    spec = importlib.util.spec_from_file_location(f"_ragen_user_{derive_seed(file)}", file)
+    assert spec and spec.loader  # a .py file always has them
+    if (folder := str(Path(file).parent)) not in sys.path:
+        sys.path.append(folder)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
