@@ -1,12 +1,39 @@
-"""What the clients of model servers, retrievers and judges share."""
+"""The one policy for a server that fails, shared by the clients of model servers, retrievers and judges."""
 
+import logging
 import random
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import httpx
 from tenacity import RetryCallState, retry_if_exception_type
 
-LONGEST_PAUSE = 30.0  # seconds, where the server names none
+from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.utils.secrets import hide, public_url, secrets_in
+
+logger = logging.getLogger(__name__)
+
+PATIENCE = 300.0  # seconds for which a busy server or an outage is waited out
+LONGEST_PAUSE = 15.0  # seconds, where the server names none
+_SHORTEST_WAIT = 0.05
+
+_WRONG_SETUP = (401, 402, 403, 404, 405)
+_BUSY = (429, 529)
+_OUTAGE = (502, 503, 504)
+_MAY_PASS = (408, 409)
+# Not "exceeded your current quota", with which Gemini also announces a rate limit of one minute.
+_NO_ACCOUNT = re.compile(
+    r"insufficient[ _](quota|balance|credits?|funds)|credit balance|billing_(hard_limit|not_active)|API usage limits"
+    r"|API[ _]key[ _](not valid|invalid|expired)",
+    re.IGNORECASE,
+)
+# llama.cpp answers all running requests so, with a 500, when the cache that they share is full.
+_CONGESTED = re.compile(r"context size has been exceeded|failed to find (free space|a memory slot)", re.IGNORECASE)
 
 _jitter = random.Random()  # the global generator may be an environment's
 
@@ -19,18 +46,30 @@ class Response(NamedTuple):
     retry_after: str | None = None  # the header
 
 
+class Trouble(Enum):
+    """Why an attempt failed, which decides how long it is repeated."""
+
+    ERROR = auto()  # it uses up an attempt
+    BUSY = auto()  # the server is up and asks for patience
+    OUTAGE = auto()  # the server is not there, as during a restart
+
+
 class TransientError(Exception):
     """An attempt failed in a way that the next one may not.
 
     Args:
-        cause: What happened.
-        busy: The server is up and asks for patience.
-        retry_after: The pause that it asked for, in seconds.
+        cause: What happened, without secrets.
+        trouble: Its kind.
+        retry_after: The pause that the server asked for, in seconds.
     """
 
-    def __init__(self, cause: str, busy: bool = False, retry_after: float | None = None) -> None:
+    def __init__(self, cause: str, trouble: Trouble = Trouble.ERROR, retry_after: float | None = None) -> None:
         super().__init__(cause)
-        self.busy, self.retry_after = busy, retry_after
+        self.trouble, self.retry_after = trouble, retry_after
+
+
+class SetupError(ServerError, InputError):
+    """The server refuses the key, the account, the address or the model. Every request would fail, so the run stops."""
 
 
 def may_use_proxy(url: httpx.URL) -> bool:
@@ -38,33 +77,101 @@ def may_use_proxy(url: httpx.URL) -> bool:
     return not (url.host in ("localhost", "::1") or url.host.startswith("127."))
 
 
-def retry_policy(attempts: int, first_pause: float, patience: float = LONGEST_PAUSE) -> dict[str, Any]:
-    """tenacity's arguments for one request. A `TransientError` is retried, and the last one is raised as it is.
+class Server:
+    """What one run knows of a server. All its requests share this, so they also share the wait for an outage.
 
     Args:
-        attempts: How often to try. A busy server uses none of them up.
-        first_pause: In seconds. Each later pause is twice as long, unless the server names one.
-        patience: How long a busy server is waited for in all, and the longest pause, in seconds.
+        url: Its address.
+        keys: What else must never be shown, such as the values of headers.
     """
-    failures = 0
 
-    def error_of(state: RetryCallState) -> TransientError:
-        error = state.outcome and state.outcome.exception()
-        assert isinstance(error, TransientError)
-        return error
+    def __init__(self, url: str, keys: Iterable[str] = ()) -> None:
+        self.public_url = public_url(url)
+        self._secrets = secrets_in(url, keys)
+        self._has_answered = False
+        self._waiting_since: float | None = None  # None while its latest word was an answer
+        self._last_notice = -float("inf")
 
-    def pause(state: RetryCallState) -> float:
-        asked = error_of(state).retry_after
-        if asked is not None:
-            return max(asked, 0.1)
-        doubled = first_pause * 2 ** min(state.attempt_number - 1, 20)
-        return min(min(doubled, LONGEST_PAUSE) * _jitter.uniform(1, 1.5), patience)
+    def shown(self, text: str) -> str:
+        """The start of a message, on one line and without secrets."""
+        return " ".join(hide(text, self._secrets).split())[:300]
 
-    def give_up(state: RetryCallState) -> bool:
-        nonlocal failures
-        if error_of(state).busy:
-            return state.idle_for + state.upcoming_sleep > patience
-        failures += 1
-        return failures >= attempts or state.upcoming_sleep > patience
+    def cause(self, response: Response) -> str:
+        """An error response in words."""
+        return self.shown(f"HTTP {response.status}: {response.text}")
 
-    return {"retry": retry_if_exception_type(TransientError), "wait": pause, "stop": give_up, "reraise": True}
+    def check(self, response: Response) -> Response:
+        """Pass on a success, or a refusal of this one request. Else raise `SetupError` or `TransientError`."""
+        status = response.status
+        if status >= 400 and (status in _WRONG_SETUP or _NO_ACCOUNT.search(response.text)):
+            raise SetupError(self.cause(response))
+        if status in _BUSY or (status >= 500 and _CONGESTED.search(response.text)):
+            trouble = Trouble.BUSY
+        elif status in _OUTAGE:
+            trouble = Trouble.OUTAGE
+        elif status >= 500 or status in _MAY_PASS:
+            trouble = Trouble.ERROR
+        else:
+            self._has_answered, self._waiting_since = True, None
+            return response
+        raise TransientError(self.cause(response), trouble, _seconds(response.retry_after))
+
+    def retry_policy(self, attempts: int, first_pause: float, busy_patience: float | None = None) -> dict[str, Any]:
+        """tenacity's arguments for one request. A `TransientError` is retried, and the last one is raised as it is.
+
+        A busy server uses up no attempt. Nor does an outage, once the server has answered: before that, the address is
+        more likely wrong.
+
+        Args:
+            attempts: How often to try.
+            first_pause: In seconds. Each later pause is twice as long, unless the server names one.
+            busy_patience: How long a busy server is waited for, if not `PATIENCE` seconds.
+        """
+        failures = 0
+
+        def pause(state: RetryCallState) -> float:
+            error = _error_of(state)
+            doubled = min(first_pause * 2 ** min(state.attempt_number - 1, 20), LONGEST_PAUSE) * _jitter.uniform(1, 1.5)
+            seconds = doubled if error.retry_after is None else error.retry_after
+            return max(seconds, _SHORTEST_WAIT) if self._is_waited_out(error) else seconds
+
+        def give_up(state: RetryCallState) -> bool:
+            nonlocal failures
+            error = _error_of(state)
+            if not self._is_waited_out(error):
+                failures += 1
+                return failures >= attempts or state.upcoming_sleep > PATIENCE
+            patience = busy_patience if busy_patience and error.trouble is Trouble.BUSY else PATIENCE
+            return not self._waits(error, state, patience)
+
+        return {"retry": retry_if_exception_type(TransientError), "wait": pause, "stop": give_up, "reraise": True}
+
+    def _is_waited_out(self, error: TransientError) -> bool:
+        return error.trouble is Trouble.BUSY or (error.trouble is Trouble.OUTAGE and self._has_answered)
+
+    def _waits(self, error: TransientError, state: RetryCallState, patience: float) -> bool:
+        """Whether patience lasts, both for this request and since the server's last answer to any."""
+        now = time.monotonic()
+        since = self._waiting_since = self._waiting_since or now
+        waited = max(now - since, state.idle_for)
+        if waited + state.upcoming_sleep > patience:
+            return False
+        if waited + state.upcoming_sleep > 5 and now - self._last_notice > 60:
+            self._last_notice = now
+            logger.warning("Waiting up to %.0f s more for %s: %s", patience - waited, self.public_url, error)
+        return True
+
+
+def _error_of(state: RetryCallState) -> TransientError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, TransientError)
+    return error
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    """The header holds seconds or a date."""
+    if retry_after and retry_after.replace(".", "", 1).isdecimal():
+        return float(retry_after)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(retry_after or "").timestamp() - time.time(), 0)
+    return None

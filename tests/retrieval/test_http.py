@@ -17,7 +17,7 @@ from verl_ext.cli import main
 PASSAGES = made_up_passages(200)
 FAULTS = {
     "answered 500 'CUDA out of memory'": (500, "CUDA out of memory"),
-    "answered 429": (429, ""),
+    "answered 408": (408, ""),
     "<html>Sign in</html>', which is not JSON": (200, "<html>Sign in</html>"),
     "answered 1 results for 2 queries": (200, {"result": [[]]}),
     "no list of lists": (200, {"error": "busy"}),
@@ -66,6 +66,20 @@ def test_passing_faults_leave_no_trace():
     faults = [(503, ""), (200, "<html>"), (200, {"result": []})]
     with retrieval_server(lambda request: faults.pop() if faults else search_r1_answer(request)) as mock:
         assert HttpRetriever(mock.url).search(["a"], 3) == [[("Echo", "a")]]
+
+
+def test_a_restart_and_a_rate_limit_are_waited_out():
+    faults = [(429, ""), (502, ""), *["hang up"] * 5, None]
+    with retrieval_server(lambda request: (faults and faults.pop()) or search_r1_answer(request)) as mock:
+        retriever = HttpRetriever(mock.url)
+        assert [retriever.search([query], 3) for query in "ab"] == [[[("Echo", "a")]], [[("Echo", "b")]]]
+
+
+def test_a_key_in_the_address_is_in_no_message_or_description():
+    with retrieval_server() as mock, pytest.raises(RetrieverError, match=r"retrieve\?key=\*\*\* answered 404"):
+        retriever = HttpRetriever(f"{mock.url}?key=sesame")
+        assert retriever.describe()["retriever"]["url"] == f"{mock.url}/retrieve?key=***"
+        retriever.search(["a"], 3)
 
 
 def test_a_wrong_address_is_not_retried():

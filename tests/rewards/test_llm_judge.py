@@ -16,7 +16,7 @@ from verl_ext.rewards.scorer import Scorer
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(llm, "BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("ragen_tasks.utils.chat.FIRST_PAUSE", 0)
 
 
 def completion(text, finish_reason="stop"):
@@ -127,12 +127,11 @@ def test_replies_that_are_no_score(reply):
 @pytest.mark.parametrize(
     ("reply", "attempts", "cause"),
     [
-        ((500, "out of memory"), 3, "HTTP 500: 'out of memory'"),
-        ((429, "slow down"), 3, "HTTP 429"),
-        ((200, "<html>Sign in</html>"), 3, "no chat completion: '<html>"),
+        ((500, "out of memory"), 3, "HTTP 500: out of memory"),
+        ((200, "<html>Sign in</html>"), 3, "no chat completion: <html>"),
         ((200, '{"choices": []}'), 3, "no chat completion"),
         ((200, "[]"), 3, "no chat completion"),
-        ((401, "wrong key sesame"), 1, "HTTP 401: 'wrong key ...'"),
+        ((400, "flagged for sesame"), 1, "HTTP 400: flagged for ***"),
         (completion(None), 1, 'does not end with "Score: N"'),
         (completion("Score: 1", "length"), 1, "ext.rewards.judge_max_tokens"),
     ],

@@ -7,19 +7,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import httpx
-from tenacity import AsyncRetrying
-
 from ragen_tasks.episode import Message
 from ragen_tasks.episode.formats.parsing import END_THINK, THINK
 from ragen_tasks.episode.text import as_text
+from ragen_tasks.errors import ServerError
 from ragen_tasks.retrieval import Passage
-from ragen_tasks.utils.remote import TransientError, may_use_proxy, retry_policy
+from ragen_tasks.utils.chat import ChatClient, NoAnswer
+from ragen_tasks.utils.remote import SetupError
+from ragen_tasks.utils.threads import gather
 from verl_ext.rewards.cases import Case, Entry, RewardError, Search, Step, StepsPop
 from verl_ext.rewards.settings import RewardSettings
 
-ATTEMPTS = 3
-BACKOFF_SECONDS = 1.0
 _GIVE_UP_AFTER = 8  # cases in a row that got no answer; the rest of the batch is then not sent
 _PASSAGE_CHARS, _RESULT_CHARS = 1000, 3000
 
@@ -96,67 +94,42 @@ class LLMJudge:
     """One request a case, several at a time. The key, if any, is in the environment variable JUDGE_API_KEY."""
 
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings = settings
-        url = httpx.URL(settings.judge)
-        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
-        self._key = os.environ.get("JUDGE_API_KEY", "").strip()
-        self._tls = httpx.create_ssl_context()  # slow to make
+        self._concurrency = settings.judge_concurrency
+        self._client = ChatClient(
+            settings.judge,
+            str(settings.judge_model),
+            timeout=settings.judge_timeout,
+            max_tokens=settings.judge_max_tokens,
+            concurrency=settings.judge_concurrency,
+            api_key=os.environ.get("JUDGE_API_KEY", ""),
+            settings="ext.rewards.judge_",
+        )
 
     def rate(self, cases: Sequence[Case]) -> list[float | RewardError]:
-        return asyncio.run(self._rate_all(cases))
+        """Each case's rating, or why it has none. A wrong key, address or model raises `SetupError`."""
+        try:
+            return asyncio.run(self._rate_all(cases))
+        except SetupError as error:
+            raise SetupError(f"{error}\nCheck ext.rewards.judge, ext.rewards.judge_model and JUDGE_API_KEY.") from None
 
     async def _rate_all(self, cases: Sequence[Case]) -> list[float | RewardError]:
-        slots = asyncio.Semaphore(self._settings.judge_concurrency)
+        slots = asyncio.Semaphore(self._concurrency)
         unanswered: list[RewardError] = []  # since the latest answer
 
-        async def rate(client: httpx.AsyncClient, case: Case) -> float | RewardError:
+        async def rate(case: Case) -> float | RewardError:
             async with slots:
                 if len(unanswered) >= _GIVE_UP_AFTER:
                     return unanswered[-1]
-                retrying = AsyncRetrying(**retry_policy(ATTEMPTS, BACKOFF_SECONDS))
                 try:
-                    reply: str = await retrying(self._complete, client, case)
+                    reply = await self._client.ask(messages(case))
                     unanswered.clear()
                     return read_score(reply)
-                except (RewardError, TransientError) as error:
-                    cause = str(error).replace(self._key, "...") if self._key else str(error)
-                    failure = RewardError(f"The judge at {self._settings.judge} failed: {cause}")
-                    if isinstance(error, TransientError):
+                except SetupError:
+                    raise
+                except (RewardError, ServerError) as error:
+                    failure = RewardError(f"The judge gave no rating: {error}")
+                    if isinstance(error, NoAnswer):
                         unanswered.append(failure)
                     return failure
 
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        limits = httpx.Limits(max_connections=self._settings.judge_concurrency)
-        async with httpx.AsyncClient(
-            headers=headers, limits=limits, timeout=None, verify=self._tls, trust_env=may_use_proxy(self._url)
-        ) as client:
-            return await asyncio.gather(*(rate(client, case) for case in cases))
-
-    async def _complete(self, client: httpx.AsyncClient, case: Case) -> str:
-        settings = self._settings
-        body = {
-            "model": settings.judge_model,
-            "messages": messages(case),
-            "temperature": 0,
-            "max_tokens": settings.judge_max_tokens,
-        }
-        try:
-            # httpx's own timeouts start again with every byte that arrives.
-            response = await asyncio.wait_for(client.post(self._url, json=body), settings.judge_timeout)
-        except asyncio.TimeoutError:
-            raise TransientError(f"no answer in {settings.judge_timeout:g} s (ext.rewards.judge_timeout)") from None
-        except httpx.HTTPError as error:
-            raise TransientError(f"{type(error).__name__}: {error}") from None
-        if not response.is_success:
-            transient = response.is_server_error or response.status_code in (408, 429)
-            raise (TransientError if transient else RewardError)(
-                f"HTTP {response.status_code}: {response.text[:200]!r}"
-            )
-        try:
-            choice = response.json()["choices"][0]
-            reply, cut = choice["message"]["content"], choice.get("finish_reason") == "length"
-        except (ValueError, LookupError, TypeError):
-            raise TransientError(f"its answer is no chat completion: {response.text[:200]!r}") from None
-        if cut:  # "Score: 1" may be the start of "Score: 10"
-            raise RewardError(f"its reply was cut at {settings.judge_max_tokens} tokens (ext.rewards.judge_max_tokens)")
-        return reply if isinstance(reply, str) else ""
+        return await gather(map(rate, cases))

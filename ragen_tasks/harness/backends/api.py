@@ -12,7 +12,7 @@ from ragen_tasks.errors import ServerError
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, families
 from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
 from ragen_tasks.harness.backends.transport import open_transport
-from ragen_tasks.utils.remote import TransientError, retry_policy
+from ragen_tasks.utils.remote import Server, TransientError, Trouble
 from ragen_tasks.utils.seeds import derive_seed
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
@@ -64,9 +64,9 @@ class ApiBackend(Backend):
     async def ask(self, call: Call) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
         try:
-            return await AsyncRetrying(**retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout))(
-                self._try, call
-            )
+            return await AsyncRetrying(
+                **Server(self.lm.base_url).retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout)
+            )(self._try, call)
         except TransientError as error:
             return Reply(failure=str(error))
 
@@ -102,7 +102,11 @@ class ApiBackend(Backend):
             return Reply(overflow=True)
         if 400 <= status < 500 and status not in (408, 409, *_BUSY):
             return Reply(failure=cause)
-        raise TransientError(cause, busy, float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else None)
+        raise TransientError(
+            cause,
+            Trouble.BUSY if busy else Trouble.ERROR,
+            float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else None,
+        )
 
     def _shown(self, text: str) -> str:
         """The start of a server's message, on one line and without our keys."""
