@@ -10,8 +10,10 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from support import ROOT
 from verl_ext.trainer import compat
@@ -125,6 +127,16 @@ def test_a_patch_ends_with_its_block_even_after_an_error():
     with pytest.raises(ZeroDivisionError), compat.splitting_with(lambda: 1 / 0):
         compat.transformer_impl.prepare_micro_batches()
     assert compat.transformer_impl.prepare_micro_batches is stock
+
+
+def test_a_model_is_built_beside_a_trl_without_the_value_head(tiny_agent, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", ModuleType("trl"))
+    monkeypatch.setattr(compat.monkey_patch, "is_trl_available", lambda: True)
+    model = AutoModelForCausalLM.from_pretrained(tiny_agent)
+    with pytest.raises(ImportError, match="AutoModelForCausalLMWithValueHead"):
+        compat.monkey_patch.apply_monkey_patch(model, use_remove_padding=False)
+    compat.ignore_trl()
+    compat.monkey_patch.apply_monkey_patch(model, use_remove_padding=False)
 
 
 GPU_RUN = """

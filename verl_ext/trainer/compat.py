@@ -13,6 +13,7 @@ import ray
 import torch
 import transfer_queue
 from torch.utils.data import DataLoader
+from verl.models.transformers import monkey_patch
 from verl.utils import fsdp_utils
 from verl.utils import model as model_utils
 from verl.workers.config import FSDPEngineConfig
@@ -88,6 +89,8 @@ INTERNALS = (
         "local_path, torch_dtype, model_config, trust_remote_code",
         _ENGINE_MODULE,
     ),
+    # Patched by `ignore_trl`: wherever trl is installed, verl imports a class from it that current releases lack.
+    Internal("verl.models.transformers.monkey_patch", "is_trl_available", ""),
     # Patched by `store_with`: verl calls it in the middle of a private method of a Ray actor, which has no subclasses.
     Internal(
         "transfer_queue",
@@ -144,6 +147,11 @@ def splitting_with(split: Callable[..., Any]) -> AbstractContextManager[None]:
 def loading_critics_with(load: Callable[..., torch.nn.Module]) -> AbstractContextManager[None]:
     """Meanwhile, FSDP engines get their value models from `load`."""
     return _replaced(model_utils, "load_valuehead_model", load)
+
+
+def ignore_trl() -> None:
+    """From now on, verl builds models as if trl were not installed. Our critic does not use its value head."""
+    monkey_patch.is_trl_available = lambda: False
 
 
 def store_with(put: Callable[..., Awaitable[None]]) -> None:

@@ -22,3 +22,4 @@ def _transformers_replica() -> type[RolloutReplica]:
 # Both are imported on use, so a run with vLLM loads nothing of the CPU backend.
 RolloutReplicaRegistry.register(TRANSFORMERS_ROLLOUT, _transformers_replica)
 compat.register_weight_sender(TRANSFORMERS_ROLLOUT, "verl_ext.cpu.rollout.WeightSender")
+compat.ignore_trl()
