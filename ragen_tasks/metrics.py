@@ -6,8 +6,9 @@ instances too, and not over episodes.
 
 import math
 import operator
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean, stdev
 
@@ -84,6 +85,38 @@ def instance_scores(rollouts: Sequence[Transcript]) -> dict[str, float]:
         for name in sorted({name for rollout in played for name in rollout.metrics} - set(scores)):
             scores[name] = fmean(rollout.metrics[name] for rollout in played if name in rollout.metrics)
     return {name: score for name, score in scores.items() if score is not None}
+
+
+def of_source(source: str | None, scores: Mapping[str, float]) -> dict[str, float]:
+    """Scores under the names that they have for one data set of a mixed file.
+
+    >>> of_source("Natural Questions, dev", {"em": 1.0}), of_source(None, {"em": 1.0})
+    ({'em/Natural_Questions_dev': 1.0}, {})
+    """
+    label = re.sub(r"[^\w.-]+", "_", source or "")  # lm-eval and verl split names at commas, slashes and `@`
+    return {f"{name}/{label}": score for name, score in scores.items() if label}
+
+
+def macro_terms(scores: Mapping[str, float]) -> dict[str, tuple[str, float]]:
+    """What one instance adds to each macro average: its data set, and its score.
+
+    >>> macro_terms({"em": 1.0, "em/nq": 1.0})
+    {'em_macro': ('nq', 1.0)}
+    """
+    parts = ((name.partition("/"), score) for name, score in scores.items())
+    return {f"{name}_macro": (source, score) for (name, _, source), score in parts if source and name in scores}
+
+
+def macro_average(terms: Iterable[tuple[str, float]]) -> float:
+    """The unweighted mean over data sets of each one's mean.
+
+    >>> macro_average([("nq", 1.0), ("nq", 1.0), ("nq", 1.0), ("bamboogle", 0.0)])
+    0.5
+    """
+    scores_of: dict[str, list[float]] = defaultdict(list)
+    for source, score in terms:
+        scores_of[source].append(score)
+    return fmean(map(fmean, scores_of.values()))
 
 
 def _outcomes(rollouts: Sequence[Transcript], asked: int) -> dict[str, float | None]:

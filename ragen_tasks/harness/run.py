@@ -8,7 +8,7 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from ragen_tasks.episode import Bounds, Episode, Task, Transcript
-from ragen_tasks.metrics import instance_scores
+from ragen_tasks.metrics import instance_scores, macro_terms
 from ragen_tasks.spec import TaskSpec
 
 REQUEST_TYPE = "play_episodes"
@@ -44,9 +44,10 @@ class Run:
             for instance, pair in zip(instances, bounds, strict=True)
         }
 
-    def scores(self, rollouts: Sequence[Transcript]) -> dict[str, float]:
-        """One instance's metrics."""
-        scores = instance_scores(rollouts)
+    def scores(self, rollouts: Sequence[Transcript]) -> dict[str, Any]:
+        """One instance's metrics, and its terms of any macro average."""
+        scores: dict[str, Any] = instance_scores(rollouts)
+        scores |= macro_terms(scores)
         if "success_rate" in scores:
             scores |= self.bounds.get(rollouts[0].instance, {})
         if self.grad_norm is not None:

@@ -15,6 +15,7 @@ from ragen_tasks.episode.rollout import preview
 from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.settings import changed_settings, specs_of
+from ragen_tasks.metrics import macro_average
 
 _LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")
 
@@ -121,4 +122,5 @@ class MultiTurnTask(ConfigurableTask):
             self.aggregation()[name] = fmean if name == "grad_norm" else mean
             if name in _LOWER_IS_BETTER or name.startswith(("success_rate", "pass@")):
                 self.higher_is_better()[name] = name not in _LOWER_IS_BETTER
+        self.aggregation().update({name: macro_average for name, score in scores.items() if isinstance(score, tuple)})
         return scores

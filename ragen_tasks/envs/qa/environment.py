@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from ragen_tasks.envs.qa.evidence import support_recall
-from ragen_tasks.envs.qa.outcome import exact_match, token_f1
+from ragen_tasks.envs.qa.objectives import scores_of
 from ragen_tasks.envs.qa.results import SearchResult, search_result, shown_passages
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
 from ragen_tasks.episode.memory import PLAN
+from ragen_tasks.metrics import of_source
 from ragen_tasks.retrieval import Passage
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
 
@@ -44,13 +45,16 @@ class QuestionEnvironment(Environment):
         spec, question = self._spec, self._instance["question"]
         if spec.env.mode == "plain_rag":
             self._given = await self._find(question)
+        asked, form = "the question", ""
+        if (count := len(self._instance.get("objectives", ()))) > 1:
+            asked, form = f"all {count} questions", " Give the answers together, in order, separated by semicolons."
         if spec.env.mode == "agent":
             tools = [PLAN, THINK, SEARCH, CONCLUSION]
-            rules = f"Answer the question in at most {spec.max_turns} replies."
+            rules = f"Answer {asked} in at most {spec.max_turns} replies.{form}"
         else:
             tools = [replace(THINK, description=""), CONCLUSION]
             given = f"Passages that may help:\n{self._given.text}\n\n" if self._given else ""
-            rules = f"{given}Answer the question in as few words as possible."
+            rules = f"{given}Answer {asked} in as few words as possible.{form}"
         if spec.prompt == "short":
             return Opening(tools, question=f"{self._given.text}\n{question}" if self._given else question)
         return Opening(tools, rules=rules, question=f"Question: {question}")
@@ -63,7 +67,7 @@ class QuestionEnvironment(Environment):
         if call.name == CONCLUSION.name:
             scores = self._scores(call.text)
             result.answer, result.stop_reason = call.text, StopReason.FINISHED
-            result.reward, result.success = scores[self._spec.env.outcome], bool(scores["em"])
+            result.reward, result.success = scores[self._spec.env.outcome], scores["em"] == 1
         elif not is_last_turn:
             found = await self._find(call.text)
             passages: list[Any] = [list(passage) for passage in found.passages]
@@ -71,8 +75,10 @@ class QuestionEnvironment(Environment):
         return result
 
     def finish(self, transcript: Transcript) -> None:
+        scores = self._scores(transcript.answer)
         transcript.metrics |= {
-            **self._scores(transcript.answer),
+            **scores,
+            **of_source(self._instance.get("source"), {name: scores[name] for name in ("em", "f1")}),
             "searches": float(self._searches(transcript)),
             "pops": float(sum(turn.popped > 0 for turn in transcript.turns)),
         }
@@ -93,10 +99,8 @@ class QuestionEnvironment(Environment):
         return search_result(passages, self._spec.env.max_result_chars)
 
     def _scores(self, answer: str | None) -> dict[str, float]:
-        if answer is None:
-            return {"em": 0.0, "f1": 0.0}
-        gold = self._instance["answers"]
-        return {"em": float(exact_match(answer, gold)), "f1": token_f1(answer, gold)}
+        scores = scores_of(answer, self._instance, self._spec.normalization_of(self._instance))
+        return {name: score for name, score in scores.items() if name != "contains"}
 
     def _searches(self, transcript: Transcript) -> int:
         return sum(SEARCH.name in turn.actions for turn in transcript.turns) + (self._given is not None)

@@ -12,6 +12,9 @@ from ragen_tasks.episode.memory import PopRule
 from ragen_tasks.retrieval import RetrieverSettings
 from ragen_tasks.spec import TaskSpec, counted
 
+MAX_OBJECTIVES = 256
+
+Objectives = Annotated[int, Field(ge=1, le=MAX_OBJECTIVES)]
 HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+/.+$")]  # OWNER/DATASET/FILE
 
 
@@ -23,6 +26,8 @@ class RagEnv(RetrieverSettings):
     hub_questions: HubFile | None = None  # played when there are no `questions`
     hub_train_questions: HubFile | None = None  # trained on when there are no `train_questions`
     normalization: Normalization | None = None  # by default, as `RagSettings.normalization_of` says
+    #: How many questions an instance joins. A list gives instances of each of its sizes in turn.
+    objectives: Objectives | Annotated[list[Objectives], Field(min_length=1)] | None = None
 
     top_k: int = Field(3, ge=1, le=20)
     max_result_chars: int = Field(1500, ge=100)
@@ -40,6 +45,11 @@ class RagEnv(RetrieverSettings):
     dead_end_rate: float = Field(0.25, ge=0, le=1)
     train_size: PositiveInt = 8192
     validation_size: PositiveInt = 256
+
+    @property
+    def group_sizes(self) -> list[int]:
+        """`objectives` as a list, which is empty if questions are asked singly."""
+        return [self.objectives] if isinstance(self.objectives, int) else self.objectives or []
 
 
 class RagSettings(TaskSpec):
@@ -81,6 +91,8 @@ class RagSettings(TaskSpec):
 
     @classmethod
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
+        if objectives := instance.get("objectives"):
+            return len(objectives), counted(len(objectives), "objective")
         path = instance.get("path")  # of a synthetic question
         return (len(path), counted(len(path), "hop")) if isinstance(path, list) else None
 

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import count, cycle, islice
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from ragen_tasks.envs.qa import hub
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
+from ragen_tasks.envs.qa.objectives import in_groups, joined
 from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
 from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.envs.qa.settings import RagSettings
@@ -69,6 +71,18 @@ class RagTask(Task[RagSettings]):
         raise InputError(f"{name} has no questions to evaluate on. Set env.questions to a file of them.")
 
     def read_instances(self, path: Path) -> list[Instance]:
+        questions, sizes = self._questions(path), self._env.group_sizes
+        if not sizes:
+            return questions
+        instances = [{"row": {}} | instance for instance in in_groups(questions, sizes)]
+        if not instances:
+            raise InputError(f"{path} has {len(questions)} questions, and env.objectives joins {sizes[0]}. Lower it.")
+        if left_over := len(questions) - sum(len(instance["objectives"]) for instance in instances):
+            logger.warning("The last %d questions of %s are too few to join, and are left out.", left_over, path)
+        self._read["questions_left_over"] = left_over
+        return instances
+
+    def _questions(self, path: Path) -> list[Instance]:
         env = self._env
         questions = [{"row": {}} | question for question in read_questions(path)]
         self._read = {"normalization": self.spec.normalization_of(questions[0])}
@@ -125,10 +139,14 @@ class RagTask(Task[RagSettings]):
             )
         self._read = {"normalization": env.normalization or "squad"}
         self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
-        return [
+        worlds = (
             make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
-            for i in range(env.train_size if split == "train" else env.validation_size)
-        ]
+            for i in count()
+        )
+        size = env.train_size if split == "train" else env.validation_size
+        if not env.group_sizes:
+            return list(islice(worlds, size))
+        return [joined(_unrelated(worlds, objectives)) for objectives in islice(cycle(env.group_sizes), size)]
 
     def _retriever_of(self, instance: Instance) -> Retriever:
         if "passages" in instance:
@@ -170,3 +188,19 @@ class RagTask(Task[RagSettings]):
                 f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."
             )
         return served
+
+
+def _unrelated(worlds: Iterator[Instance], number: int) -> list[Instance]:
+    """The next worlds, less any in which a question's path leads through a name that another of them uses."""
+    chosen: list[Instance] = []
+    all_titles: set[str] = set()
+    all_visited: set[str] = set()
+    while len(chosen) < number:
+        world = next(worlds)
+        titles = {title for title, _ in world["passages"]}
+        visited = {hop[role] for hop in world["path"] for role in ("subject", "target", "dead_end") if hop[role]}
+        if visited.isdisjoint(all_titles) and titles.isdisjoint(all_visited):
+            chosen.append(world)
+            all_titles |= titles
+            all_visited |= visited
+    return chosen

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ragen_tasks.episode import StopReason, Transcript
-from ragen_tasks.metrics import instance_scores
+from ragen_tasks.metrics import instance_scores, macro_average, macro_terms
 from ragen_tasks.utils.atomic import replacing
 
 Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
@@ -14,13 +14,17 @@ Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instan
 
 def mean_scores(groups: Iterable[Sequence[Transcript]]) -> dict[str, float]:
     """Each metric's mean over the instances that have it. `reward` is the score, with penalties."""
-    columns = defaultdict(list)
+    columns, terms = defaultdict(list), defaultdict(list)
     for group in groups:
-        for name, score in instance_scores(group).items():
+        own = instance_scores(group)
+        for name, score in own.items():
             columns[name].append(score)
+        for name, term in macro_terms(own).items():
+            terms[name].append(term)
         if rewards := [episode.score for episode in group if episode.stop_reason is not StopReason.FAILED]:
             columns["reward"].append(fmean(rewards))
-    return {name: fmean(scores) for name, scores in columns.items()}
+    means = {name: fmean(scores) for name, scores in columns.items()}
+    return means | {name: macro_average(own) for name, own in terms.items()}
 
 
 def scores_by_task(groups: Groups) -> dict[str, float]:
