@@ -14,11 +14,11 @@ from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.spec import load_spec
+from ragen_tasks.utils import remote
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.unruly import unruly_task
 from support.verl_runs import compose_config
 from verl_ext.advantages import on_tokens
-from verl_ext.rewards import llm
 from verl_ext.trainer.agent_loop import EpisodeLoop
 from verl_ext.trainer.record import RECORD_FIELD, EpisodeRecord
 
@@ -110,7 +110,7 @@ def test_a_result_may_fill_the_context_exactly_but_not_by_one_token_more(run, to
 
 
 def test_a_dead_judge_fails_a_training_episode_and_validation_does_not_ask_it(run, monkeypatch):
-    monkeypatch.setattr(llm, "BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(remote, "LONGEST_PAUSE", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         judge = [f"ext.rewards.judge=http://127.0.0.1:{deaf.getsockname()[1]}/v1", "ext.rewards.judge_model=big"]
@@ -162,3 +162,48 @@ def test_no_more_episodes_are_open_than_the_task_allows(tokenizer, monkeypatch):
 
     asyncio.run(five())
     assert (len(counts), max(counts)) == (5, 2)
+
+
+def reward_function(name):
+    return [
+        "reward.custom_reward_function.path=pkg://support.verl_rewards",
+        f"reward.custom_reward_function.name={name}",
+    ]
+
+
+def length_penalty(longest):
+    buffer = "+reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:8,penalty_factor:1.0,log:true}"
+    return ["reward.reward_manager.name=dapo", buffer, f"+reward.reward_kwargs.max_resp_len={longest}"]
+
+
+def test_verls_reward_function_reads_the_replies_and_replaces_the_score_but_not_the_metrics(run):
+    replies = [TURNIPS, "<backtrack>no use</backtrack>", FILM, RIGHT]
+    row = run(replies, *reward_function("compute_score"), "+reward.custom_reward_function.reward_kwargs.bonus=0.5")
+    transcript = row.record.transcript
+    assert row.reward_score == transcript.score == sum(row.record.turn_rewards) == 0.75
+    assert row.reward_extra_info["seen"] == [
+        transcript.task,
+        "".join(replies),
+        QUESTION["answers"],
+        transcript.answer,
+        1,
+    ]
+    assert transcript.success and sum(turn.reward for turn in transcript.turns) == 1
+    assert run(replies, *reward_function("awaited"), training=False).reward_score == -2
+
+
+def test_dapos_length_penalty_counts_sampled_tokens_only(run, tokenizer):
+    sampled = len(tokenizer.encode(FILM)) + len(tokenizer.encode(RIGHT))
+    assert run([FILM, RIGHT], *length_penalty(sampled + 8)).reward_score == 1
+    row = run([FILM, RIGHT], *length_penalty(sampled + 6))
+    assert (row.reward_score, row.record.transcript.score, row.reward_extra_info["overlong"]) == (0.75, 0.75, True)
+    assert run([FILM, RIGHT], *length_penalty(sampled + 6), *reward_function("awaited")).reward_score == -2.25
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("nan", "the score nan"), ("exit", "SystemExit"), ("hang", "no answer"), ("none", "TypeError")]
+)
+def test_an_episode_that_verls_reward_function_fails_is_not_scored(run, fault, cause):
+    overrides = [*reward_function("unruly"), f"+reward.custom_reward_function.reward_kwargs.fault='{fault}'"]
+    failure = run([RIGHT], *overrides, "ext.hang_seconds=0.5").record.failure
+    assert failure.startswith("reward.custom_reward_function") and cause in failure

@@ -98,7 +98,7 @@ def test_the_first_few_failed_episodes_are_named(stored, caplog):
         "  maze instance 'level0', rollout 3: the server is down",
         "  maze instance 'level1', rollout 0: the server is down",
         "  maze instance 'level2', rollout 2: the server is down",
-        "  and 1 more, whose transcripts give their causes",
+        "  maze instance 'level3', rollout 1: the server is down",
         "They are left out.",
     ]
     with pytest.raises(RuntimeError, match=r"(?s)5 of 16 .*'level0', rollout 3.*too many"):

@@ -6,67 +6,50 @@ import time
 from typing import Any
 from uuid import uuid4
 
-import torch
 from cachetools import LRUCache, cached
 from omegaconf import DictConfig
-from pydantic import Field
 from transformers import PreTrainedTokenizerBase
-from verl.experimental.agent_loop.agent_loop import (
-    AgentLoopBase,
-    AgentLoopMetrics,
-    AgentLoopOutput,
-    DictConfigWrap,
-    register,
-)
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, DictConfigWrap, register
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Transcript, rollout
 from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.config.schema import ExtSettings
-from verl_ext.popmask import pack
 from verl_ext.rewards.cases import RewardError
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.sampling import SampledCall, ServerPolicy
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
-from verl_ext.trainer.record import RECORD_FIELD, EpisodeRecord
+from verl_ext.trainer.packed import PackedOutput, packed_output
+from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.reward_managers import VerlReward, has_verl_reward
 from verl_ext.trainer.storing import batch_this_workers_rows
 
 logger = logging.getLogger(__name__)
 
 
-class PackedOutput(AgentLoopOutput):
-    """A packed sequence and its episode's record. Depths are a field too, because verl recomputes `position_ids`."""
-
-    depths: list[int]
-    record: EpisodeRecord = Field(exclude=True)
-
-    def as_dict(self) -> dict[str, Any]:
-        """The fields that verl stores."""
-        return {**super().as_dict(), "depths": torch.tensor(self.depths), RECORD_FIELD: self.record.model_dump_json()}
-
-
 class _Worker:
     """What the episodes of one process share. OmegaConf is too slow to read for each of them."""
 
-    def __init__(self, config: DictConfig) -> None:
+    def __init__(self, config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         ext, server = ExtSettings.of(config.ext), config.actor_rollout_ref.rollout
         self.config = config
         self.tasks = {name: task for name, (_, task) in open_tasks(ext).items()}
         # Finished episodes are rated together, while the others play on.
         self.scorer = Batcher(Scorer(ext.rewards, ext.hang_seconds).score, max_size=1024)
         self.template_kwargs = dict(config.data.apply_chat_template_kwargs)
-        self.rollouts, self.has_log_probs = server.n, server.calculate_log_probs
+        self.verl_reward = VerlReward(config, tokenizer, ext.hang_seconds) if has_verl_reward(config) else None
+        self.rollouts = server.n
         # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
         self.seed = (server.seed or 0) if server.name == TRANSFORMERS_ROLLOUT or server.full_determinism else None
         self.longest_row = config.data.max_prompt_length + config.data.max_response_length
 
 
-@cached(LRUCache(maxsize=1), key=id)  # the worker keeps the id in use
-def _worker(config: DictConfig) -> _Worker:
+@cached(LRUCache(maxsize=1), key=lambda config, _: id(config))  # the worker keeps the id in use
+def _worker(config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> _Worker:
     batch_this_workers_rows()
-    return _Worker(config)
+    return _Worker(config, tokenizer)
 
 
 @register(NAME)
@@ -87,11 +70,12 @@ class EpisodeLoop(AgentLoopBase):
         """Play the dataset's `row`. An error comes back in the record, and is never raised."""
         instance = json.loads(row["instance"])
         try:
-            self._shared = _worker(self.config)
+            self._shared = _worker(self.config, self.tokenizer)
             episode, calls = await self._play(instance, sampling_params, row)
             if episode.transcript.stop_reason is StopReason.FAILED:
                 return _failure(episode.transcript, row)
-            output = self._output(episode, calls, row)
+            output = await self._output(episode, instance, calls, row)
+            assert output.record
             if row.get("training"):  # validation reports outcomes, so it needs no judge
                 await self._rate(output.record, instance, row)
             return output
@@ -138,46 +122,28 @@ class EpisodeLoop(AgentLoopBase):
         # Groups' names break ties in rejection. These favour no instance, and sort alike in every run.
         record.group = f"{derive_seed(int(row['global_steps']), record.index)}:{row['uid']}"
 
-    def _output(self, episode: Episode, calls: list[SampledCall], row: dict[str, Any]) -> PackedOutput:
+    async def _output(
+        self, episode: Episode, instance: Instance, calls: list[SampledCall], row: dict[str, Any]
+    ) -> PackedOutput:
         transcript = episode.transcript
         if not calls:
             raise ValueError(f"Instance {transcript.instance!r} does not fit in ext.max_context_tokens.")
-        packed = pack((call.prompt_ids, call.reply_ids) for call in calls)
-        start, length = len(calls[0].prompt_ids), len(packed.input_ids)
-        if length > self._shared.longest_row:
-            raise ValueError(f"A row has {length} tokens. Raise data.max_response_length to {length - start}.")
-
-        log_probs = None
-        if self._shared.has_log_probs:
-            log_probs = torch.zeros(length)
-            log_probs[packed.loss_mask] = torch.tensor([value for call in calls for value in call.log_probs])
-        versions = [version for call in calls for version in call.weight_versions]
-        record = EpisodeRecord(
+        figures = {**transcript.metrics, "success_rate": float(transcript.success), "acc": float(transcript.success)}
+        if self._shared.verl_reward:
+            figures |= await self._shared.verl_reward.apply(transcript, instance, calls)
+        figures.setdefault("score", transcript.score)
+        output = packed_output(calls, transcript.score, {"reward_extra_info": figures}, keep_order=True)
+        if (length := output.placement.packed_tokens) > self._shared.longest_row:
+            needed = len(output.response_ids)
+            raise ValueError(f"A row has {length} tokens. Raise data.max_response_length to {needed}.")
+        output.record = EpisodeRecord(
             transcript=transcript,
             index=int(row["index"]),
             sample=row["session_id"],
             counts=episode.counts(),
-            packed_tokens=length,
-            reply_tokens=[len(call.reply_ids) for call in calls],
-            # Any edit of the context counts as a pop: a window's, or a template's that drops reasoning.
-            sampled_before_pop=int(packed.loss_mask[packed.position_ids == torch.arange(length)].sum()),
+            **dict(output.placement),
         )
-        return PackedOutput(
-            record=record,
-            prompt_ids=packed.input_ids[:start].tolist(),
-            response_ids=packed.input_ids[start:].tolist(),
-            response_mask=packed.loss_mask[start:].int().tolist(),
-            response_logprobs=None if log_probs is None else log_probs[start:].tolist(),
-            depths=packed.position_ids.tolist(),
-            reward_score=transcript.score,  # verl puts it on the last token, which in a packed row is a sampled one
-            num_turns=len(calls),
-            metrics=AgentLoopMetrics(),
-            extra_fields={  # the keys that verl reads
-                "min_global_steps": min(versions, default=None),
-                "max_global_steps": max(versions, default=None),
-                "reward_extra_info": {**transcript.metrics, "success_rate": float(transcript.success)},
-            },
-        )
+        return output
 
 
 def _failure(transcript: Transcript, row: dict[str, Any]) -> PackedOutput:

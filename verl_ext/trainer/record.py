@@ -6,9 +6,26 @@ from ragen_tasks.episode import StopReason, Transcript
 
 #: The field of verl's store that holds each record, as JSON.
 RECORD_FIELD = "episode_record"
+#: The key of a packed sequence's `extra_fields` that holds its `Placement`, where it has no record.
+PLACEMENT_FIELD = "packed_placement"
 
 
-class EpisodeRecord(BaseModel):
+class Placement(BaseModel):
+    """Where the model's calls lie in a packed sequence. Lists are in the order of the calls."""
+
+    packed_tokens: int = 0  # the length of the sequence
+    reply_tokens: list[int] = []  # how many each call sampled
+    reply_starts: list[int] = []  # where those begin in verl's response, which follows the first prompt
+    sampled_before_pop: int = 0  # how many of the sequence's first sampled tokens saw all that lies before them
+
+    @property
+    def sampled_places(self) -> list[int]:
+        """The place of each sampled token in verl's response, call after call."""
+        spans = zip(self.reply_starts, self.reply_tokens, strict=True)
+        return [place for start, length in spans for place in range(start, start + length)]
+
+
+class EpisodeRecord(Placement):
     """One episode, as the agent loop reports it. Every episode has one, even if it failed."""
 
     transcript: Transcript
@@ -17,9 +34,6 @@ class EpisodeRecord(BaseModel):
 
     # Of an episode that did not fail.
     counts: dict[str, float] = {}  # each is logged as a mean, `ext/NAME_per_episode`
-    packed_tokens: int = 0  # the length of its packed sequence
-    reply_tokens: list[int] = []  # sampled, for each turn
-    sampled_before_pop: int = 0  # how many of those saw a context that nothing had left
 
     # Of one that did not fail, in training.
     group: str = ""  # the rollouts of one instance share it
