@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -76,11 +75,24 @@ def _teach(args: argparse.Namespace) -> Lessons:
         instances = task.read_instances(args.train_file) if args.train_file else task.instances("train")
         usable = -(-args.steps * args.batch_size // len(args.tasks)) if args.out else len(instances)
         played = lessons.play(task, instances, args.episodes or min(len(instances), usable), args.mistakes, args.seed)
-        print(f"{spec.task}: the teacher won {fmean(own.success for own in played):.1%} of {len(played)} episodes.")
-        taught.append((spec, played))
+        taught.append((spec, _finished(spec.task, played)))
     if args.write_episodes:
         lessons.write(args.write_episodes, [transcript for _, played in taught for transcript in played])
     return taught
+
+
+def _finished(task: str, played: list[Transcript]) -> list[Transcript]:
+    finished = [transcript for transcript in played if transcript.stop_reason]
+    if not finished:
+        raise InputError(
+            f"{task}: the teacher could win none of {len(played)} episodes from what its context showed. On questions, "
+            "check that a search finds passages that hold the answers, and that max_turns and the memory allow it."
+        )
+    won = sum(transcript.success for transcript in finished)
+    print(f"{task}: the teacher won {won / len(played):.1%} of {len(played)} episodes.")
+    if left_out := len(played) - len(finished):
+        print(f"{task}: {left_out} are left out, since it could not win them from what its context showed.")
+    return finished
 
 
 def _clone(args: argparse.Namespace, folder: Path) -> None:

@@ -14,7 +14,10 @@ from ragen_tasks.utils.threads import run_blocking
 
 
 def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: float, seed: int) -> list[Transcript]:
-    """That many episodes. Every instance comes once before any comes again."""
+    """That many episodes. Every instance comes once before any comes again.
+
+    One that the teacher could not win from what its context showed is unfinished: it has no stop reason.
+    """
     rng, transcripts = random.Random(seed), []
     rounds = ((instance, number) for number in count() for instance in rng.sample(instances, len(instances)))
     for instance, number in tqdm(islice(rounds, episodes), "teacher", episodes, delay=5, leave=False):

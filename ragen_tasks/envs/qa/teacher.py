@@ -1,19 +1,34 @@
-"""A scripted player who knows a question's answer and its evidence."""
+"""A scripted player of question tasks.
 
-from collections.abc import Iterator
+The gold answers and evidence tell it which part of its context matters, and nothing more: every name, query, finding
+and answer that it writes is in view at that turn. Where that is not enough to win, it stops, and the episode is left
+unfinished.
+"""
+
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from random import Random
-from textwrap import shorten
 
-from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH
+from ragen_tasks.envs.qa import clues
+from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH, THINK
 from ragen_tasks.envs.qa.evidence import support_recall
 from ragen_tasks.envs.qa.results import shown_passages
 from ragen_tasks.episode import Episode, Instance
-from ragen_tasks.episode.memory import BACKTRACK, SUMMARY
+from ragen_tasks.episode.memory import BACKTRACK, PLAN, SUMMARY
 from ragen_tasks.retrieval import Passage
 
-#: How often a teacher that has turns to spare sums up a finding.
-SUMMARY_RATE = 0.5
-_SUMMARY_CHARS = 300
+#: How often it spends a spare turn on summing up a finding, on a plan at the start, and on a thought at the end.
+SUMMARY_RATE, PLAN_RATE, THINK_RATE = 0.5, 0.2, 0.2
+_CHARS_PER_TOKEN = 3  # a low estimate, so that an optional note fits in a reply
+_MAX_MISSES = 3  # searches in a row that bring nothing
+_VERDICTS = ("yes", "no")
+
+Hop = Mapping[str, str]  # one step of a synthetic question's `path`
+
+
+class _Stuck(Exception):
+    """The next step needs something that is not in view, or a turn that is not left."""
 
 
 class QuestionTeacher:
@@ -21,70 +36,202 @@ class QuestionTeacher:
 
     def __init__(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> None:
         self._episode, self._instance, self._rng, self._mistakes = episode, instance, rng, mistakes
-        self._findings: list[str] = []
+        self._objectives: list[Instance] = instance.get("objectives") or [instance]
+        self._answers: list[str] = []
+        # What it has found out for each objective so far: in all, and since its last summary.
+        self._known: list[str] = []
+        self._recent: list[str] = []
+        self._summaries = 0
 
     def replies(self) -> Iterator[str]:
         """Each is asked for once the last has been played."""
-        if SEARCH.name in self._episode.format.tools:
-            yield from self._follow_path() if "path" in self._instance else self._gather_evidence()
-        yield self._write(CONCLUSION.name, self._instance["answers"][0])
+        with suppress(_Stuck):
+            yield from self._play()
 
-    def _write(self, tool: str, text: str) -> str:
-        syntax = self._episode.format
-        notes = "".join(f"{finding}\n" for finding in self._findings) if self._episode.memory.needs_notes else ""
-        # With the space, a word is the same tokens as where it is copied from.
-        return syntax.escape(notes) + syntax.write(tool, f" {syntax.escape(text)}")
+    def _play(self) -> Iterator[str]:
+        can_search = SEARCH.name in self._episode.format.tools
+        if can_search:
+            yield from self._perhaps(PLAN.name, PLAN_RATE, self._plan(), _least_searches(self._objectives[0]))
+        for objective in self._objectives:
+            self._known.append("")
+            self._recent.append("")
+            if not can_search:
+                answer = self._answer_in(self._episode.transcript.prompt, objective)
+            elif "path" in objective:
+                answer = yield from self._follow_path(objective["path"])
+            else:
+                answer = yield from self._gather_evidence(objective)
+            if answer is None:
+                raise _Stuck
+            self._answers.append(answer)
+            if can_search and len(self._answers) < len(self._objectives):
+                yield from self._perhaps_sum_up(_least_searches(self._objectives[len(self._answers)]))
+                yield from self._perhaps_merge_summaries()
+        if can_search and self._sees_every_word(_joined(self._known)):
+            yield from self._perhaps(THINK.name, THINK_RATE, _joined(self._known), searches_left=0)
+        yield self._conclude(self._answers)
 
-    def _follow_path(self) -> Iterator[str]:
-        """A made-up world's relations. Of two names it checks the first, and backtracks if that is the false one."""
-        path = self._instance["path"]
-        for number, hop in enumerate(path, 1):
-            needed = sum(1 + bool(later["dead_end"]) for later in path[number:]) + 1
-            fact = f"The {hop['relation']} of {hop['subject']} is"
-            yield self._write(SEARCH.name, f"{hop['relation']} of {hop['subject']}")
-            is_false = hop["dead_end"] and any(
-                text.startswith(f"{fact} either {hop['dead_end']}") for _, text in self._instance["passages"]
-            )
-            named_first = hop["dead_end"] if is_false else hop["target"]
-            yield from self._perhaps_hurry(named_first)
+    def _plan(self) -> str:
+        steps = []
+        for objective in self._objectives:
+            steps += [hop["relation"] for hop in objective.get("path", ())]
+            names = (clues.name_of(Passage(*passage)) for passage in objective.get("supporting", ()))
+            steps += [name for name in names if clues.mentions(objective["question"], name)]
+        return f"Look up {', then '.join(steps) or 'what the question names'}."
+
+    def _follow_path(self, path: Sequence[Hop]) -> Generator[str, None, str]:
+        """A synthetic question's relations, one search each. It gives the name at the end."""
+        summed_up = 0  # hops
+        for done, hop in enumerate(path, 1):
+            searches_left = _least_searches({"path": path[done:]})
+            yield self._write(SEARCH.name, f"{hop['relation']} of {hop['subject']}", uses=[hop["subject"]])
             if hop["dead_end"]:
-                yield self._write(SEARCH.name, named_first)
-                if is_false and self._can_spare(needed):
-                    yield self._write(BACKTRACK, f"{named_first} is not real")
-            self._findings.append(f"{fact} {hop['target']}.")
-            if number < len(path) and self._can_spare(needed) and self._rng.random() < SUMMARY_RATE:
-                yield self._write(SUMMARY, self._findings[-1])
+                yield from self._tell_apart(hop, searches_left)
+            else:
+                self._need(_fact([hop]))
+                yield from self._perhaps_hurry(hop["target"])
+            self._known[-1], self._recent[-1] = _fact(path[:done]), _fact(path[summed_up:done])
+            if done < len(path):
+                yield from self._perhaps_sum_up(searches_left)
+                summed_up = summed_up if self._recent[-1] else done
+        return path[-1]["target"]
 
-    def _gather_evidence(self) -> Iterator[str]:
-        """Search for each supporting passage. Sum up one that is found, and backtrack from a search that misses."""
-        question = self._instance["question"]
-        supporting = [Passage(*passage) for passage in self._instance.get("supporting", ())]
-        if not supporting:
-            yield self._write(SEARCH.name, question)
-        # One that the question names comes first: the others' titles are found only in those.
-        supporting.sort(key=lambda passage: passage.title.casefold() not in question.casefold())
-        for number, passage in enumerate(supporting, 1):
-            needed = len(supporting) - number + 1
-            queries = [query for query in (passage.title, f"{passage.title} {question}".strip()) if query]
-            for query in queries:
-                yield self._write(SEARCH.name, query)
-                [search] = self._episode.transcript.turns[-1].calls
-                found = support_recall([passage], shown_passages(search))
-                if found or query == queries[-1] or not self._can_spare(needed + 1):
-                    break
-                yield self._write(BACKTRACK, f"nothing on {passage.title}")
-            if found and passage.text:
-                self._findings.append(shorten(passage.text, _SUMMARY_CHARS, placeholder=""))
-            if number < len(supporting):
-                yield from self._perhaps_hurry(passage.title or question)
-                if found and passage.text and self._can_spare(needed) and self._rng.random() < SUMMARY_RATE:
-                    yield self._write(SUMMARY, self._findings[-1])
+    def _tell_apart(self, hop: Hop, searches_left: int) -> Iterator[str]:
+        """Of two names it checks the first, and backtracks if that is the false one."""
+        start = f"The {hop['relation']} of {hop['subject']} is either"
+        is_false = self._sees(f"{start} {hop['dead_end']}")
+        first, second = (hop["dead_end"], hop["target"]) if is_false else (hop["target"], hop["dead_end"])
+        self._need(f"{start} {first} or {second}")
+        yield from self._perhaps_hurry(first)
+        self._known[-1] = _joined([self._known[-1], f"{start} {first} or {second}."])
+        yield self._write(SEARCH.name, first)
+        verdict = f"{first} is not real" if is_false else f"{first} is real"
+        self._need(verdict, hop["target"])
+        if is_false:
+            yield from self._perhaps(BACKTRACK, 1, verdict, searches_left)
+
+    def _gather_evidence(self, objective: Instance) -> Generator[str, None, str | None]:
+        """Search until the supporting passages are found or, where none are labelled, one that has the answer."""
+        question = objective["question"]
+        supporting = [Passage(*passage) for passage in objective.get("supporting", ())]
+        phrases = [*objective["answers"], *map(clues.name_of, supporting)]
+        missing, read = list(supporting), list[Passage]()
+        tried: set[str] = set()
+        misses = 0
+        while misses < _MAX_MISSES and (query := self._next_query(question, missing, read, tried)):
+            tried.add(query)
+            yield self._write(SEARCH.name, query)
+            shown = [passage for call in self._episode.transcript.turns[-1].calls for passage in shown_passages(call)]
+            if supporting:
+                useful = [passage for passage in shown if support_recall(missing, [passage])]
+                missing = [passage for passage in missing if not support_recall([passage], useful)]
+            else:
+                useful = [passage for passage in shown if _answers_in(" ".join(passage), objective)][:1]
+                useful = useful or ([] if read else shown)  # the first results may lead to the answer
+            if not useful:
+                misses += 1
+                yield from self._perhaps(BACKTRACK, 1, "that search did not help", max(len(missing), 1))
+                continue
+            misses, read = 0, read + useful
+            findings = [clues.finding(passage, question, phrases) for passage in useful]
+            self._known[-1] = _joined([self._known[-1], *findings])
+            self._recent[-1] = _joined([self._recent[-1], *findings])
+            if not missing and (answer := self._answer_in(f"{question} {self._known[-1]}", objective, read)):
+                return answer
+            if supporting and not missing:
+                break
+            yield from self._perhaps_hurry(clues.name_of(useful[0]) or question)
+            if supporting:
+                yield from self._perhaps_sum_up(len(missing))
+        return None
+
+    def _next_query(self, question: str, missing: list[Passage], read: list[Passage], tried: set[str]) -> str | None:
+        for parts in clues.queries(question, missing, read):
+            if (query := " ".join(parts)) not in tried and all(map(self._sees, parts)):
+                return query
+        return None
+
+    def _answer_in(self, text: str, objective: Instance, read: Sequence[Passage] = ()) -> str | None:
+        """A gold answer that `text` mentions. A yes or no stands in no passage, and needs the labelled evidence."""
+        if (first := objective["answers"][0]).casefold() in _VERDICTS:
+            return first if read and objective.get("supporting") else None
+        return next(iter(_answers_in(text, objective)), None)
+
+    def _perhaps_sum_up(self, searches_left: int) -> Iterator[str]:
+        for reply in self._perhaps(SUMMARY, SUMMARY_RATE, _joined(self._recent), searches_left):
+            yield reply
+            self._recent = [""] * len(self._recent)
+            self._summaries += 1
+
+    def _perhaps_merge_summaries(self) -> Iterator[str]:
+        """Where there are more summaries than objectives, some hold only steps on the way."""
+        is_after_summary = self._episode.transcript.turns[-1].memory_action == SUMMARY
+        if is_after_summary and self._summaries > len(self._answers):
+            searches = _least_searches(self._objectives[len(self._answers)])
+            for reply in self._perhaps(SUMMARY, SUMMARY_RATE, _joined(self._known), searches):
+                yield reply
+                self._summaries = len(self._answers)
+
+    def _perhaps(self, tool: str, rate: float, text: str, searches_left: int) -> Iterator[str]:
+        """A note, with the probability `rate`, if a turn is spare beside this objective's and the later ones'."""
+        episode = self._episode
+        later = self._objectives[len(self._answers) + 1 :]
+        needed = searches_left + sum(map(_least_searches, later)) + 1
+        is_spare = episode.max_turns - len(episode.transcript.turns) > needed
+        fits = 0 < len(text) <= _CHARS_PER_TOKEN * episode.settings.max_tokens
+        if tool in episode.format.tools and is_spare and fits and self._rng.random() < rate:
+            yield self._write(tool, text)
 
     def _perhaps_hurry(self, answer: str) -> Iterator[str]:
         if self._rng.random() < self._mistakes:
-            yield self._write(CONCLUSION.name, answer)
+            yield self._conclude([*self._answers, answer])
 
-    def _can_spare(self, needed: int) -> bool:
-        """Whether there is a turn for a pop, beside the `needed` ones."""
-        left = self._episode.max_turns - len(self._episode.transcript.turns)
-        return SUMMARY in self._episode.format.tools and left > needed
+    def _conclude(self, answers: Sequence[str]) -> str:
+        uses = [answer for answer in answers if answer.casefold() not in _VERDICTS]
+        if len(self._objectives) > 1:
+            answers = [answer.replace(";", " ") for answer in answers]
+        return self._write(CONCLUSION.name, "; ".join(answers), uses)
+
+    def _write(self, tool: str, text: str, uses: Sequence[str] = ()) -> str:
+        episode, syntax = self._episode, self._episode.format
+        if tool != CONCLUSION.name and len(episode.transcript.turns) + 1 >= episode.max_turns:
+            raise _Stuck
+        self._need(*uses)
+        notes = "".join(f"{known}\n" for known in self._known if known) if episode.memory.needs_notes else ""
+        # With the space, a word is the same tokens as where it is copied from.
+        return syntax.escape(notes) + syntax.write(tool, f" {syntax.escape(text)}")
+
+    def _need(self, *phrases: str) -> None:
+        if not all(map(self._sees, phrases)):
+            raise _Stuck
+
+    def _sees(self, phrase: str) -> bool:
+        return clues.mentions(self._view(), phrase)
+
+    def _sees_every_word(self, text: str) -> bool:
+        view = self._view()
+        return all(clues.mentions(view, word) for word in re.findall(r"\w+", text))
+
+    def _view(self) -> str:
+        transcript = self._episode.transcript
+        return "\n".join([transcript.prompt, *(f"{turn.kept}\n{turn.observation}" for turn in transcript.stack())])
+
+
+def _least_searches(objective: Instance) -> int:
+    if "path" in objective:
+        return sum(1 + bool(hop["dead_end"]) for hop in objective["path"])
+    return max(len(objective.get("supporting", ())), 1)
+
+
+def _answers_in(text: str, objective: Instance) -> list[str]:
+    return [answer for answer in objective["answers"] if clues.mentions(text, answer)]
+
+
+def _fact(hops: Sequence[Hop]) -> str:
+    """Where consecutive hops lead: the rival of the mentor of Ada is Bo."""
+    relations = " of the ".join(hop["relation"] for hop in reversed(hops))
+    return f"The {relations} of {hops[0]['subject']} is {hops[-1]['target']}."
+
+
+def _joined(texts: Sequence[str]) -> str:
+    return " ".join(filter(None, texts))

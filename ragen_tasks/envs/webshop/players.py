@@ -1,5 +1,7 @@
 """Scripted shoppers. Each gives the page actions that it would take for a goal."""
 
+from collections.abc import Sequence
+
 from ragen_tasks.envs.webshop.env import MAX_QUERY_CHARS
 from ragen_tasks.envs.webshop.goals import Goal
 from ragen_tasks.envs.webshop.labels import label_key, shown
@@ -22,14 +24,27 @@ def oracle(shop: Shop, goal: Goal) -> list[str]:
     if row is None:
         return first_hit(shop, goal)
     product = shop.catalogue.product(row)
+    queries = (product.title, goal.instruction, f"{product.title} {product.description}")
+    return _purchase(shop, goal, row, queries) or first_hit(shop, goal)
+
+
+def reader(shop: Shop, goal: Goal) -> list[str]:
+    """Search for the instruction, and buy the goal's product from the results. Nothing, if it is not among them."""
+    row = shop.catalogue.row(goal.asin)
+    return [] if row is None else _purchase(shop, goal, row, [goal.instruction])
+
+
+def _purchase(shop: Shop, goal: Goal, row: int, queries: Sequence[str]) -> list[str]:
+    """The shortest way to buy the product in `row` after one of the queries. Nothing, if none finds it."""
+    product = shop.catalogue.product(row)
     routes = []
-    for query in map(_query, (product.title, goal.instruction, f"{product.title} {product.description}")):
+    for query in map(_query, queries):
         if row in (hits := shop.index.search(query)):
             routes.append([f"search[{query}]", *_clicks(*[NEXT] * (hits.index(row) // PAGE_SIZE))])
             if len(routes[-1]) == 1:
                 break
     if not routes:
-        return first_hit(shop, goal)
+        return []
     return [*min(routes, key=len), *_clicks(product.asin, *_selections(product, goal), BUY)]
 
 

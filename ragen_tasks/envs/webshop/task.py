@@ -16,7 +16,7 @@ from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.envs.webshop.env import WebShopEnv, parse_goal
 from ragen_tasks.envs.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
-from ragen_tasks.envs.webshop.players import first_hit, oracle
+from ragen_tasks.envs.webshop.players import first_hit, oracle, reader
 from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
@@ -90,7 +90,8 @@ class WebShopTask(GameTask[WebShopSpec]):
         return dict(itertools.islice(numbers.items(), spec.validation_size))
 
     def plan(self, game: GameEnvironment, instance: Instance) -> list[str]:
-        return oracle(self._shop, parse_goal(instance))[game.actions_played :]
+        actions = reader(self._shop, parse_goal(instance))
+        return actions[game.actions_played :] if len(actions) <= self.spec.action_budget else []
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         floors, ceilings = self._play(first_hit, instances), self._play(oracle, instances)
