@@ -26,6 +26,11 @@ def by_stabilize(stabilized: Any, plain: Any, *, _root_: DictConfig) -> Any:
     return stabilized if _root_.ext.stabilize else plain
 
 
+def is_unset(*values: Any) -> bool:
+    """Whether all of them are null."""
+    return all(value is None for value in values)
+
+
 def gpus() -> int:
     """How many GPUs a node has."""
     return hardware.local_gpus() or 8  # verl's default
@@ -75,6 +80,7 @@ def _specs(config: DictConfig) -> "list[TaskSpec]":
 _RESOLVERS: tuple[Callable[..., Any], ...] = (
     by_device,
     by_stabilize,
+    is_unset,
     gpus,
     per_rank,
     fill_ranks,

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from ragen_tasks.errors import InputError, Settings, suggest
 from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.config.recipes import recipe_values
 from verl_ext.rewards.settings import RewardSettings
 
 _TASK_KEYS = {
@@ -43,11 +44,12 @@ class ExtSettings(Settings):
     The launching process holds what the user asked for. In Ray's workers, `device` and `pop_mask` are never `auto`.
     """
 
-    tasks: list[str] = Field(min_length=1)
+    tasks: list[str]  # none under +ext=pop_mask, where the dataset, agent loop and reward are the user's
     device: Literal["auto", "cpu", "cuda"]
     pop_mask: Literal["auto", "tree", "replay", "off"]
     max_failed_share: float = Field(ge=0, lt=1)
     hang_seconds: float = Field(gt=0)
+    transcript_freq: int
     stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
     bi_level_gae: bool
     turn_gamma: float = Field(ge=0, le=1)
@@ -79,8 +81,12 @@ class ExtSettings(Settings):
 
     @classmethod
     def of(cls, ext: DictConfig) -> "ExtSettings":
-        """Validate the `ext` section of a config, or raise `InputError`."""
+        """Validate the `ext` section of a config, or raise `InputError`.
+
+        A key that it lacks, as those of +ext=pop_mask and of earlier releases do, has its value of base.yaml.
+        """
         values: Any = OmegaConf.to_container(ext, resolve=True)
+        values = _laid_over(recipe_values("base")["ext"], values)
         return cls.parse(values, "ext")
 
     def specs(self) -> list[TaskSpec]:
@@ -106,3 +112,9 @@ class ExtSettings(Settings):
         if spec.step_timeout is None or "step_timeout" in spec.model_fields_set:
             return spec
         return spec.model_copy(update={"step_timeout": self.hang_seconds})
+
+
+def _laid_over(defaults: Any, values: Any) -> Any:
+    if not (isinstance(defaults, dict) and isinstance(values, dict)):
+        return values
+    return defaults | {key: _laid_over(defaults.get(key), value) for key, value in values.items()}

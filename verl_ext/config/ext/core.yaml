@@ -1,0 +1,64 @@
+# @package _global_
+# What every `+ext=` run shares: our trainer and engines, and what differs between GPUs and the CPU backend.
+# Nothing here changes what is learned. ${ext.by_device:A,B} is A on GPUs and B on the CPU.
+
+hydra:
+  callbacks:
+    verl_ext:
+      _target_: verl_ext.trainer.launch.Launch
+
+ext:
+  device: auto
+  pop_mask: auto
+  max_failed_share: 0.1
+  hang_seconds: 120
+
+actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: ${ext.by_device:true,false}
+    use_fused_kernels: ${ext.by_device:null,false}  # null: wherever the model allows it
+  actor:
+    strategy: fsdp2
+    ppo_max_token_len_per_gpu: ${ext.by_device:16384,4096}  # a longer row stands alone
+    use_torch_compile: false  # verl would compile only the entropy, again for every length
+    entropy_from_logits_with_chunking: true
+    fsdp_config: &fsdp
+      use_torch_compile: ${actor_rollout_ref.actor.use_torch_compile}
+      mixed_precision:
+        param_dtype: ${ext.by_device:bf16,fp32}
+  ref:
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    fsdp_config: *fsdp
+  rollout:
+    name: ${ext.by_device:vllm,transformers}
+    dtype: ${ext.by_device:bfloat16,float32}
+    tensor_model_parallel_size: 1
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    agent:
+      num_workers: ${ext.by_device:8,1}
+
+critic:
+  strategy: fsdp2
+  ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+  ppo_infer_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+  fsdp: *fsdp
+  model:
+    path: ${actor_rollout_ref.model.path}
+    enable_gradient_checkpointing: ${actor_rollout_ref.model.enable_gradient_checkpointing}
+
+transfer_queue:
+  backend:
+    SimpleStorage:
+      num_data_storage_units: ${ext.by_device:2,1}  # each reserves a CPU
+
+trainer:
+  n_gpus_per_node: ${ext.by_device:${ext.gpus:},1}
+  v1:
+    trainer_mode: verl_ext
+
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        VERL_USE_EXTERNAL_MODULES: verl_ext.trainer.plugin
+        VERL_ENGINE_VENDOR: verl_ext
