@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import webbrowser
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "runs", type=Path, nargs="+", metavar="DIR", help="lm-eval's output, an entry, or a training run's folder"
     )
     report.add_argument("-o", "--out", type=Path, default="report.html", help="the page (default: report.html)")
+    report.add_argument("--open", action="store_true", help="also show it in the browser")
 
     entry = command("submit", _submit, "turn lm-eval's output into a leaderboard entry")
     entry.add_argument("results", type=Path, metavar="RESULTS_DIR", help="lm_eval's --output_path, or one results file")
@@ -176,6 +178,8 @@ def _report(arguments: argparse.Namespace) -> None:
     write_pages({out: render_report(runs)})
     episodes = sum(len(played.transcripts) for run in runs for played in run.tasks.values())
     print(f"Wrote {out}: {episodes:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
+    if arguments.open and not webbrowser.open(out.resolve().as_uri()):
+        print("No browser is set up here. The file needs nothing else, so copy it to a machine that has one.")
 
 
 def _submit(arguments: argparse.Namespace) -> None:

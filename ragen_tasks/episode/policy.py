@@ -20,6 +20,8 @@ class Reply(NamedTuple):
     ids: list[int] | None = None  # as sampled
     overflow: bool = False  # the server refused the prompt for its length
     failure: str | None = None  # an infrastructure error, which ends the episode without a score
+    imposed: dict[str, str] | None = None  # what became of each parameter that the server refused
+    server_context: str | None = None  # with `overflow`: the server's words, unless the task's own limit was passed
 
 
 class Policy(ABC):

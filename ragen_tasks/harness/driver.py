@@ -7,13 +7,14 @@ from dataclasses import asdict
 
 from lm_eval.api.model import LM
 
-from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, rollout
+from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.harness.backends import Backend
-from ragen_tasks.harness.preflight import prepare
+from ragen_tasks.harness.preflight import advise_on_length, prepare
 from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.schedules import PendingCall, Schedule, open_schedule
+from ragen_tasks.harness.summary import announce, task_lines
 from ragen_tasks.harness.watch import Watch, logger
 from ragen_tasks.metrics import TokenTotals, standardised
 from ragen_tasks.utils.seeds import derive_seed
@@ -50,15 +51,17 @@ def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     for request in {id(request): request for request in requests}.values():
         by_run[request.run].append(request)
     backends = {run: prepare(lm, run, len(own)) for run, own in by_run.items()}  # refuse before anything is paid for
+    advise_on_length(lm, {run: len(own) for run, own in by_run.items()})
     transcripts: dict[int, str] = {}
-    totals = TokenTotals()
+    totals, summary = TokenTotals(), list[str]()
     for run, own in by_run.items():
         plays = _play_all(run, backends[run], own)
         _conclude(run, backends[run], plays)
         totals += _count_tokens(run, lm, plays)
+        summary += task_lines(run, lm, _transcripts_by_instance(plays))
         transcripts |= {id(play.request): play.episode.transcript.model_dump_json() for play in plays}
     if lm.rank == 0:
-        logger.info("The episodes took %s.", totals)
+        announce(summary, totals)
     return [transcripts[id(request)] for request in requests]
 
 
@@ -84,7 +87,21 @@ def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) ->
         run_blocking(gather(play_one_after_another() for _ in range(callers)))
         schedule.finish()
     watch.sum_up()
+    for warning in watch.findings.record(run, backend.lm, _transcripts_by_instance(plays)):
+        if backend.lm.rank == 0:
+            logger.warning("%s: %s", run.spec.task, warning)
     return plays
+
+
+def _by_instance(plays: Sequence[_Play]) -> list[list[_Play]]:
+    groups: dict[int, list[_Play]] = defaultdict(list)
+    for play in plays:
+        groups[play.request.doc_id].append(play)
+    return list(groups.values())
+
+
+def _transcripts_by_instance(plays: Sequence[_Play]) -> list[list[Transcript]]:
+    return [[play.episode.transcript for play in group] for group in _by_instance(plays)]
 
 
 def _count_tokens(run: Run, lm: LM, plays: Sequence[_Play]) -> TokenTotals:
@@ -96,17 +113,15 @@ def _count_tokens(run: Run, lm: LM, plays: Sequence[_Play]) -> TokenTotals:
 
 def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
     """Work out what needs the model or all ranks, neither of which lm-eval gives a task when it asks for scores."""
-    groups: dict[int, list[_Play]] = defaultdict(list)
-    for play in plays:
-        groups[play.request.doc_id].append(play)
+    groups = _by_instance(plays)
     if run.is_scored:
-        run.find_bounds([group[0].request.instance for group in groups.values()])
+        run.find_bounds([group[0].request.instance for group in groups])
     if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
         run.record["token_entropy_method"] = backend.entropy_method
     if run.spec.grad_norm and run.spec.rollouts > 1:
-        run.grad_norm = _grad_norm(run, backend, list(groups.values()))
+        run.grad_norm = _grad_norm(run, backend, groups)
     if backend.lm.world_size > 1:  # lm-eval crashes on a metric that one rank lacks altogether
-        own = {name for group in groups.values() for name in run.scores([play.episode.transcript for play in group])}
+        own = {name for group in groups for name in run.scores([play.episode.transcript for play in group])}
         names = from_all_ranks(backend.lm, own)
         run.left_out = set.union(*names) - set.intersection(*names)
         if run.left_out:

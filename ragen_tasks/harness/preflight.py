@@ -1,17 +1,25 @@
 """Fitting a backend to a task before the first call, and saying what the run will take."""
 
+from collections.abc import Mapping
+
 from lm_eval.api.model import LM
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.harness.arguments import call_seed, output_fault
 from ragen_tasks.harness.backends import Backend, open_backend
 from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import Run
 from ragen_tasks.harness.watch import logger
 
+MANY_CALLS = 1000
+
 
 def prepare(lm: LM, run: Run, episodes: int) -> Backend:
     """The backend for a run, of whose episodes this rank plays so many."""
     spec = run.spec
+    if fault := from_all_ranks(lm, output_fault() if lm.rank == 0 else None)[0]:
+        raise InputError(fault)
+    run.seed = call_seed(run.seed)
     backend = open_backend(lm, run.gen_kwargs, spec.max_context_tokens)
     if backend.overflows(prompt_tokens=1):
         raise InputError(
@@ -34,6 +42,18 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
         for advice in backend.advice():
             logger.warning("%s: %s", spec.task, advice)
     return backend
+
+
+def advise_on_length(lm: LM, episodes: Mapping[Run, int]) -> None:
+    """Tell how to shorten and resume a long evaluation, given how many episodes of each run this rank plays."""
+    calls = sum(from_all_ranks(lm, sum(count * run.spec.max_turns for run, count in episodes.items())))
+    if calls < MANY_CALLS or lm.rank != 0:
+        return
+    ways = ["--limit 32 plays 32 instances"]
+    if any(run.spec.rollouts > 1 for run in episodes):
+        ways.append("""--metadata '{"ragen": {"rollouts": 1}}' plays each once""")
+    resume = " With --use_cache cache/NAME, an interrupted run resumes." if lm.cache_hook.dbdict is None else ""
+    logger.info("This may take up to %s calls. For a shorter run, %s.%s", f"{calls:,}", ", and ".join(ways), resume)
 
 
 def _in_words(setting: str, protocol: object, used: object) -> str:

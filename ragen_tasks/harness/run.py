@@ -10,6 +10,7 @@ from lm_eval.api.instance import Instance
 from ragen_tasks.episode import Bounds, Episode, Task, Transcript
 from ragen_tasks.metrics import instance_scores, macro_terms
 from ragen_tasks.spec import TaskSpec
+from ragen_tasks.utils.secrets import with_public_urls
 
 REQUEST_TYPE = "play_episodes"
 
@@ -29,11 +30,14 @@ class Run:
     grad_norm: float | None = None
     left_out: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.record |= with_public_urls(self.record)  # in place, since the task's config holds this object
+
     def depart(self, setting: str, protocol: Any, used: Any) -> None:
         """Record it if the run differs from what the task's YAML asks for."""
         protocol = self.record["departures"].pop(setting, {"protocol": protocol})["protocol"]
         if used != protocol:
-            self.record["departures"][setting] = {"protocol": protocol, "used": used}
+            self.record["departures"][setting] = with_public_urls({"protocol": protocol, "used": used})
 
     def find_bounds(self, instances: Sequence[dict[str, Any]]) -> None:
         """A bound that some instances lack is left out, since its mean would be that of the easy ones."""

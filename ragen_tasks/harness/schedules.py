@@ -44,9 +44,12 @@ class Schedule(ABC):
         """Free what it holds, however the run ended."""
 
     def _cached(self, pending: PendingCall) -> Reply | None:
-        if reply := self._cache.get(pending.transcript, pending.call):
-            self._watch.replied(reply)
+        if reply := self._stored(pending):
+            self._watch.replied(reply, is_cached=True)
         return reply
+
+    def _stored(self, pending: PendingCall) -> Reply | None:
+        return self._cache.get(pending.transcript, pending.call)
 
     def _keep(self, pending: PendingCall, reply: Reply) -> Reply:
         self._cache.put(pending.transcript, pending.call, reply)
@@ -74,6 +77,10 @@ class OneByOne(Schedule):
             except Exception as error:  # it ends the run, so no further call is paid for
                 self._error = error
                 raise
+
+    def _stored(self, pending: PendingCall) -> Reply | None:
+        reply = super()._stored(pending)
+        return reply and self._backend.from_cache(reply)
 
     def close(self) -> None:
         run_blocking(self._backend.transport.close())

@@ -1,5 +1,7 @@
 """A task's spec from what lm-eval gives it: a YAML's keys, a group's, and those under --metadata."""
 
+import hashlib
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
 from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
+from ragen_tasks.utils.importing import file_of
 from ragen_tasks.utils.yaml_files import read_yaml
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
@@ -56,3 +59,19 @@ def changed_settings(
             yield key, before.get(key), value
     harmless = (*generation_kwargs(used), *LENGTH_ALIASES, "logprobs", "top_logprobs")
     yield from ((f"gen_kwargs.{key}", None, value) for key, value in gen_kwargs.items() if key not in harmless)
+
+
+def run_digest(spec: TaskSpec) -> str:
+    """A short hash of the settings, and of each file of code that they name as `file.py:name`."""
+    files = sorted(set(_code_files(spec.model_dump(mode="json"))))
+    if not files:
+        return spec.digest()
+    return hashlib.sha256(b"\0".join([spec.digest().encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
+
+
+def _code_files(value: Any) -> Iterator[Path]:
+    if isinstance(value, Mapping | list):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _code_files(inner)
+    elif (file := file_of(value)) and os.path.isfile(file):  # noqa: PTH113 (`Path` raises on a long text)
+        yield Path(file)

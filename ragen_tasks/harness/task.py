@@ -14,7 +14,7 @@ from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
-from ragen_tasks.harness.settings import changed_settings, specs_of
+from ragen_tasks.harness.settings import changed_settings, run_digest, specs_of
 from ragen_tasks.metrics import macro_average
 
 _LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")
@@ -46,7 +46,7 @@ class MultiTurnTask(ConfigurableTask):
         self.playable = self.spec.open()
         self._prompts: dict[str, str] = {}
         # lm-eval's task hash covers the documents, so the digest makes it cover the settings.
-        digest = self.spec.digest()
+        digest = self._digest = run_digest(self.spec)
         rows = [
             {"id": instance["id"], "instance": json.dumps(instance), "settings": digest}
             for instance in self.playable.instances("validation")
@@ -93,7 +93,7 @@ class MultiTurnTask(ConfigurableTask):
         record = {
             "format_version": 1,
             "settings": self.spec.model_dump(mode="json"),
-            "digest": self.spec.digest(),
+            "digest": self._digest,
             "resources": self.playable.resources(),
             "departures": {},
         }

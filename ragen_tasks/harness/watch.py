@@ -9,6 +9,7 @@ from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import ServerError
 from ragen_tasks.harness.backends import Backend, Reply
+from ragen_tasks.harness.findings import Findings
 from ragen_tasks.spec import TaskSpec, shipped_tasks
 
 logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
@@ -26,10 +27,19 @@ class Watch:
         self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
         self._failed: list[Transcript] = []
+        self.findings = Findings()
         self.bar = tqdm(desc=spec.task, total=episodes * spec.max_turns, unit="call", disable=backend.lm.rank != 0)
 
-    def replied(self, reply: Reply) -> None:
+    def replied(self, reply: Reply, is_cached: bool = False) -> None:
         self.bar.update()
+        if reply.server_context and not self.findings.server_context:
+            logger.warning(
+                "%s: the server's context seems smaller than the task's %d tokens: %s. Such episodes end "
+                "unsuccessfully, the results record the departure `server_context`, and `submit` refuses them. Give "
+                "the server that many tokens for each request, or lower max_context_tokens.",
+                *(self._spec.task, self._spec.max_context_tokens, reply.server_context),
+            )
+        self.findings.add(reply, is_cached)
         if reply.failure:
             self._failed_calls += 1
             if self._failed_calls >= HOPELESS_CALLS and not self._replies:
@@ -75,7 +85,8 @@ class Watch:
         spec = self._spec
         long_forms = [name for name in (f"{spec.task}_long", f"ragen_{spec.kind}_long") if name in shipped_tasks()]
         logger.warning(
-            "%s: %d of the first %d replies were cut at %d tokens, which lowers the score. For a reasoning model, %s.",
+            "%s: %d of the first %d replies were truncated at %d tokens, which lowers the score. "
+            "For a reasoning model, %s.",
             *(spec.task, self._cut, self._replies, spec.max_tokens),
             f"use the task {long_forms[0]}"
             if long_forms and not spec.task.endswith("_long")

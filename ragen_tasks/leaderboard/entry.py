@@ -95,6 +95,7 @@ class TaskResult(Settings):
     temperature: NonNegativeFloat  # the protocol's, unless the backend imposed 1
     max_tokens: int
     prompt_format: Name | None = None
+    imposed: dict[Name, Name] = Field({}, max_length=32)  # what became of each parameter that the server refused
     trained_on: bool | None = None  # None where the submitter did not say
     scores: dict[str, float]
 

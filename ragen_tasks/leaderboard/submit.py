@@ -23,6 +23,7 @@ from ragen_tasks.leaderboard.replay import replay_task, stored
 from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores
 from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
+from ragen_tasks.results.marks import PAST_THE_LIMIT, imposed_in, imposed_in_words
 from ragen_tasks.results.played import Played
 from ragen_tasks.utils.atomic import check_unused
 
@@ -111,6 +112,11 @@ def _check_departures(task: str, record: Mapping[str, Any]) -> None:
         )
     if "system_instruction" in departures:
         raise InputError(f"{task} was run with --system_instruction, which changes the prompt. Leave it out.")
+    if "server_context" in departures:
+        raise InputError(
+            f"{task}: the server's context was smaller than the task's, which ended episodes early. Run it again with "
+            f"{record['settings']['max_context_tokens']} tokens for each request; --use_cache keeps the other calls."
+        )
     if record["settings"]["rollouts"] > MAX_ROLLOUTS:
         raise InputError(f"{task} has {record['settings']['rollouts']} rollouts. An entry holds up to {MAX_ROLLOUTS}.")
     for setting, change in departures.items():
@@ -161,7 +167,7 @@ def _task(
     results: Results, task: str, name: str, trained_on: bool | None, private: Sequence[str], remarks: list[str]
 ) -> tuple[TaskResult, list[StoredEpisode]]:
     record, place = results.records[task], str(results.samples_file(task))
-    settings, imposed = record["settings"], record["departures"]
+    settings, departures = record["settings"], record["departures"]
     data_dir = (settings.get("env") or {}).get("data_dir")
     protocol = Protocol(name, data_dir if data_dir and Path(data_dir).is_dir() else None)
     protocol = protocol.at_version(version_of(protocol, task, settings))
@@ -183,13 +189,18 @@ def _task(
         digest=protocol.digest,
         catalogue=protocol.catalogue,
         rollouts=settings["rollouts"],
-        temperature=imposed.get("temperature", {}).get("used", settings["temperature"]),
+        temperature=departures.get("temperature", {}).get("used", settings["temperature"]),
         max_tokens=settings["max_tokens"],
         prompt_format=record.get("prompt_format"),
+        imposed=imposed_in(record),
         trained_on=trained_on,
         scores=played.scores(),
     )
     check_protocol(protocol, result, f"{results.path}: {task}")
+    marks = played.marks(result.temperature, result.max_tokens)
+    if PAST_THE_LIMIT in marks:
+        raise InputError(f"{task}: {marks[PAST_THE_LIMIT]}. Run it again on a server that keeps to max_tokens.")
+    remarks += [f"{name} is marked: {note}." for note in (*imposed_in_words(result.imposed), *marks.values())]
     return result, episodes
 
 

@@ -17,6 +17,7 @@ from ragen_tasks.leaderboard.entry import (
 )
 from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.replay import replay_task
+from ragen_tasks.results.marks import imposed_in_words
 from ragen_tasks.results.played import Played
 
 CANNOT_PROVE = (
@@ -109,4 +110,4 @@ def _notes(protocol: Protocol, entry: Entry, played: Played) -> list[str]:
         notes.append(f"temperature {result.temperature:g}, not {protocol.spec.temperature:g}")
     if share := played.mean("failure_rate"):
         notes.append(f"server failures count as losses: {share * len(played.transcripts):.0f}")
-    return notes
+    return [*notes, *imposed_in_words(result.imposed), *played.marks(result.temperature, result.max_tokens).values()]

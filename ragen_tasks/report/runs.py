@@ -3,10 +3,10 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
@@ -15,6 +15,7 @@ from ragen_tasks.leaderboard.entry import ENTRY_FILE, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, eligible_spec, needs_catalogue
 from ragen_tasks.leaderboard.verify import Verified, verify
 from ragen_tasks.results.lm_eval_output import Results, laid_out, results_files
+from ragen_tasks.results.marks import record_notes
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.privacy import public_model_name
 from ragen_tasks.utils.files import read_jsonl
@@ -81,7 +82,7 @@ def _evaluations(path: Path) -> list[Run]:
         named = [task for task in results.records if results.samples_file(task) == path]
         tasks = {task: results.played(task) for task in named or results.records}
         for task, played in tasks.items():
-            played.notes = _departures(results.records[task]["departures"])
+            played.notes = _notes(results, task)
         name = public_model_name(results.arguments("model_args"), results.path)
         started = f"{results.date} {results.stamp[11:16].replace('-', ':')}"
         if tasks:
@@ -95,14 +96,14 @@ def _last_part(results: Results) -> str:
     return Path(str(arguments.get("peft") or arguments.get("pretrained") or arguments.get("model") or "model")).name
 
 
-def _departures(departures: Mapping[str, Any]) -> list[str]:
+def _notes(results: Results, task: str) -> list[str]:
     """Values are shown only if they are numbers, since a report is passed around and text may be private."""
-    notes = []
-    for setting, change in departures.items():
+    record, notes = results.records[task], []
+    for setting, change in record["departures"].items():
         used = change.get("used")
-        if setting != "rollouts":  # the report shows those anyway
+        if setting.partition(".")[0] not in ("rollouts", "server_context", "imposed"):  # these are shown anyway
             notes.append(f"{setting} {used}" if isinstance(used, int | float) else f"{setting} changed")
-    return notes
+    return notes + record_notes(record)
 
 
 def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol]) -> list[Run]:

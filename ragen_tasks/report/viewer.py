@@ -12,9 +12,9 @@ from pydantic_core import to_json
 
 from ragen_tasks.episode import Bounds, Transcript, Turn
 from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
-from ragen_tasks.report.outcomes import difficulty, outcome, spec_class_of
 from ragen_tasks.report.pages import render_page
 from ragen_tasks.report.runs import Run
+from ragen_tasks.results.outcomes import difficulty, outcome, spec_class_of
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.stats import paired_difference
 

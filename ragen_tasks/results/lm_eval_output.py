@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ragen_tasks.episode import Bounds, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.results.played import Played
 from ragen_tasks.utils.files import read_jsonl, reading
+from ragen_tasks.utils.secrets import hide, secrets_in
 
 _STAMP = re.compile(r"_((\d{4}-\d\d-\d\d)T\d\d-\d\d-\d\d(?:\.\d+)?)\.jsonl?$")
 
@@ -46,6 +48,10 @@ class Results:
                     raise ValueError(f"{task} has format_version {record['format_version']}; upgrade this package")
                 record |= {key: dict(record[key]) for key in ("settings", "departures", "resources")}
 
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return secrets_in(str(self.arguments("model_args").get("base_url", "")))
+
     def arguments(self, key: str) -> dict[str, Any]:
         """`model_args` or `gen_kwargs`. lm-eval's Python interface records them as text if they came so."""
         given = self.config.get(key) or {}
@@ -74,6 +80,8 @@ class Results:
                 played.bounds[instance["id"]] = Bounds(row.get("success_floor"), row.get("success_ceiling"))
                 rows.append((int(row["doc_id"]), list(map(Transcript.model_validate_json, row["filtered_resps"]))))
         played.transcripts = [one for _, rollouts in sorted(rows, key=lambda row: row[0]) for one in rollouts]
+        for transcript in played.transcripts:  # release 0.1.0 left the keys of addresses in these
+            transcript.failure = transcript.failure and hide(transcript.failure, self._secrets)
         if not played.transcripts:
             raise InputError(f"{path} holds no episodes. Copy it again.")
         return played

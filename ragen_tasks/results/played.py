@@ -1,12 +1,13 @@
 """The episodes of one task in one run, wherever they were read from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
 from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript
 from ragen_tasks.metrics import instance_scores
+from ragen_tasks.results.marks import count_signs, marks
 from ragen_tasks.results.stats import Estimate, standard_error, success_interval
 
 
@@ -64,6 +65,11 @@ class Played:
         known = self.by_metric.get(metric, {})
         values = [known[instance] for instance in instances or self.groups if instance in known]
         return fmean(values) if values else None
+
+    def marks(self, temperature: float, max_tokens: int) -> dict[str, str]:
+        """Those that the replies earn under these settings."""
+        signs = sum((count_signs(rollouts, max_tokens) for rollouts in self.groups.values()), Counter[str]())
+        return marks(signs, temperature, max_tokens)
 
     def _scores(self, rollouts: list[Transcript]) -> dict[str, float]:
         failed = [rollout.stop_reason is StopReason.FAILED for rollout in rollouts]

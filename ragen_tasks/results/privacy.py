@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.utils.secrets import secrets_in
+
 #: The arguments that name a model, in the order in which lm-eval looks at them.
 MODEL_KEYS = ("peft", "delta", "pretrained", "model", "path", "engine")
 
@@ -62,6 +64,7 @@ def private_texts(arguments: Mapping[str, Any], near: Path) -> list[str]:
         else:
             yield str(value).removeprefix("Bearer ")
             yield from re.findall(r"(?<=://)[^/]+", str(value))
+            yield from secrets_in(str(value)) if "://" in str(value) else ()
 
     found: set[str] = set()
     for key, value in arguments.items():

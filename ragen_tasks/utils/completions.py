@@ -151,4 +151,4 @@ def _with_real_status(response: Response) -> Response:
         return response
     code = str(error.get("code")) if isinstance(error, dict) else ""
     status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
-    return response._replace(status=status, text=json.dumps(error, ensure_ascii=False))
+    return response._replace(status=status, text=f"(in the body of a 200) {json.dumps(error, ensure_ascii=False)}")

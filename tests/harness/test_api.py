@@ -59,6 +59,8 @@ def test_each_request_has_its_own_seed_whatever_the_concurrency():
     assert len({body["seed"] for body in bodies}) == len(bodies)
     assert over_http(random_player, limit=4, model_args="num_concurrent=8")[1] == serial
     assert over_http(random_player, limit=4, fewshot_random_seed=5)[1] != serial
+    assert over_http(random_player, limit=1, random_seed=5)[1] != serial[:16]
+    assert over_http(random_player, limit=1, random_seed=1234)[1] == serial[:16]  # as after --seed 1234
 
     rates = [statistics.mean(t.success for t in serial[i : i + 16]) for i in range(0, 64, 16)]
     assert scores["success_rate,none"] == pytest.approx(statistics.mean(rates))
@@ -121,12 +123,11 @@ def test_anthropic_gets_no_seed_and_its_thinking_is_counted_but_not_played():
     assert (scores["response_tokens"], scores["peak_context_tokens"]) == (6 + 2, 107 + 8)
 
 
-@pytest.mark.parametrize(("name", "used"), [("Qwen2.5-7B", 1), ("gpt-4o", 0.5)])
-def test_a_temperature_that_lm_eval_replaces_is_warned_of_and_recorded(caplog, name, used):
+@pytest.mark.parametrize("name", ["Qwen2.5-7B", "o3", "gpt-4o"])
+def test_a_models_name_changes_no_parameter(name):
     scores, _, bodies = over_http(sokoban_solver, "openai-chat-completions", f"model={name}", ragen={"rollouts": 1})
-    assert bodies[0]["temperature"] == used
-    assert scores["record"]["departures"].get("temperature") == ({"protocol": 0.5, "used": 1} if used == 1 else None)
-    assert ("use --model local-chat-completions" in caplog.text) == (used == 1)
+    assert (bodies[0]["model"], bodies[0]["temperature"], bodies[0]["stop"]) == (name, 0.5, ["<|endoftext|>"])
+    assert scores["record"]["departures"].keys() == {"limit", "rollouts"}
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,11 @@ def test_a_temperature_that_lm_eval_replaces_is_warned_of_and_recorded(caplog, n
         (Raw(200, {"error": {"message": "Overloaded"}}), 3, "Overloaded"),
         (Raw(200, {"choices": [{"index": 0, "finish_reason": "stop"}]}), 3, "holds no reply"),
         (Raw(200, {"choices": [{"index": 0, "message": {"content": ""}, "finish_reason": "abort"}]}), 3, "abort"),
+        (Raw(200, {"choices": [{"message": {"content": ""}, "error": {"message": "Upstream died"}}]}), 3, "Upstream"),
+        (Raw(200, {"choices": [{"message": {}, "finish_reason": "stop"}]}), 3, "holds no reply"),
+        (Raw(200, {"choices": [{"message": {"content": None, "refusal": "I will not."}}]}), 3, "I will not."),
+        (Raw(200, {"content": [], "stop_reason": "refusal"}), 3, "refusal"),
+        (Raw(500, "This model's maximum context length is 9 tokens."), 3, "HTTP 500"),
     ],
 )
 def test_a_servers_failure_is_left_out_and_counted(caplog, response, tries, cause):
@@ -168,6 +174,7 @@ def test_an_instance_with_no_rollout_left_is_in_no_mean():
     [
         (Raw(401, f"Wrong key {KEY}"), 2, r"Wrong key \*\*\* Check the key"),
         (Raw(429, {"error": {"code": "insufficient_quota"}}), 2, "refuses this run"),
+        (Raw(402, "Pay."), 2, "refuses this run: HTTP 402"),
         (Raw(503, "Down."), 2, "(?s)2 of 32 episodes failed.*HTTP 503: Down"),
         (Raw(503, "Down."), 64, "first 10 calls failed: HTTP 503: Down"),
     ],
@@ -250,7 +257,7 @@ def test_cut_reasoning_is_no_answer_and_brings_an_early_warning(caplog):
     scores, _, _ = over_http(policy, model_args="think_end_token=</think>", task="ragen_sokoban_paper")
     assert [scores[name] for name in ("success_rate", "cut_rate", "malformed_rate")] == [0, 1, 1]
     assert warned[32]  # by the end of the first turn
-    assert caplog.text.count("replies were cut") == 1
+    assert caplog.text.count("replies were truncated") == 1
 
 
 @pytest.mark.parametrize("chat", [False, True])

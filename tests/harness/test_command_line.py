@@ -18,7 +18,13 @@ def test_a_solver_that_reads_only_the_prompt_wins_every_board(tmp_path):
     with serve(sokoban_solver) as server:
         model = ["--model", "local-chat-completions", "--model_args", f"base_url={server.url},num_concurrent=8"]
         settings = ["--metadata", '{"ragen": {"rollouts": 1}}', "--log_samples", "--output_path", "out"]
-        subprocess.run([BIN / "lm_eval", *model, "--tasks", "ragen_sokoban", *settings], cwd=tmp_path, check=True)
+        words = [BIN / "lm_eval", *model, "--tasks", "ragen_sokoban", *settings]
+        run = subprocess.run(words, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert run.returncode == 0, run.stdout
+    after_the_table = run.stdout.rpartition("|")[2].strip().splitlines()
+    assert after_the_table[0].startswith("ragen_sokoban: success 100.0%")
+    [folder] = (tmp_path / "out").iterdir()
+    assert after_the_table[-1] == f"To see every episode: ragen-tasks report out/{folder.name} --open"
 
     [results_file], [samples_file] = tmp_path.rglob("results_*.json"), tmp_path.rglob("samples_*.jsonl")
     scores = json.loads(results_file.read_text())["results"]["ragen_sokoban"]

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from ragen_tasks.episode import StopReason, Transcript, Turn
-from ragen_tasks.report.outcomes import outcome
 from ragen_tasks.report.runs import read_runs
+from ragen_tasks.results.outcomes import outcome
 from ragen_tasks.spec import load_spec
 from support.saved_runs import command
 
@@ -65,7 +65,7 @@ MOVE, BLANK = {"well_formed": True, "actions": ["Up"]}, {"well_formed": False}
     [
         ([BLANK, MOVE], StopReason.TURN_LIMIT, "Out of turns"),
         ([BLANK, BLANK, MOVE], StopReason.TURN_LIMIT, "Malformed replies"),
-        ([BLANK, *[{**BLANK, "cut": True}] * 2], StopReason.TURN_LIMIT, "Cut replies"),
+        ([BLANK, *[{**BLANK, "cut": True}] * 2], StopReason.TURN_LIMIT, "Truncated replies"),
         ([{"well_formed": True}], StopReason.TURN_LIMIT, "Invalid actions"),
         ([BLANK, BLANK, MOVE], StopReason.FINISHED, "Fell into a hole"),
         ([BLANK], StopReason.CONTEXT_OVERFLOW, "Context overflow"),

@@ -152,7 +152,7 @@ def test_a_results_file_that_does_not_fit_is_refused(careless_run, tmp_path, cap
 @pytest.mark.parametrize("overflows", [False, True])
 def test_a_backends_smaller_context_is_refused_only_if_it_ended_episodes(tmp_path, capsys, overflows):
     def policy(body):
-        return Raw(400, "maximum context length") if overflows and body["seed"] % 2 else random_player(body)
+        return Raw(400, "maximum context length is 4096") if overflows and body["seed"] % 2 else random_player(body)
 
     run = save_run(tmp_path / "run", policy, "ragen_bandit")
     imposed = {"max_context_tokens": {"protocol": 4096, "used": 2048}, "temperature": {"protocol": 0.5, "used": 1}}
@@ -163,6 +163,34 @@ def test_a_backends_smaller_context_is_refused_only_if_it_ended_episodes(tmp_pat
     else:
         assert command("leaderboard", tmp_path / "entry", "--out", tmp_path / "site") == 0
         assert "Mine (temperature 1, not 0.5)" in (tmp_path / "site" / "leaderboard.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (Raw(400, "The maximum context length is 256 tokens."), "the server's context was smaller"),
+        (Raw(200, {"choices": [{"message": {"content": "hm " * 500}}]}), "replies are past the limit of 400 tokens"),
+    ],
+)
+def test_a_run_whose_server_changed_the_limits_is_refused(tmp_path, capsys, reply, reason):
+    def policy(body):
+        return random_player(body) if body["seed"] % 50 else reply
+
+    assert submit(save_run(tmp_path / "run", policy, "ragen_bandit"), tmp_path / "entry") == 2
+    assert reason in capsys.readouterr().err
+    assert command("report", tmp_path / "run", "--out", tmp_path / "report.html") == 0
+    assert reason.removeprefix("the server's") in (tmp_path / "report.html").read_text()
+
+
+def test_a_refused_parameter_and_greedy_decoding_are_entered_with_notes(tmp_path):
+    def policy(body):
+        return Raw(400, "`temperature` is deprecated.") if "temperature" in body else "<answer>Dragon</answer>"
+
+    assert submit(save_run(tmp_path / "run", policy, "ragen_bandit", {"rollouts": 2}), tmp_path / "entry") == 0
+    assert read_entry(tmp_path / "entry").tasks["ragen_bandit"].imposed == {"temperature": "dropped"}
+    assert command("leaderboard", tmp_path / "entry", "--out", tmp_path / "site") == 0
+    table = (tmp_path / "site" / "leaderboard.md").read_text()
+    assert "temperature dropped" in table and "identical rollouts on" in table
 
 
 def test_slips_on_the_command_line(careless_run, tmp_path, capsys):

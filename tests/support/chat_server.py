@@ -61,7 +61,7 @@ def anthropic_response(body, policy):
 
 
 @contextmanager
-def serve(policy):
+def serve(policy, port=0):
     """`policy` maps a request's body to the reply's text, None or a `Raw`. Yields the URL and the bodies received."""
     bodies = []
 
@@ -85,9 +85,11 @@ def serve(policy):
     class Server(ThreadingHTTPServer):
         request_queue_size = 64
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}/v1", bodies=bodies)
+            yield SimpleNamespace(
+                url=f"http://127.0.0.1:{server.server_port}/v1", port=server.server_port, bodies=bodies
+            )
         finally:
             server.shutdown()

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval.api.model import LM
 
+from ragen_tasks.errors import InputError
 from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
 
@@ -19,6 +20,11 @@ def open_backend(lm: LM, gen_kwargs: Mapping[str, Any], max_context_tokens: int)
     """A subclass that generates in its own way is left to it. The imports wait, since they bring torch or vLLM."""
     backend: type[Backend] = Backend
     generates = author(lm, "generate_until")
+    if generates == "GGUFLM":
+        raise InputError(
+            "lm-eval's gguf backend sends no token limit and always decodes greedily. For the same server, use "
+            "--model local-chat-completions --model_args base_url=http://HOST:PORT/v1/chat/completions."
+        )
     if generates == "TemplateAPI" and "LocalCompletionsAPI" in families(lm) and "SGLANGGENERATEAPI" not in families(lm):
         backend = ApiBackend
     elif (

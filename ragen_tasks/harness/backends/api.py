@@ -3,23 +3,26 @@
 import copy
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lm_eval.api.model import LM
 from tenacity import AsyncRetrying
 
-from ragen_tasks.errors import ServerError
-from ragen_tasks.harness.backends.base import Backend, Call, Reply, families
-from ragen_tasks.harness.backends.protocols import OVERFLOW, read_response
+from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
+from ragen_tasks.harness.backends.protocols import is_short, read_response
 from ragen_tasks.harness.backends.transport import open_transport
-from ragen_tasks.utils.remote import Server, TransientError, Trouble
+from ragen_tasks.utils.completions import DROPPED, Endpoint, is_overflow, is_unfinished, largest_token_count
+from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.seeds import derive_seed
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
 
-_BUSY = (429, 529)
-_WRONG_SETUP = (401, 403, 404, 405)
-_NO_QUOTA = "insufficient_quota"
+#: A model whose name holds one of these gets temperature 1 and no `stop` from lm-eval's `OpenAIChatCompletion`.
+_REASONING_NAMES = ("o1", "o3", "o4", "5")
+
+_endpoints: WeakKeyDictionary[LM, Endpoint] = WeakKeyDictionary()  # the tasks of a run share what is known of it
 
 
 class ApiBackend(Backend):
@@ -31,7 +34,11 @@ class ApiBackend(Backend):
         super().__init__(lm, gen_kwargs, max_context_tokens)
         self._client = copy.copy(lm)
         self._client._batch_size = 1  # the prompts of one request would share its seed
+        self._goes_by_name = author(lm, "_create_payload") == "OpenAIChatCompletion"
+        self._task_limit = max_context_tokens
         self.transport = open_transport(self._client)
+        self._endpoint = _endpoints.setdefault(lm, Endpoint(Server(lm.base_url or "", map(str, lm.header.values()))))
+        self._server = self._endpoint.server
         self._takes_seed = "AnthropicChat" not in families(lm)
         # Given no stops, lm-eval sends [] or [null], which servers may refuse. These are its defaults.
         self.kwargs["until"] = self.kwargs["until"] or ["<|endoftext|>" if self._takes_seed else "\n\nHuman:"]
@@ -40,81 +47,76 @@ class ApiBackend(Backend):
         return {"class": type(self.lm).__name__, "url": self.lm.base_url, "model": self.lm.model, "seed": self.lm._seed}
 
     def temperature(self) -> float:
-        # Only the payload shows it: lm-eval sets 1 for every name that looks like one of OpenAI's reasoning models.
+        # Only the payload shows what a subclass makes of it.
         prompt = [{"role": "user", "content": "."}] if self.prompt_format == "messages" else "."
-        payload = self.lm._create_payload(prompt, generate=True, gen_kwargs=copy.deepcopy(self.kwargs))
-        return payload.get("temperature", super().temperature())
+        return self._payload(prompt, self.kwargs).get("temperature", super().temperature())
 
     def advice(self) -> list[str]:
-        advice = []
-        if self.temperature() != super().temperature():
-            advice.append(
-                f"This backend takes {self.lm.model!r} for an OpenAI reasoning model, and samples at temperature "
-                f"{self.temperature()}, not {super().temperature()}. If it is none, use --model local-chat-completions."
-            )
-        if self.lm._concurrent <= 1:
-            advice.append("Requests go one at a time; add num_concurrent=32 to --model_args.")
-        return advice
+        return ["Requests go one at a time; add num_concurrent=32 to --model_args."] if self.concurrency == 1 else []
 
     @property
     def concurrency(self) -> int:
         """How many requests may be in flight."""
         return max(self.lm._concurrent, 1)
 
+    def from_cache(self, reply: Reply) -> Reply | None:
+        """A stored reply, if it stands. Release 0.1.0 recorded nothing as imposed, and kept what a server cut early."""
+        if reply.imposed is not None:
+            return reply
+        if reply.cut and reply.reply_tokens and is_short(reply.reply_tokens, self.max_tokens):
+            return None
+        if self._goes_by_name and any(part in self.lm.model for part in _REASONING_NAMES):
+            temperature = {} if self.kwargs["temperature"] == 1 else {"temperature": "set to 1"}
+            return reply._replace(imposed={**temperature, "stop": DROPPED})
+        return reply
+
     async def ask(self, call: Call) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
+        policy = self._server.retry_policy(self.lm.max_retries, FIRST_WAIT, busy_patience=self.lm.timeout)
         try:
-            return await AsyncRetrying(
-                **Server(self.lm.base_url).retry_policy(self.lm.max_retries, FIRST_WAIT, self.lm.timeout)
-            )(self._try, call)
+            return await AsyncRetrying(**policy)(self._try, call)
         except TransientError as error:
             return Reply(failure=str(error))
+        except SetupError as error:
+            raise SetupError(f"The server refuses this run: {error} Check the key, base_url and model.") from None
+
+    def _payload(self, message: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        lm, eos = copy.copy(self._client), self._client.eos_string
+        if self._goes_by_name:  # only the server's answer may decide what a model is sent
+            lm.model = ""
+        payload = lm._create_payload(message, generate=True, gen_kwargs=copy.deepcopy(kwargs), eos=eos)
+        return {**payload, "model": payload["model"] or self.lm.model} if self._goes_by_name else payload
 
     async def _try(self, call: Call) -> Reply:
         lm = self._client
         seed = {"seed": derive_seed(lm._seed, call.seed)} if self._takes_seed else {}
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
-        kwargs = {**copy.deepcopy(self.kwargs), **seed}
-        payload = lm._create_payload(lm.create_message([prompt]), generate=True, gen_kwargs=kwargs, eos=lm.eos_string)
-        response = await self.transport.send(prompt, payload)
-        if response.status >= 400:
-            return self._refused(response.status, response.text, response.retry_after or "")
-        try:
-            body = json.loads(response.text)
-        except ValueError:
-            raise TransientError(self._shown(f"the response is not JSON: {response.text}")) from None
-        try:
-            reply = read_response(body)
-        except (LookupError, TypeError, AttributeError, ValueError):
-            cause = self._shown(f"the response holds no reply: {response.text}")
-            raise (_wrong_setup(cause) if _NO_QUOTA in cause else TransientError(cause)) from None
+        payload = self._payload(lm.create_message([prompt]), {**self.kwargs, **seed})
+        response, imposed = await self._endpoint.complete(payload, partial(self.transport.send, prompt))
+        if is_overflow(response):
+            return self._overflow(largest_token_count(response) >= self._task_limit, self._server.cause(response))
+        if response.status >= 400 and not is_unfinished(response):
+            return Reply(failure=self._server.cause(response))
+
+        reply = Reply(cut=True) if is_unfinished(response) else self._read(response)
+        prompt_tokens = len(call.prompt_ids) if call.prompt_ids else reply.prompt_tokens
+        if reply.overflow:
+            words = f"it truncated a reply at {reply.reply_tokens} of {self.max_tokens} tokens"
+            return self._overflow((prompt_tokens or 0) + self.max_tokens > self._task_limit, words)
+        if "stop" in imposed and self.prompt_format == "plain":  # the model may have gone on as the user
+            reply = reply._replace(text=reply.text.partition(self.kwargs["until"][0])[0])
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
-        prompt_tokens = len(call.prompt_ids) if call.prompt_ids else reply.prompt_tokens
-        return reply._replace(text=self._whole_reply(call, reply.text, reply.cut), prompt_tokens=prompt_tokens)
+        text = self._whole_reply(call, reply.text, reply.cut)
+        return reply._replace(text=text, prompt_tokens=prompt_tokens, imposed=imposed)
 
-    def _refused(self, status: int, text: str, retry_after: str = "") -> Reply:
-        """The reply that stands for an HTTP error, if neither another attempt nor the end of the run is due."""
-        cause, busy = self._shown(f"HTTP {status}: {text}"), status in _BUSY
-        if status in _WRONG_SETUP or _NO_QUOTA in cause:
-            raise _wrong_setup(cause)
-        if not busy and OVERFLOW.search(cause):
-            return Reply(overflow=True)
-        if 400 <= status < 500 and status not in (408, 409, *_BUSY):
-            return Reply(failure=cause)
-        raise TransientError(
-            cause,
-            Trouble.BUSY if busy else Trouble.ERROR,
-            float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else None,
-        )
+    def _read(self, response: Response) -> Reply:
+        try:
+            return read_response(json.loads(response.text), self.max_tokens)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            fault = "is not JSON" if isinstance(error, json.JSONDecodeError) else "holds no reply"
+            raise TransientError(self._server.shown(f"the response {fault}: {response.text}")) from None
 
-    def _shown(self, text: str) -> str:
-        """The start of a server's message, on one line and without our keys."""
-        for value in self.lm.header.values():
-            if len(secret := str(value).removeprefix("Bearer ")) >= 8:
-                text = text.replace(secret, "***")
-        return " ".join(text.split())[:300]
-
-
-def _wrong_setup(cause: str) -> ServerError:
-    return ServerError(f"The server refuses this run: {cause} Check the key, base_url and model.")
+    @staticmethod
+    def _overflow(is_past_the_tasks_limit: bool, words: str) -> Reply:
+        return Reply(overflow=True, server_context=None if is_past_the_tasks_limit else words)

@@ -1,42 +1,53 @@
 """Reading the responses of OpenAI-style and Anthropic servers."""
 
-import re
 from typing import Any
 
 from ragen_tasks.harness.backends.base import Reply
 from ragen_tasks.metrics import coarse_entropy
-
-#: How OpenAI, Anthropic, vLLM, SGLang, llama.cpp and TGI say that a prompt is too long.
-OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|maximum (context|model length)|(prompt|input) is too long|max_model_len"
-    r"|`inputs` tokens \+ `max_new_tokens`",
-    re.IGNORECASE,
-)
+from ragen_tasks.results.marks import count_slack
+from ragen_tasks.utils.completions import only_choice
 
 
-def read_response(body: Any) -> Reply:
-    """The raw reply in a response. A LookupError, TypeError, AttributeError or ValueError says that there is none."""
-    if body.get("error"):
-        raise ValueError("an error")
-    return _openai(body) if "choices" in body else _anthropic(body)
+def read_response(body: Any, max_tokens: int) -> Reply:
+    """The raw reply in a response. A LookupError, TypeError, AttributeError or ValueError says that there is none.
+
+    A reply that the server truncated short of `max_tokens` is an overflow.
+    """
+    reply = _openai(body) if "choices" in body else _anthropic(body)
+    # Gemini's hidden reasoning counts towards the limit, and shows only in the total.
+    total = _count((body.get("usage") or {}).get("total_tokens"))
+    generated = max(reply.reply_tokens or 0, total - reply.prompt_tokens if total and reply.prompt_tokens else 0)
+    is_counted = generated or (reply.reply_tokens == 0 and reply.prompt_tokens and not reply.text)
+    return reply._replace(overflow=bool(reply.cut and is_counted and is_short(generated, max_tokens)))
+
+
+def is_short(reply_tokens: int, max_tokens: int) -> bool:
+    """Whether a reply of this length cannot have reached the limit."""
+    return reply_tokens < max_tokens - count_slack(max_tokens)
 
 
 def _openai(body: dict[str, Any]) -> Reply:
-    [choice] = body["choices"]
+    choice = only_choice(body)
     finish, usage = choice.get("finish_reason"), body.get("usage") or {}
-    if finish in ("error", "abort", "content_filter"):
-        raise ValueError(finish)
     steps = _top_logprobs(choice.get("logprobs") or {})
+    tokens = _count(usage.get("completion_tokens", len(steps) or None))
     return Reply(
         text=_text(choice["message"].get("content") if "message" in choice else choice["text"]),
-        prompt_tokens=usage.get("prompt_tokens"),
-        reply_tokens=usage.get("completion_tokens", len(steps) or None),
-        cut=None if finish is None else finish == "length",
+        prompt_tokens=_count(usage.get("prompt_tokens")),
+        reply_tokens=tokens,
+        cut=None if finish is None else finish in ("length", "model_length"),
         # Hidden reasoning counts as tokens but has no log-probabilities, so its share is the mean of the others'.
-        entropy=sum(map(coarse_entropy, steps)) / len(steps) * usage.get("completion_tokens", len(steps))
-        if steps and all(steps)
-        else None,
+        entropy=sum(map(coarse_entropy, steps)) / len(steps) * (tokens or len(steps)) if steps and all(steps) else None,
     )
+
+
+def _count(value: Any) -> int | None:
+    """Some servers write their counts as strings, and some write -1 for one that they lack."""
+    try:
+        count = int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return count if count >= 0 else None
 
 
 def _top_logprobs(logprobs: dict[str, Any]) -> list[list[float]]:
@@ -47,11 +58,14 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[list[float]]:
 
 def _anthropic(body: dict[str, Any]) -> Reply:
     stop, usage = body.get("stop_reason"), body.get("usage") or {}
-    read = [count or 0 for name, count in usage.items() if name.endswith("input_tokens")]  # cached ones stand apart
+    if stop == "refusal":
+        raise ValueError(stop)
+    # Cached tokens are counted apart.
+    read = [_count(count) or 0 for name, count in usage.items() if name.endswith("input_tokens")]
     return Reply(
         text=_text(list(body["content"])),
         prompt_tokens=sum(read) if read else None,
-        reply_tokens=usage.get("output_tokens"),
+        reply_tokens=_count(usage.get("output_tokens")),
         cut=None if stop is None else stop in ("max_tokens", "model_context_window_exceeded"),
     )
 

@@ -15,7 +15,7 @@ import requests
 from lm_eval.api.model import LM
 
 from ragen_tasks.harness.backends.base import author
-from ragen_tasks.utils.remote import Response, TransientError, may_use_proxy
+from ragen_tasks.utils.remote import Response, TransientError, Trouble, may_use_proxy
 from ragen_tasks.utils.threads import Worker
 
 
@@ -32,7 +32,7 @@ class Transport(ABC):
         except (asyncio.TimeoutError, requests.Timeout):
             raise TransientError(f"no response in {self._lm.timeout} s (timeout in --model_args)") from None
         except (aiohttp.ClientError, requests.RequestException) as error:  # its text holds the address
-            raise TransientError(f"no response ({type(error).__name__})") from None
+            raise TransientError(f"no response ({type(error).__name__})", Trouble.OUTAGE) from None
 
     @abstractmethod
     async def _send(self, prompt: Any, payload: dict[str, Any]) -> Response: ...

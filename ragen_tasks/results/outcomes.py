@@ -2,18 +2,28 @@
 
 from bisect import bisect
 
-from ragen_tasks.episode import StopReason, Transcript
+from ragen_tasks.episode import StopReason, Transcript, Turn
 from ragen_tasks.results.played import Played
 from ragen_tasks.spec import TaskSpec, spec_classes
 
-SOLVED = "Solved"
+SOLVED, FAILED, MALFORMED = "Solved", "Infrastructure error", "Malformed replies"
 
 _ENDINGS = {
     StopReason.TURN_LIMIT: "Out of turns",
     StopReason.ACTION_LIMIT: "Out of actions",
     StopReason.CONTEXT_OVERFLOW: "Context overflow",
-    StopReason.FAILED: "Infrastructure error",
+    StopReason.FAILED: FAILED,
     None: "Unfinished",
+}
+#: What each outcome means, where its name does not say.
+MEANINGS = {
+    MALFORMED: "Most replies held no action in the format that the prompt asks for.",
+    "Truncated replies": "Most replies reached max_tokens before they gave an action.",
+    "Invalid actions": "Most replies had the right format, but named no action that the environment takes.",
+    "Out of turns": "The task was not solved within max_turns replies.",
+    "Out of actions": "The task was not solved within max_actions actions.",
+    "Context overflow": "The context left no room for another reply.",
+    FAILED: "A server or the environment failed, which is not held against the model.",
 }
 _BANDS = (10, 30, 50)  # random play's chance, in percent
 
@@ -40,10 +50,14 @@ def outcome(transcript: Transcript, spec_class: type[TaskSpec]) -> str:
     idle = [turn for turn in turns if not turn.actions]
     if reason is not StopReason.TURN_LIMIT or 2 * len(idle) <= len(turns):
         return _ENDINGS[reason]
-    causes = [
-        "Invalid actions" if turn.well_formed else "Cut replies" if turn.cut else "Malformed replies" for turn in idle
-    ]
+    causes = list(map(_why_idle, idle))
     return max(causes, key=causes.count)
+
+
+def _why_idle(turn: Turn) -> str:
+    if turn.well_formed:
+        return "Invalid actions"
+    return "Truncated replies" if turn.cut else MALFORMED
 
 
 def difficulty(played: Played, instance_id: str, spec_class: type[TaskSpec]) -> tuple[float, str] | None:

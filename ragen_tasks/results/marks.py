@@ -1,0 +1,95 @@
+"""Signs in the replies that a server ignored the run's settings, or that something ate them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from ragen_tasks.episode import Transcript, Turn
+
+PAST_THE_LIMIT = "replies_past_the_limit"
+
+_MOSTLY_IDENTICAL, _MOSTLY_EMPTY = 0.9, 0.5
+
+#: For each mark, its likely cause and the fix.
+ADVICE = {
+    "identical_rollouts": "Unless the model is that sure, the server decodes greedily or ignores the seed, and pass@k "
+    "is not that of samples. Turn its sampling on.",
+    PAST_THE_LIMIT: "The server ignores the token limit, so the scores are not the task's, and `submit` refuses them.",
+    "shrinking_prompts": "The server probably drops the oldest messages, which hold the rules, as Ollama does. Raise "
+    "its context size to the task's max_context_tokens.",
+    "empty_replies": "They count as malformed. The server may put the whole reply into its reasoning field, or the "
+    "reasoning may use up max_tokens.",
+}
+
+
+def count_slack(max_tokens: int) -> float:
+    """By how many tokens a backend's count of a reply may miss the limit that it applied."""
+    return 4 + max_tokens / 50
+
+
+def count_signs(rollouts: Sequence[Transcript], max_tokens: int) -> Counter[str]:
+    """What `marks` needs of one instance's rollouts. The counts of several instances add up."""
+    replies = [tuple(turn.reply for turn in rollout.turns) for rollout in rollouts if rollout.turns]
+    turns = [turn for rollout in rollouts for turn in rollout.turns]
+    has_text = any(turn.reply.strip() for turn in turns)
+    return Counter(
+        compared=int(len(replies) > 1 and has_text),
+        identical=int(len(replies) > 1 and has_text and len(set(replies)) == 1),
+        replies=len(turns),
+        empty=sum(not turn.reply.strip() for turn in turns),
+        too_long=sum(_is_too_long(turn, max_tokens) for turn in turns),
+        shrinking=sum(map(_has_shrinking_prompt, rollouts)),
+    )
+
+
+def marks(signs: Counter[str], temperature: float, max_tokens: int) -> dict[str, str]:
+    """Each mark that a task's run has earned, by name, with its figures in words."""
+    found = {}
+    if temperature > 0 and signs["identical"] > _MOSTLY_IDENTICAL * signs["compared"]:
+        share = f"{signs['identical']} of {signs['compared']} instances"
+        found["identical_rollouts"] = f"identical rollouts on {share} at temperature {temperature:g}"
+    if signs["too_long"]:
+        found[PAST_THE_LIMIT] = f"{signs['too_long']} replies are past the limit of {max_tokens} tokens"
+    if signs["shrinking"]:
+        found["shrinking_prompts"] = f"the prompt shrank while the context grew in {signs['shrinking']} episodes"
+    if signs["empty"] > _MOSTLY_EMPTY * signs["replies"]:
+        found["empty_replies"] = f"{signs['empty']} of {signs['replies']} replies are empty"
+    return found
+
+
+def imposed_in_words(imposed: Mapping[str, str]) -> list[str]:
+    """A note for each parameter that a backend would not take as it was."""
+    return [f"imposed by the backend: {name} {change}" for name, change in sorted(imposed.items())]
+
+
+def imposed_in(record: Mapping[str, Any]) -> dict[str, str]:
+    """What became of each parameter that the server refused, from a task's record in a results file."""
+    departures = record["departures"].items()
+    return {key.removeprefix("imposed."): str(own["used"]) for key, own in departures if key.startswith("imposed.")}
+
+
+def record_notes(record: Mapping[str, Any]) -> list[str]:
+    """What the server did to a run, from a task's record in a results file."""
+    context = ["the server's context was smaller than the task's"] if "server_context" in record["departures"] else []
+    return [*context, *imposed_in_words(imposed_in(record)), *record.get("marks", {}).values()]
+
+
+def _is_too_long(turn: Turn, max_tokens: int) -> bool:
+    """Words give a lower bound that needs no count from the backend."""
+    most = int(max_tokens + count_slack(max_tokens))
+    return max(turn.reply_tokens or 0, len(turn.reply.split(maxsplit=most))) > most
+
+
+def _has_shrinking_prompt(transcript: Transcript) -> bool:
+    """Whether the server counted fewer tokens, or stopped counting more, after a turn that removed nothing."""
+    has_grown = False
+    for played, (turn, following) in enumerate(pairwise(transcript.turns), start=1):
+        slides = transcript.history is not None and played > transcript.history.turns
+        if turn.popped or turn.dropped or slides or not (turn.prompt_tokens and following.prompt_tokens):
+            continue
+        growth = following.prompt_tokens - turn.prompt_tokens
+        if growth < 0 or (growth == 0 and has_grown):
+            return True
+        has_grown |= growth > 0
+    return False
