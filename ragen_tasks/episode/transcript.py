@@ -70,6 +70,15 @@ class Turn(BaseModel):
         return [f"{call.name} {call.text}" for call in self.calls if not call.refused] if self.calls else self.actions
 
 
+class Check(BaseModel):
+    """One thing that the environment's verdict rests on. It is for people, and the model never sees it."""
+
+    name: str
+    wanted: str
+    got: str = ""
+    met: bool
+
+
 class Window(BaseModel):
     """A context that holds only the last turns."""
 
@@ -95,6 +104,7 @@ class Transcript(BaseModel):
     success: bool = False
     answer: str | None = None  # the final one, in a task that asks a question
     metrics: dict[str, float] = {}  # the task's own figures for this episode; results hold the mean of each
+    checks: list[Check] = []
     failure: str | None = None  # the cause, when the stop reason is FAILED
 
     @property

@@ -80,6 +80,7 @@ def test_the_pages_on_the_way_to_a_purchase(env):
 def test_a_later_choice_replaces_an_earlier_one(env):
     _, reward, _, _, info = play(env, *TO_MUG, "click[blue]", "click[large]", "click[red]", "click[buy now]")
     assert (reward, info["success"], info["metrics"]["reward_options"]) == (3 / 4, False, 1 / 2)
+    assert [(check.name, check.wanted) for check in info["checks"] if not check.met] == [("option color", "blue")]
 
 
 @pytest.mark.parametrize(

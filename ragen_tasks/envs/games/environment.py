@@ -10,6 +10,7 @@ The environment may put these in `info`:
     effective  False when an action changed nothing
     refusal    why it refused, in a sentence that its observation holds too
     metrics    figures for the results, such as the parts of a reward; later values replace earlier ones
+    checks     a list of `Check`, which says in reports what was wanted and what was met; the latest list counts
 """
 
 import math
@@ -23,6 +24,7 @@ from ragen_tasks.envs.games.spaces import Words
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.episode import Environment, Instance, Opening, State, StepResult, StopReason, Tool, ToolCall
 from ragen_tasks.episode.formats.base import up_to
+from ragen_tasks.episode.transcript import Check, Transcript
 from ragen_tasks.utils.seeds import rollout_seed
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class GameEnvironment(Environment):
         self.words: Words | None = None
         #: How many of them the game has been given.
         self.actions_played = 0
+        self._checks: Any = None
 
     async def reset(self) -> Opening:
         info = await self._run(self._reset)
@@ -67,6 +70,10 @@ class GameEnvironment(Environment):
         allowed = int(min(spec.max_actions_per_turn, self._actions_left))
         return State(f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{self._state}", allowed)
 
+    def finish(self, transcript: Transcript) -> None:
+        if isinstance(self._checks, list):  # another author's game may mean something else by the key
+            transcript.checks = [check for check in self._checks if isinstance(check, Check)]
+
     async def close(self) -> None:
         await self._run(self._close)
 
@@ -78,6 +85,7 @@ class GameEnvironment(Environment):
         self.env = self._make_env()
         seed = rollout_seed(self._instance["seed"], self._rollout)
         self._state, info = self.env.reset(seed=seed, options={"instance": self._instance})
+        self._checks = info.get("checks")
         self.words = self.env.action_space if isinstance(self.env.action_space, Words) else None
         return info
 
@@ -114,6 +122,7 @@ class GameEnvironment(Environment):
         result.reward = round(result.reward + float(reward), 10)
         result.success = bool(info.get("success"))
         result.metrics.update(info.get("metrics", {}))
+        self._checks = info.get("checks", self._checks)
         if terminated or truncated or self._actions_left == 0:
             result.stop_reason = StopReason.FINISHED if terminated else StopReason.ACTION_LIMIT
         return info.get("refusal", "")

@@ -11,6 +11,7 @@ from ragen_tasks.envs.qa.results import SearchResult, search_result, shown_passa
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
 from ragen_tasks.episode.memory import PLAN
+from ragen_tasks.episode.transcript import Check
 from ragen_tasks.metrics import of_source
 from ragen_tasks.retrieval import Passage
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
@@ -82,6 +83,9 @@ class QuestionEnvironment(Environment):
             "searches": float(self._searches(transcript)),
             "pops": float(sum(turn.popped > 0 for turn in transcript.turns)),
         }
+        if answers := self._instance.get("answers"):
+            wanted, got = " | ".join(answers), transcript.answer or ""
+            transcript.checks = [Check(name="exact match", wanted=wanted, got=got, met=scores["em"] == 1)]
         if supporting := self._instance.get("supporting"):
             seen = [passage for turn in transcript.turns for call in turn.calls for passage in shown_passages(call)]
             seen += self._given.passages if self._given else []

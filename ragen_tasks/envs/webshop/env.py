@@ -12,7 +12,7 @@ from ragen_tasks.envs.webshop.goals import Goal
 from ragen_tasks.envs.webshop.labels import label_key, shown
 from ragen_tasks.envs.webshop.pages import Choice, View, draw
 from ragen_tasks.envs.webshop.records import Product
-from ragen_tasks.envs.webshop.reward import Score, score
+from ragen_tasks.envs.webshop.reward import Score, explained, score
 from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
 from ragen_tasks.errors import InputError
@@ -51,7 +51,8 @@ class WebShopEnv(gymnasium.Env[str, str]):
 
     Observation: the instruction and the page, joined by " [SEP] ", then a line of the actions on offer.
 
-    Rewards: from 0 to 1 for the purchase, and nothing before. `info["metrics"]` has the reward and its parts.
+    Rewards: from 0 to 1 for the purchase, and nothing before. `info["metrics"]` has the reward and its parts,
+    and `info["checks"]` says which of the goal's demands were met.
 
     Ending: at `click[Buy Now]`. A reward of exactly 1 sets `info["success"]`.
 
@@ -86,7 +87,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
                 "Point data_dir at the catalogue that the goal comes from."
             )
         self._wanted: Product = self._shop.catalogue.product(row)
-        self._score = Score()
+        self._score, self._checks = Score(), explained(self._goal, self._wanted, None, [], 0)
         self._show(View())
         return self.render(), self._info()
 
@@ -101,7 +102,8 @@ class WebShopEnv(gymnasium.Env[str, str]):
         self._show(view)
         if view.bought and view.item is not None:
             bought, price = self._shop.catalogue.product(view.item), float(self._shop.prices[view.item])
-            self._score = score(self._goal, self._wanted, bought, [value for _, value in view.chosen], price)
+            purchase = (self._goal, self._wanted, bought, [value for _, value in view.chosen], price)
+            self._score, self._checks = score(*purchase), explained(*purchase)
         return self.render(), self._score.reward, view.bought, False, self._info(valid=True, effective=view != before)
 
     def render(self) -> Any:
@@ -119,7 +121,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
         self._view, self._page = view, draw(view, self._shop.catalogue)
 
     def _info(self, **more: Any) -> dict[str, Any]:
-        return {"success": self._score.reward == 1, "metrics": self._score._asdict(), **more}
+        return {"success": self._score.reward == 1, "metrics": self._score._asdict(), "checks": self._checks, **more}
 
     def _after(self, action: str) -> View:
         if self._view.bought:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from rapidfuzz import fuzz, utils
 
-from ragen_tasks.envs.webshop.goals import Goal
+from ragen_tasks.envs.webshop.goals import NO_CAP, Goal
 from ragen_tasks.envs.webshop.labels import label_key
 from ragen_tasks.envs.webshop.records import Product
 from ragen_tasks.envs.webshop.words import COLOURS, folded, likely_nouns
+from ragen_tasks.episode.transcript import Check
 
 _WITHOUT_LATIN_1 = dict.fromkeys(range(128, 256))
 _PATH_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
@@ -30,12 +31,7 @@ class Score(NamedTuple):
 
 def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str], price: float) -> Score:
     """`wanted` is the goal's own product, and `chosen` the option values that were selected."""
-    texts = [folded(text) for text in (bought.title, " ".join(bought.bullets), bought.description)]
-    attributes = [
-        any(similar(own, asked) for own in bought.attributes) or any(folded(asked) in text for text in texts)
-        for asked in goal.attributes
-    ]
-    options = [any(option_matches(own, name, value) for own in chosen) for name, value in asked_options(goal)]
+    attributes, options = _attributes_met(goal, bought), _options_met(goal, chosen)
     checks = [*attributes, *options, price <= goal.price_upper]
     kind = type_score(wanted, bought)
     return Score(
@@ -46,6 +42,34 @@ def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str],
         reward_price=float(checks[-1]),
         purchased=1.0,
     )
+
+
+def explained(
+    goal: Goal, wanted: Product, bought: Product | None, chosen: Collection[str], price: float
+) -> list[Check]:
+    """The terms of `score`, one by one. With no purchase, none is met."""
+    is_right_type = bought is not None and type_score(wanted, bought) == 1
+    checks = [Check(name="product type", wanted=wanted.title, got=bought.title if bought else "", met=is_right_type)]
+    attributes = _attributes_met(goal, bought) if bought else [False] * len(goal.attributes)
+    for attribute, met in zip(goal.attributes, attributes, strict=True):
+        checks.append(Check(name="attribute", wanted=attribute, met=met))
+    for (name, value), met in zip(asked_options(goal), _options_met(goal, chosen), strict=True):
+        checks.append(Check(name=f"option {name or ''}".strip(), wanted=value, got=", ".join(chosen), met=met))
+    cap = "any" if goal.price_upper >= NO_CAP else f"at most ${goal.price_upper:.2f}"
+    is_cheap_enough = bought is not None and price <= goal.price_upper
+    return [*checks, Check(name="price", wanted=cap, got=f"${price:.2f}" if bought else "", met=is_cheap_enough)]
+
+
+def _attributes_met(goal: Goal, bought: Product) -> list[bool]:
+    texts = [folded(text) for text in (bought.title, " ".join(bought.bullets), bought.description)]
+    return [
+        any(similar(own, asked) for own in bought.attributes) or any(folded(asked) in text for text in texts)
+        for asked in goal.attributes
+    ]
+
+
+def _options_met(goal: Goal, chosen: Collection[str]) -> list[bool]:
+    return [any(option_matches(own, name, value) for own in chosen) for name, value in asked_options(goal)]
 
 
 def asked_options(goal: Goal) -> list[tuple[str | None, str]]:
