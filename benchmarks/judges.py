@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 
 from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
-from ragen_tasks.envs.qa.questions import read_questions
-from ragen_tasks.envs.qa.tables import read_rows
+from ragen_tasks.envs.qa.questions import USUAL_COLUMNS, question_rows, read_questions
+from ragen_tasks.utils.findings import Findings
 from verl_ext.rewards.cases import Search
 from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
 from verl_ext.rewards.local import LexicalJudge
 
 
 def labelled(path, limit):
-    rows = read_rows(path, ["question", "question_text"])
+    rows = question_rows(path, USUAL_COLUMNS, Findings())
     for question, (place, row) in islice(zip(read_questions(path), rows, strict=True), limit):
         supporting = supporting_passages(row, place)
         if supporting and (distractors := [p for p in own_passages(row, place) if p not in supporting]):

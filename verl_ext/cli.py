@@ -17,6 +17,7 @@ from verl_ext import difficulty
 from verl_ext.warmup import command as warmup
 
 _CORPUS = "a folder of text or Markdown documents, a JSONL file of passages, or a question file that carries its own"
+_PASSAGE_CHARS = "the size that documents are cut to (default: the index's, or 400)"
 _DEVICE = "a torch device, such as cuda:0 (default: cpu)"
 
 
@@ -56,6 +57,7 @@ def _add_index(subparsers: Any) -> None:
     )
     parser.add_argument("--vectors", type=Path, help="a flat faiss file, such as Search-R1's, to copy the vectors from")
     parser.add_argument("--device", default="cpu", help=_DEVICE)
+    parser.add_argument("--passage-chars", type=int, help=_PASSAGE_CHARS)
     parser.set_defaults(run=_index)
 
 
@@ -70,7 +72,8 @@ def _index(args: argparse.Namespace) -> None:
     folder = args.out or (Path(f"{path}.index") if path.is_dir() else args.corpus.with_suffix(".index"))
     default = SEARCH_R1_ENCODER if args.vectors else DEFAULT_ENCODER
     recorded = Manifest.read(folder).encoder if (folder / MANIFEST).exists() else None
-    corpus = open_corpus(path)
+    settings = RetrieverSettings.parse({"passage_chars": args.passage_chars}, "index")
+    corpus = open_corpus(path, settings.passage_chars, folder)
     encoder = Encoder(args.encoder or recorded or default, args.device)
     build_index(corpus, encoder, folder, args.kind, args.vectors)
     print(f"{folder} now indexes {len(corpus):,} passages ({args.kind}).")
@@ -90,6 +93,8 @@ def _add_serve(subparsers: Any) -> None:
     parser.add_argument("--device", help=_DEVICE)
     parser.add_argument("--nprobe", type=int, help="lists that an IVF index searches (default: 256)")
     parser.add_argument("--ef-search", type=int, help="breadth of an HNSW search (default: 128)")
+    parser.add_argument("--passage-chars", type=int, help=_PASSAGE_CHARS)
+    parser.add_argument("--bm25-terms", help="english or any_script (default: by the corpus's script)")
     parser.add_argument("--top-k", type=int, default=3, help="passages for a request that names no number (default: 3)")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
@@ -108,7 +113,7 @@ def _serve(args: argparse.Namespace) -> None:
     check_size(path, settings)
     listener, url = listen(args.host, args.port)  # first, since a large index is slow to open
     with listener:
-        retriever = open_local(open_corpus(path), settings)
+        retriever = open_local(open_corpus(path, settings.passage_chars, settings.index), settings)
         print(f"Serving {len(retriever.corpus):,} passages with {settings.retriever} at {url}", flush=True)
         make_server(retriever, args.top_k).run([listener])
 

@@ -54,13 +54,18 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("questions", type=Path, help="a question file")
     parser.add_argument("samples", type=Path, nargs="+", help="lm_eval's attempts at them; several files add up")
     parser.add_argument("-o", "--out", type=Path, required=True, help="a new JSONL file for the kept questions")
+    parser.add_argument("--question-column", help="as env.question_column")
+    parser.add_argument("--answer-column", action="append", help="as env.answer_column; may be repeated")
+    parser.add_argument("--answer-separator", help="as env.answer_separator")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
+    from ragen_tasks.envs.qa.columns import ColumnSettings
     from ragen_tasks.envs.qa.questions import read_questions
 
-    questions, attempts = read_questions(args.questions), _read_attempts(args.samples)
+    columns = ColumnSettings.parse({key: getattr(args, key) for key in ColumnSettings.model_fields}, "filter")
+    questions, attempts = read_questions(args.questions, columns), _read_attempts(args.samples)
     verdicts = [verdict(_attempts_at(question, attempts, args.questions)) for question in questions]
     counts = Counter(verdicts)
     report = f"Of {len(questions)} questions: " + ", ".join(f"{counts[kind]} {kind.value}" for kind in Verdict) + "."

@@ -83,6 +83,8 @@ def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
     if not (folder / MANIFEST).exists():
         encoder.probe().astype("<f4").tofile(folder / PROBE)
         Manifest(
+            format_version=2 if corpus.passage_chars else 1,
+            passage_chars=corpus.passage_chars,
             encoder=encoder.name,
             dimension=encoder.dimension,
             corpus=corpus.name,

@@ -1,8 +1,10 @@
 """What is computed once and kept: on disk for all processes, and in memory for repeated queries."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -10,6 +12,7 @@ from cachetools import LRUCache
 
 from ragen_tasks.utils.atomic import replacing
 from ragen_tasks.utils.cache import cache_folder, writing_in
+from ragen_tasks.utils.findings import Findings
 
 #: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
 FORMAT_VERSION = 1
@@ -32,6 +35,17 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
                     draft.mkdir()
                     fill(draft)
     return folder
+
+
+def cached_reading(kind: str, key: str, fill: Callable[[Path, Findings], None]) -> tuple[Path, Findings]:
+    """`cached_folder` for what is made of a user's files. Later runs get the first one's findings too."""
+
+    def fill_and_record(folder: Path) -> None:
+        fill(folder, findings := Findings())
+        (folder / "findings.json").write_text(json.dumps(asdict(findings)))
+
+    folder = cached_folder(kind, key, fill_and_record)
+    return folder, Findings(**json.loads((folder / "findings.json").read_text()))
 
 
 class QueryCache(Generic[Found]):

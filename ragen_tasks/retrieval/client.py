@@ -12,7 +12,7 @@ from tenacity import Retrying
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.retrieval.base import Passage, RetrieverError
 from ragen_tasks.retrieval.cache import QueryCache
-from ragen_tasks.retrieval.corpus import passage_of
+from ragen_tasks.retrieval.passages import passage_of
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
 
 ATTEMPTS = 4

@@ -1,123 +1,142 @@
-"""A folder of text and Markdown documents as a corpus.
-
-An index records a digest of the passages, so the same documents must give the same ones in every release. That is why
-no library cuts them.
-"""
+"""A document, or a folder of them, as a corpus."""
 
 import json
-import logging
 import os
 import re
-from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm import tqdm
 
+from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import Passage
-from ragen_tasks.retrieval.cache import cached_folder
-from ragen_tasks.retrieval.corpus import Corpus
+from ragen_tasks.retrieval.cache import cached_reading
+from ragen_tasks.retrieval.corpus import MAX_SKIPPED_SHARE, Corpus
+from ragen_tasks.retrieval.cutting import TEXT_CHARS, Document, first_release_passages_of, passages_of
+from ragen_tasks.retrieval.passages import SCHEMA
 from ragen_tasks.utils.cache import file_stamp
-from ragen_tasks.utils.files import read_text
-
-logger = logging.getLogger(__name__)
-
-SUFFIXES = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst")
-MAX_DOCUMENT_BYTES = 64 * 2**20
-
-#: Three passages with their titles fit in a search result of the default size, so none is cut before the model.
-TEXT_CHARS, TITLE_CHARS = 400, 90
+from ragen_tasks.utils.files import open_text, reading
+from ragen_tasks.utils.findings import Findings
 
 _MARKDOWN = (".md", ".markdown", ".mdx")
-_HEADING = re.compile(r" {0,3}#{1,6}[ \t]+(.*)")
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
-#: Where a passage may end, from the best place to the worst.
-_BREAKS = tuple(map(re.compile, (r"\n\n", r"[.!?][\"')\]]? |[。\uff01\uff1f]", r"\n", " ")))
+_TEXT = (".txt", ".text", ".rst", *_MARKDOWN)
+_CONVERTED = (".pdf", ".docx", ".html", ".htm")
+SUFFIXES = _TEXT + _CONVERTED
+MAX_DOCUMENT_BYTES = 64 * 2**20
+
+_INSTALL = "For PDF, Word and HTML, run: pip install 'ragen-agent-eval[documents]'"
+#: For markdownify: links and images would fill passages with addresses.
+_PLAIN = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
 
 
-def folder_corpus(folder: Path) -> Corpus:
-    documents, others = list_documents(folder)
+def is_documents(path: Path) -> bool:
+    """Whether it is a folder or a document. Tables are saved as .txt too, by Excel for one."""
+    if path.is_dir() or path.suffix.lower() not in _TEXT:
+        return path.is_dir() or path.suffix.lower() in _CONVERTED
+    with open_text(path, warn=lambda _: None) as file:
+        start = file.read(4096).lstrip()
+    cells = start.partition("\n")[0].split("\t")
+    return not (re.match(r'(\[\s*)?\{\s*"', start) or (len(cells) > 1 and SCHEMA.known(cells)))
+
+
+def folder_corpus(source: Path, passage_chars: int | None = TEXT_CHARS) -> Corpus:
+    """The passages of a folder's documents, or of one document.
+
+    Args:
+        source: The folder or the document.
+        passage_chars: The longest text of a passage. None reads and cuts as release 0.1.0 did, for its indexes.
+    """
+    converts = passage_chars is not None and find_spec("markitdown") is not None
+    suffixes = SUFFIXES if converts else _TEXT
+    files = list_files(source)
+    documents = [path for path in files if path.suffix.lower() in suffixes]
+    others = [path for path in files if path.suffix.lower() not in suffixes]
+    readable = f"Only these are read: {', '.join(suffixes)}."
+    if not converts:
+        readable += f" {_INSTALL if passage_chars else 'For more, build a new index.'}"
     if not documents:
-        raise InputError(f"{folder} holds no documents. Save them as text, in files ending in {', '.join(SUFFIXES)}.")
-    if others:
-        logger.warning(
-            "%d files in %s are not searched, such as %s. Only these are read: %s.",
-            *(len(others), folder, others[0].relative_to(folder), ", ".join(SUFFIXES)),
-        )
+        raise InputError(f"{source} holds no documents. {readable}")
+    root = source if source.is_dir() else source.parent
 
-    def fill(cache: Path) -> None:
+    def fill(cache: Path, findings: Findings) -> None:
         with (cache / "corpus.jsonl").open("w") as file:
-            for path in tqdm(documents, f"Reading {folder.name}", unit=" documents", delay=5):
-                source = {"source": path.relative_to(folder).as_posix()}
-                file.writelines(json.dumps(passage._asdict() | source) + "\n" for passage in passages_of(path))
+            for path in tqdm(documents, f"Reading {source.name}", unit=" documents", delay=5):
+                origin = {"source": path.relative_to(root).as_posix()}
+                passages = _passages(path, root, passage_chars, findings)
+                file.writelines(json.dumps(passage._asdict() | origin) + "\n" for passage in passages)
+            findings.check(str(source), len(documents) - findings.skipped, MAX_SKIPPED_SHARE)
             if not file.tell():
-                raise InputError(f"The documents in {folder} are empty.")
+                raise InputError(f"The documents in {source} are empty.")
 
-    stamps = "\n".join(f"{path} {file_stamp(path)}" for path in documents)
-    return Corpus(cached_folder("documents", stamps, fill) / "corpus.jsonl", name=str(folder))
+    stamps = "\n".join([str(passage_chars), str(root), *(f"{path} {file_stamp(path)}" for path in documents)])
+    folder, findings = cached_reading("documents", stamps, fill)
+    if others:
+        example = others[0].relative_to(root)
+        findings.warnings.insert(0, f"{len(others)} files in {source} are not searched, such as {example}. {readable}")
+    findings.log(str(source))
+    corpus = Corpus(folder / "corpus.jsonl", name=str(source))
+    corpus.passage_chars, corpus.skipped = passage_chars, findings.skipped
+    return corpus
 
 
-def list_documents(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The documents at any depth, in the same order on every system, and the other files. Hidden ones are neither."""
+def list_files(source: Path) -> list[Path]:
+    """A folder's files at any depth, in the same order on every system, without hidden ones and Word's locks."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
 
+    if not source.is_dir():
+        return [source]
     files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(source, onerror=refuse, followlinks=True):
         if (real := Path(parent).resolve()) in seen:  # a link leads back, or to a folder that was read
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    documents = [path for path in files if path.suffix.lower() in SUFFIXES]
-    return documents, [path for path in files if path.suffix.lower() not in SUFFIXES]
+        files += [Path(parent, name) for name in sorted(names) if not name.startswith((".", "~$"))]
+    return files
 
 
-def passages_of(path: Path) -> Iterator[Passage]:
-    """Titled with the document's name, and in Markdown also with the heading above them."""
-    name, text = " ".join(path.stem.replace("_", " ").split()), _read(path)
-    for heading, body in _sections(text) if path.suffix.lower() in _MARKDOWN else [("", text)]:
-        title = f"{name}: {heading}" if heading and heading.casefold() != name.casefold() else heading or name
-        if len(title) > TITLE_CHARS:
-            title, body = title[:TITLE_CHARS].rstrip(), f"{heading}\n\n{body}"
-        yield from (Passage(title, piece) for piece in pieces(body.strip() or heading))
+def _passages(path: Path, root: Path, chars: int | None, findings: Findings) -> list[Passage]:
+    try:
+        text, title = _read(path, findings)
+    except InputError as error:
+        findings.skip(str(error))
+        return []
+    is_markdown = path.suffix.lower() in (*_MARKDOWN, *_CONVERTED)
+    document = Document(path.relative_to(root), valid_unicode(text), is_markdown, title)
+    return list(first_release_passages_of(document) if chars is None else passages_of(document, chars))
 
 
-def pieces(text: str) -> Iterator[str]:
-    """All the text, in pieces of at most `TEXT_CHARS`. Each ends at the best break that leaves it a third full."""
-    paragraphs = re.split(r"\n{2,}", "\n".join(" ".join(line.split()) for line in text.split("\n")))
-    text, start = "\n\n".join(paragraphs), 0
-    while start < len(text):
-        end = start + TEXT_CHARS
-        if end < len(text):
-            found = (list(mark.finditer(text, start + TEXT_CHARS // 3, end)) for mark in _BREAKS)
-            end = next((marks[-1].end() for marks in found if marks), end)
-        if piece := " ".join(text[start:end].split()):
-            yield piece
-        start = end
-
-
-def _sections(text: str) -> Iterator[tuple[str, str]]:
-    """Each heading with the text under it. A `#` in fenced code is no heading."""
-    heading, lines, fence = "", list[str](), ""
-    for line in text.split("\n"):
-        if marks := _FENCE.match(line):
-            fence = marks[1] if not fence else "" if marks[1].startswith(fence) else fence
-        if not fence and (match := _HEADING.match(line)):
-            yield heading, "\n".join(lines)
-            words = match[1].split()
-            heading, lines = " ".join(words[:-1] if words and not words[-1].strip("#") else words), []
-        else:
-            lines.append(line)
-    yield heading, "\n".join(lines)
-
-
-def _read(path: Path) -> str:
+def _read(path: Path, findings: Findings) -> tuple[str, str]:
+    """A document's text or Markdown, and the title that it gives itself outside that."""
     if not path.is_file() or path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} is no plain file of at most {MAX_DOCUMENT_BYTES >> 20} MiB. Split or remove it.")
-    text = read_text(path)
-    if "\0" in text:
-        raise InputError(f"{path} is binary or UTF-16. Save the file in UTF-8.")
-    return text
+    if path.suffix.lower() in (".pdf", ".docx"):
+        return _converted(path, None)
+    with open_text(path, findings.warn) as file:
+        text = file.read(MAX_DOCUMENT_BYTES + 1)
+    if "\0" in text or len(text) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save the file in UTF-8.")
+    return (text, "") if path.suffix.lower() in _TEXT else _converted(path, text)
+
+
+def _converted(path: Path, html: str | None) -> tuple[str, str]:
+    """The converters are called singly, since markitdown's own choice among them reads a damaged file as text."""
+    from markitdown import StreamInfo
+    from markitdown.converters import DocxConverter, HtmlConverter, PdfConverter
+
+    with reading(path), path.open("rb") as file:
+        try:
+            if html is not None:
+                result = HtmlConverter().convert_string(html, **_PLAIN)
+            else:
+                converter = PdfConverter() if path.suffix.lower() == ".pdf" else DocxConverter()
+                result = converter.convert(file, StreamInfo(), **_PLAIN)
+        except Exception as error:  # the parsers behind it share no class
+            raise InputError(f"{path} cannot be read ({error!r:.200}). Save it again, with no password.") from None
+    if not result.markdown.strip():
+        raise InputError(f"{path} has no text. If it is a scan, run OCR on it.")
+    return result.markdown, str(result.title or "")

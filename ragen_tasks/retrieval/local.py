@@ -13,9 +13,10 @@ from ragen_tasks.retrieval.base import Hit, Index, Passage
 from ragen_tasks.retrieval.bm25 import BM25Retriever
 from ragen_tasks.retrieval.cache import QueryCache, cache_path
 from ragen_tasks.retrieval.corpus import Corpus
-from ragen_tasks.retrieval.documents import list_documents
+from ragen_tasks.retrieval.cutting import TEXT_CHARS
+from ragen_tasks.retrieval.documents import SUFFIXES, list_files
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, RetrieverSettings
-from ragen_tasks.retrieval.store import MANIFEST
+from ragen_tasks.retrieval.store import MANIFEST, Manifest
 from ragen_tasks.utils.cache import file_stamp, writing_in
 
 logger = logging.getLogger(__name__)
@@ -51,18 +52,36 @@ def open_local(corpus: Corpus, settings: RetrieverSettings) -> LocalRetriever:
     index_stamp = path and file_stamp(path / MANIFEST if (path / MANIFEST).is_file() else path)
     key = (file_stamp(corpus.path), index_stamp, *(getattr(settings, name) for name in RetrieverSettings.model_fields))
     if key not in _opened:
-        index = BM25Retriever(corpus) if settings.retriever == "bm25" else _open_dense(corpus, settings)
+        if path is None and corpus.path.stat().st_size > MAX_UNINDEXED_BYTES:  # it was compressed
+            raise _too_large(corpus.name)
+        is_bm25 = settings.retriever == "bm25"
+        index = BM25Retriever(corpus, settings.bm25_terms) if is_bm25 else _open_dense(corpus, settings)
         _opened[key] = LocalRetriever(corpus, index)
     return _opened[key]
 
 
 def check_size(path: Path, settings: RetrieverSettings) -> None:
     """Refuse, before reading it, a corpus that is too large to do without an index."""
-    files = [] if settings.index else list_documents(path)[0] if path.is_dir() else [path]
+    files = [] if settings.index else list_files(path)
+    if path.is_dir():  # a PDF's size says little of its text
+        files = [file for file in files if file.suffix.lower() in set(SUFFIXES) - {".pdf", ".docx"}]
     if sum(file.stat().st_size for file in files if file.is_file()) > MAX_UNINDEXED_BYTES:
-        raise InputError(
-            f"{path} is larger than 1 GiB, the limit for BM25 and for indexing on first use. {_index_it(path)}"
-        )
+        raise _too_large(path)
+
+
+def passage_chars_for(asked: int | None, index: Path | None) -> int | None:
+    """The size that documents are cut to. An index decides it, and one from release 0.1.0 has None."""
+    if index is None or not (index / MANIFEST).is_file():
+        return asked or TEXT_CHARS
+    recorded = Manifest.read(index).passage_chars
+    if asked not in (None, recorded or TEXT_CHARS):
+        raise InputError(f"The index {index} was not built with `passage_chars` {asked}. Remove that, or index anew.")
+    return recorded
+
+
+def _too_large(corpus: Path | str) -> InputError:
+    limit = "is larger than 1 GiB, the limit for BM25 and for indexing on first use"
+    return InputError(f"{corpus} {limit}. {_index_it(corpus)}")
 
 
 def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Index:

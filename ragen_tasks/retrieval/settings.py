@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from ragen_tasks.errors import Settings
+from ragen_tasks.retrieval.terms import Terms
 
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
 SEARCH_R1_ENCODER = "intfloat/e5-base-v2"  # the default for a bare faiss file
@@ -14,6 +15,11 @@ SEARCH_R1_ENCODER = "intfloat/e5-base-v2"  # the default for a bare faiss file
 class RetrieverSettings(Settings):
     corpus: Path | None = None
     retriever: str = "bm25"  # or "faiss", or a URL
+
+    passage_chars: int | None = Field(default=None, ge=50, le=100_000)  # for documents; by default 400, or the index's
+
+    # For BM25.
+    bm25_terms: Terms | None = None
 
     # For faiss.
     index: Path | None = None
@@ -42,6 +48,8 @@ class RetrieverSettings(Settings):
     def _no_idle_index(self) -> "RetrieverSettings":
         if self.retriever == "bm25" and (self.index or self.encoder):
             raise ValueError("`index` and `encoder` are for faiss. Set `retriever` to faiss, or remove them.")
+        if self.retriever == "faiss" and self.bm25_terms:
+            raise ValueError("`bm25_terms` is for bm25. Set `retriever` to bm25, or remove it.")
         return self
 
     @property

@@ -23,13 +23,14 @@ MANIFEST, PROBE, VECTORS = "index.json", "probe.f32", "vectors.f32"
 
 
 class Manifest(Settings):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1  # 2 has `passage_chars`
     kind: Kind | None = None  # None until a build has finished
     encoder: str
     dimension: PositiveInt
     corpus: str
     passages: PositiveInt
     corpus_digest: str
+    passage_chars: PositiveInt | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -41,13 +42,14 @@ class Manifest(Settings):
                 f"{folder} has no readable {MANIFEST}, so it is no index. Give a folder from `verl-ext index`, or a "
                 "faiss file such as e5_Flat.index. Lucene (BM25) indexes open only behind Search-R1's own server."
             ) from None
-        if isinstance(fields, dict) and fields.get("format_version", 1) != 1:
+        if isinstance(fields, dict) and fields.get("format_version", 1) not in (1, 2):
             raise InputError(f"{path} has format {fields['format_version']}, which needs a newer ragen-agent-eval.")
         return cls.parse(fields, str(path))
 
     def write(self, folder: Path) -> None:
+        absent = set() if self.passage_chars else {"passage_chars"}
         with replacing(folder / MANIFEST) as path:
-            path.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            path.write_text(self.model_dump_json(indent=2, exclude=absent) + "\n", encoding="utf-8")
 
     def check_corpus(self, corpus: Corpus, folder: Path) -> None:
         if corpus.digest != self.corpus_digest:

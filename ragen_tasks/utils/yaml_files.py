@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.files import reading
+from ragen_tasks.utils.files import open_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 50
@@ -16,12 +16,12 @@ MAX_VALUES = 1_000_000  # with every alias written out
 def read_yaml(path: Path) -> dict[str, Any]:
     """The keys of one file, without those that it extends."""
     try:
-        with reading(path), path.open("rb") as file:
+        with open_text(path) as file:
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} has over {MAX_BYTES >> 20} MiB, the limit for a task. Move data to a file.")
             config = yaml.load(file, _Loader)
     except yaml.reader.ReaderError as error:
-        raise InputError(f"{path} is not UTF-8 text, at byte {error.position}. Save the file in UTF-8.") from None
+        raise InputError(f"{path} is not text, at character {error.position}. Save the file in UTF-8.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(config, dict):

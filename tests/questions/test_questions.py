@@ -47,6 +47,12 @@ def write_array(path, rows):
         {" Question": " Q? ", "ANSWER": "1984"},
         {"question": "Q?", "golden_answers": ["1984", "1984"], "metadata": None},
         {"question": "Q?", "answer": "1984", "answer_aliases": [], "context": "A note."},
+        {"Question Text": "Q?", "Correct answer": 1984.0},
+        {"inputs": {"question": "Q?"}, "outputs": {"answer": "1984"}},
+        {"messages": [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "1984"}]},
+        {"Question": "Q?", "Answer": {"Value": "1984", "Aliases": ["1984"], "Type": "Numerical"}},  # TriviaQA
+        {"input": "Q?", "output": [{"answer": "1984"}, {"provenance": [{"title": "T"}]}]},  # KILT
+        {"question": "Q?", "answers": {"text": ["1984"], "answer_start": [0]}},  # SQuAD on the hub
         {"question_text": "Q?", "answers_objects": [{"number": "", "spans": ["1984"]}]},
         {"prompt": [{"role": "user", "content": INSTRUCTIONS}], "reward_model": {"ground_truth": {"target": ["1984"]}}},
         {
@@ -71,11 +77,12 @@ def test_layouts(tmp_path, write, row):
     [
         {"paragraphs": PARAGRAPHS},
         {"contexts": PARAGRAPHS},
+        {"positive_ctxs": [GOLD._asdict()], "hard_negative_ctxs": [OTHER._asdict()]},
         {"context": [["Gold", SENTENCES[0]], ["Other", SENTENCES[1]]], "supporting_facts": [["Gold", 0], ["Gold", 1]]},
         {"context": {"title": ["Gold", "Other"], "sentences": SENTENCES}, "supporting_facts": FACTS},
         {"metadata": {"context": {"title": ["Gold", "Other"], "content": SENTENCES}, "supporting_facts": FACTS}},
     ],
-    ids=["MuSiQue", "IRCoT", "HotpotQA", "hub", "FlashRAG"],
+    ids=["MuSiQue", "IRCoT", "DPR", "HotpotQA", "hub", "FlashRAG"],
 )
 def test_own_passages_are_pooled_and_the_supporting_ones_known(tmp_path, write, evidence):
     path = write(tmp_path / "q", [ASKED | evidence] * 2)
@@ -133,6 +140,15 @@ def test_whatever_a_spreadsheet_writes_comes_back(tmp_path_factory, pairs, delim
         ('["Oslo", "\\u00c5s"]', ["Oslo", "Ås"]),
         ("""['Oslo', "Bo's"]""", ["Oslo", "Bo's"]),
         ("['Oslo' 'Christiania']", ["Oslo", "Christiania"]),
+        ("('Oslo', 'Christiania')", ["Oslo", "Christiania"]),
+        ("{'Oslo', 'Christiania'}", ["Christiania", "Oslo"]),
+        ("['Oslo', 1624, None]", ["Oslo", "1624"]),
+        ("[np.str_('array(1)')]", ["array(1)"]),
+        ("{'text': array(['Oslo'], dtype=object), 'answer_start': array([3], dtype=int32)}", ["Oslo"]),
+        ("[{'spans': array(['a'], dtype='<U1')}\n {'spans': ['b']}]", ["a", "b"]),
+        ('{"city": "Oslo"}', ['{"city": "Oslo"}']),
+        ("(3, 4)", ["(3, 4)"]),
+        ("('Weird Al')", ["('Weird Al')"]),
     ],
 )
 def test_a_cell_keeps_its_spelling_unless_it_is_a_printed_list(tmp_path, cell, answers):
@@ -146,23 +162,25 @@ def test_a_cell_keeps_its_spelling_unless_it_is_a_printed_list(tmp_path, cell, a
     [
         (b'\n{"question": "Q?"}', "line 2 has no answer"),
         (b'{"task": "Q?", "answer": "a"}', "line 1 has no question"),
-        (b'{"question": "Q?", "answer": 1.50}', "line 1: the answer 1.5 is not text"),
+        (b'{"question": "Q?", "answer": {"city": "a"}}', "line 1: the answer {'city': 'a'} is in no layout"),
+        (b'{"question": "Q?", "answer": [["a"], ["b"]]}', "has several parts"),
+        (b'{"train": [{"q": "Q?"}], "test": [{"q": "Q?"}]}', "'train' and 'test' both hold rows"),
+        (b"```csv\nquestion,answer\nQ?,a\n```", "code fence"),
         (b'{"question": "Q?", "answer": "a", "context": [["T"]]}', "line 1: its passages"),
         (b'{"question": "Q?", "answer": "a", "format_version": 2}', "line 1 has format 2"),
-        (b'[\n{"question": "Q?", "answer": "a"},\n\n{"question": "Q?"}]', "line 4 (row 2) has no answer"),
-        (b'[\n{"question": "Q?", "answer": "a"}\n', "line 3 is not valid JSON"),
-        (b'[{"question": "Q?", "answer": "a"}]\n[{}]', "line 2 is not valid JSON"),
-        (b'["Q?"]', "line 1 (row 1) holds a str"),
-        (b"[" * 100_000, "line 1 is not valid JSON"),
+        (b'[\n{"question": "Q?", "answer": "a"},\n\n{"question": "Q?"}]', "line 4, entry 2 has no answer"),
+        (b'[\n{"question": "Q?", "answer": "a"}\n', "line 3, entry 1 is not valid JSON"),
+        (b'[["Q?"]]', "line 1, entry 1 holds a list"),
+        (b"[" * 100_000, "line 1, entry 1 is not valid JSON"),
         (b'question,answer\n"Q\n?",a\nQ?,\n', "line 4 has no answer"),
         (b"question,answer\nIn 1984, who?,a", "line 2 has more cells than the header"),
         (b'question,answer\n"Q?,a\nQ?,b', "line 2 is not valid CSV"),
         (b"question,answer,Answer\nQ?,a,b", "line 1 has two columns named 'answer'"),
-        (b"Q?,a", "nor CSV with a header"),
-        ("question,answer\nQ?,é".encode("cp1252"), "line 2 is not UTF-8"),
-        ("{}".encode("utf-16"), "line 1 is not UTF-8"),
+        (b"Who?,Ada", "nor CSV with a header"),
+        ("question,answer\n灯塔是谁设计的,林小满".encode("gbk"), "is not text in UTF-8"),
+        ("question,answer\nWho?,Пушкин родился в июне".encode("cp1251"), "is not text in UTF-8"),
         (b"PAR1 and no more", "not a whole Parquet file"),
-        (gzip.compress(b"{}"), "is compressed"),
+        (gzip.compress(b"{}")[:-4], "not a complete gzip file"),
         (b"PK\x03\x04", "workbook"),
         (b"question,answer\n", "holds no questions"),
         (b"\n", "holds no questions"),

@@ -1,3 +1,4 @@
+import asyncio
 import math
 from statistics import fmean
 from unittest.mock import patch
@@ -8,9 +9,12 @@ from hypothesis import strategies as st
 
 from ragen_tasks.envs.qa.evidence import support_recall
 from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
-from support import reference_path
+from ragen_tasks.retrieval.terms import any_script_terms, english_terms
+from ragen_tasks.spec import load_spec
+from support import reference_path, write_rows
 from support.search import made_up_passages, write_corpus
 
 PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking."), Passage("Pups", "Dogs are barking.")]
@@ -54,3 +58,55 @@ def test_it_finds_the_evidence_for_real_questions():
     found = BM25Retriever(Corpus(reference_path("qa/corpus.jsonl"))).search([q["question"] for q in questions], 5)
     golds = [[Passage(*pair) for pair in question["supporting"]] for question in questions]
     assert fmean(map(support_recall, golds, found)) > 0.7
+
+
+SCRIPTS = {  # a query, and the passage that it must find among all these
+    "灯塔是谁设计的": "青石港的灯塔由林小满设计。",
+    "猫": "这只猫住在码头。",
+    "フェリーの出発は": "島へのフェリーは正午に出発します。",
+    "เรือออกกี่โมง": "เรือข้ามฟากออกตอนเที่ยง",
+    "등대를": "등대는 항구에 있다.",
+    "किताब": "यह किताब नई है।",
+    "कातिब": "वह कातिब पुराना है।",  # the same consonants
+    "مدرسة": "ذَهَبَ إِلَى الْمَدْرَسَةِ",
+    "שלום": "שָׁלוֹם",
+    "маяки": "Свет маяка виден.",
+    "lodz cafe": "A café in Łódź.",
+    "má": "má",
+    "ma": "ma",
+    "lighthouse": "The light\u00adhouse.",
+}
+
+
+@pytest.mark.parametrize("query", SCRIPTS)
+def test_search_in_any_script(query):
+    retriever = BM25Retriever([Passage("", text) for text in SCRIPTS.values()])
+    assert retriever.search([query], 1) == [[("", SCRIPTS[query])]]
+
+
+@given(st.text(st.characters(codec="ascii")))
+def test_ascii_has_the_same_terms_beside_any_script(text):
+    assert any_script_terms(f"{text} 字") == [*english_terms(text), "字"]
+
+
+@pytest.mark.parametrize(
+    ("task", "terms", "finds"), [("agentic_rag_mini", "any_script", True), ("agentic_rag_nq", "english", False)]
+)
+def test_a_published_task_keeps_its_terms_on_an_english_corpus(tmp_path, task, terms, finds):
+    corpus = write_corpus(tmp_path / "c", [("Zoë", "She keeps the light at the end of the pier.")])
+    questions = write_rows(tmp_path / "q", [{"question": "Who?", "answer": "Zoë"}])
+    opened = load_spec(task, {"env": {"questions": questions, "corpus": corpus}}).open()
+    [instance] = opened.instances("validation")
+    assert opened.resources()["retriever"]["terms"] == terms
+    assert bool(asyncio.run(opened.search_for(instance)("Zoe"))) == finds
+
+
+@pytest.mark.parametrize(("misses", "warnings"), [(2, 0), (30, 1)])
+def test_many_searches_that_find_nothing_give_one_warning(caplog, misses, warnings):
+    async def search_all():
+        searcher, retriever = Searcher(3), BM25Retriever(PASSAGES)
+        for query in ["cats"] * 10 + ["unicorn"] * misses:
+            await searcher.search(retriever, query)
+
+    asyncio.run(search_all())
+    assert caplog.text.count("searches found nothing, such as 'unicorn'") == warnings

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage, RetrieverError
 from ragen_tasks.retrieval.cache import QueryCache, cached_folder
-from ragen_tasks.retrieval.corpus import passage_of
+from ragen_tasks.retrieval.passages import passage_of
 from support import reference_path, reference_rows, write_rows
 from support.search import made_up_passages, write_corpus
 
@@ -28,6 +28,12 @@ from support.search import made_up_passages, write_corpus
         ({"title": "T", "contents": '"T"\nbody'}, ("T", "body")),
         ({"title": "T", "contents": "one\ntwo"}, ("T", "one\ntwo")),
         ({"title": 1984, "contents": None, "text": "body"}, ("1984", "body")),
+        ({"page_content": "body", "metadata": {"source": "T"}}, ("T", "body")),
+        ({"lc": 1, "kwargs": {"page_content": "body", "metadata": {"title": "T"}}}, ("T", "body")),
+        ({"wikipedia_title": "T", "text": ["one\n", "two"]}, ("T", "one two")),
+        ({"Name": "T", "Body": "body"}, ("T", "body")),
+        ({"name": "N", "text": "body"}, ("", "body")),  # as indexes of release 0.1.0 record it
+        ({"title": "T", "text": ""}, ("T", "T")),
         ({"text": "one\ntwo \ud800"}, ("", "one\ntwo ?")),
     ],
 )
@@ -64,13 +70,13 @@ def test_the_digest_covers_order_titles_and_texts(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"text": "a"}\n\n{"body": "b"}', "line 3 has no passage"),
+        (b'{"text": "a"}\n\n{"words": "b"}', "line 3 has no passage"),
         (b'{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
-        (b'[{"text": "a"}]', "line 1 holds a list"),
-        (b"[" * 100_000, "line 1 is not valid JSON"),
-        ('{"text": "é"}'.encode("cp1252"), "line 1 is not UTF-8"),
-        (b"x" * 16_000_001, "has a line of over 16,000,000 bytes"),
-        (gzip.compress(b'{"text": "a"}'), "gzip -d"),
+        (b'[["a"]]', "line 1, entry 1 holds a list"),
+        (b"[" * 100_000, "line 1, entry 1 is not valid JSON"),
+        (b'{"text": "a"}\n{' + b"x" * 16_000_001, "line 2 has over 16,000,000 characters"),
+        (gzip.compress(tarfile.TarInfo("wiki").tobuf()), "gzip -d"),
+        (b'{"text": "a"}\n{"text": ""}\n{"text": null}', "2 of 3 cannot be used"),
         (b"", "holds no passages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,12 +104,16 @@ def test_search_r1s_own_rows_come_back_as_they_are():
     assert corpus[0].title == "Evan Morris"
 
 
-def test_passages_are_not_held_in_memory(tmp_path):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_passages_are_not_held_in_memory(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr("ragen_tasks.utils.files.SAMPLE_BYTES", 2**16)
     path = write_corpus(tmp_path / "c", [Passage("T", f"{row} " + "x" * 10_000) for row in range(1000)])
+    size = path.stat().st_size
+    path.write_bytes(pack(path.read_bytes()))
     tracemalloc.start()
     try:
         assert Corpus(path)[999].text.startswith("999 ")
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+        assert tracemalloc.get_traced_memory()[1] < size / 5
     finally:
         tracemalloc.stop()
 

@@ -1,3 +1,6 @@
+import zipfile
+from pathlib import PurePath
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,20 +10,22 @@ from ragen_tasks.envs.qa.results import search_result
 from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage, documents, local
-from ragen_tasks.retrieval.documents import TEXT_CHARS, TITLE_CHARS, pieces
+from ragen_tasks.retrieval.cutting import TEXT_CHARS, TITLE_CHARS, Document, passages_of, pieces
+from ragen_tasks.retrieval.store import Manifest
 from ragen_tasks.spec import load_spec
 
 FILES = {
     "Lake_Orm.txt": "Lake Orm is 40 m deep.\nIt freezes in May.\n\n# No heading in plain text\n",
     "towns/Vell.MD": "Intro.\n# Vell\nA town.\n## C#\n## Mayor ##\nAda Ré leads it.\n```sh\n# a comment\n```\n",
 }
-PASSAGES = [
+FIRST_PASSAGES = [
     Passage("Lake Orm", "Lake Orm is 40 m deep. It freezes in May. # No heading in plain text"),
     Passage("Vell", "Intro."),
     Passage("Vell", "A town."),
     Passage("Vell: C#", "C#"),
     Passage("Vell: Mayor", "Ada Ré leads it. ```sh # a comment ```"),
 ]
+PASSAGES = [Passage(title.replace("Vell", "towns/Vell"), text) for title, text in FIRST_PASSAGES]
 
 
 def save(folder, change=str, encoding="utf-8"):
@@ -42,16 +47,17 @@ def save(folder, change=str, encoding="utf-8"):
 def test_documents_as_people_save_them(tmp_path, change):
     corpus = open_corpus(save(tmp_path, change))
     assert list(corpus) == PASSAGES and corpus.document(1)["source"] == "towns/Vell.MD"
-    assert corpus.digest == "4a34bde804a28481"  # indexes record it, so no release may change it
+    assert list(first := documents.folder_corpus(tmp_path, None)) == FIRST_PASSAGES
+    assert (first.digest, corpus.digest) == ("4a34bde804a28481", "eec0330dbad1de43")  # indexes record these
 
 
 def test_other_files_are_named_and_hidden_ones_and_loops_are_not_read(tmp_path, caplog):
-    for name in ("scan.pdf", ".DS_Store", "._Vell.md", ".git/notes.txt"):
+    for name in ("scan.png", "~$draft.docx", ".DS_Store", "._Vell.md", ".git/notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(b"\0\xff")
     (save(tmp_path) / "towns/back").symlink_to(tmp_path)
     assert list(open_corpus(tmp_path)) == PASSAGES
-    assert "1 files" in caplog.text and "scan.pdf" in caplog.text
+    assert "1 files" in caplog.text and "scan.png" in caplog.text
 
 
 def test_a_change_to_the_folder_is_seen(tmp_path):
@@ -62,13 +68,117 @@ def test_a_change_to_the_folder_is_seen(tmp_path):
     assert list(open_corpus(tmp_path)) == PASSAGES[1:]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_read_and_named_each_time(tmp_path, caplog, encoding):
+    save(tmp_path, encoding=encoding)
+    assert list(open_corpus(tmp_path)) == list(open_corpus(tmp_path)) == PASSAGES
+    assert caplog.text.count(f"Vell.MD is not UTF-8, and was read as {encoding.replace('-', '_')}") == 2
+
+
+def test_unreadable_documents_are_named_together_and_counted(tmp_path, caplog):
+    (save(tmp_path) / "a.txt").write_bytes("text".encode("utf-16-le"))
+    (tmp_path / "b.txt").write_bytes("青石港的灯塔由林小满设计".encode("gbk"))
+    corpus = open_corpus(tmp_path)
+    assert list(corpus) == PASSAGES and corpus.describe()["skipped"] == 2
+    assert "a.txt is binary" in caplog.text and "b.txt is not text" in caplog.text
+    (tmp_path / "Lake_Orm.txt").unlink()
+    with pytest.raises(InputError, match=r"(?s)2 of 3 cannot be used.*a\.txt.*b\.txt"):
+        open_corpus(tmp_path)
+
+
+def write_docx(path, paragraph, table):
+    def spelt(text):
+        return f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+
+    rows = "".join("<w:tr>" + "".join(f"<w:tc>{spelt(cell)}</w:tc>" for cell in row) + "</w:tr>" for row in table)
+    namespace = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+    body = f'<w:document xmlns:w="{namespace}"><w:body>{spelt(paragraph)}<w:tbl>{rows}</w:tbl></w:body></w:document>'
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("word/document.xml", body)
+
+
+def write_pdf(path, text):
+    content = f"BT /F 12 Tf 50 700 Td ({text}) Tj ET"
+    font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]/Contents 4 0 R/Resources{font}>>",
+        f"<</Length {len(content)}>>\nstream\n{content}\nendstream",
+    ]
+    body = "".join(f"{number} 0 obj\n{value}\nendobj\n" for number, value in enumerate(objects, start=1))
+    path.write_text(f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF\n")
+
+
+def test_pdf_word_and_html(tmp_path, caplog):
+    write_docx(tmp_path / "fares.docx", "Valid in May.", [("Line", "Price"), ("Orsa", "4")])
+    write_pdf(tmp_path / "notice.PDF", "The pier is closed.")
+    write_pdf(tmp_path / "scan.pdf", "")
+    (tmp_path / "torn.docx").write_text("Half a download")
+    page = '<title>Tides</title><script>x()</script><body><h2>May</h2><p>See <a href="/t">low_tide</a> &amp; café.</p>'
+    (tmp_path / "index.html").write_text(page, encoding="cp1252")
+    assert list(open_corpus(tmp_path)) == [
+        ("fares", "Valid in May. Line: Orsa; Price: 4"),
+        ("Tides: May", "See low_tide & café."),
+        ("notice", "The pier is closed."),
+    ]
+    assert "scan.pdf has no text" in caplog.text and "torn.docx cannot be read" in caplog.text
+
+
+def test_without_the_extra_the_rest_is_searched(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(documents, "find_spec", lambda name: None)
+    write_pdf(save(tmp_path) / "notice.pdf", "The pier is closed.")
+    assert list(open_corpus(tmp_path)) == PASSAGES and "ragen-agent-eval[documents]" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("encoding", "said"),
-    [("cp1252", "Vell.MD, line 6 is not UTF-8"), ("utf-16", "line 1 is not UTF-8"), ("utf-16-le", "binary or UTF-16")],
+    ("path", "text", "title"),
+    [
+        ("hr/2024/leave.md", "Ten days.", "hr/2024/leave"),
+        ("p17.md", '---\ntitle: "Annual leave"\n---\nTen days.', "p17: Annual leave"),
+        ("annual-leave.md", "+++\ntitle = 'Annual leave'\n+++\nTen days.", "Annual leave"),
+        ("hr/index.md", "# Leave\n## Sick\nOne day.\n## Annual\nTen days.", "hr: Leave: Annual"),
+        ("a.md", f"# {'Long ' * 17}\n## Annual\nTen days.", "a: Annual"),
+    ],
 )
-def test_another_encoding_is_named(tmp_path, encoding, said):
-    with pytest.raises(InputError, match=said):
-        open_corpus(save(tmp_path, encoding=encoding))
+def test_a_passage_keeps_its_folder_and_title(path, text, title):
+    assert list(passages_of(Document(PurePath(path), text, True), 400))[-1] == (title, "Ten days.")
+
+
+def test_each_passage_of_a_table_has_its_header():
+    table = "Line | Price\n:--|--:\n" + "".join(f"L{row} | {row}\n" for row in range(100))
+    texts = [text for _, text in passages_of(Document(PurePath("a.md"), table, True), 100)]
+    assert len(texts) > 10 and all(text.startswith("Line: L") for text in texts)
+    assert " ".join(texts) == " ".join(f"Line: L{row}; Price: {row}" for row in range(100))
+
+
+@pytest.mark.parametrize(
+    ("text", "passage"),
+    [
+        ("Contents\nText, and more", ("c", "Contents Text, and more")),
+        ("title\ttext\nT\tbody", ("T", "body")),
+        ('{"title": "T", "text": "body"}', ("T", "body")),
+    ],
+)
+def test_one_text_file_is_a_document_unless_it_holds_a_table(tmp_path, text, passage):
+    (tmp_path / "c.txt").write_text(text)
+    assert list(open_corpus(tmp_path / "c.txt")) == [passage]
+
+
+def test_the_size_is_a_setting_unless_an_index_fixes_it(tmp_path):
+    docs, index = save(tmp_path / "docs"), tmp_path / "index"
+    small = open_corpus(docs, 50)
+    assert len(small) > len(PASSAGES) and max(len(text) for _, text in small) <= 50
+    index.mkdir()
+    fields = {"encoder": "e", "dimension": 1, "corpus": "docs", "passages": 1, "corpus_digest": ""}
+    Manifest(**fields).write(index)  # as release 0.1.0 wrote it
+    assert list(open_corpus(docs, index=index)) == FIRST_PASSAGES
+    Manifest(format_version=2, passage_chars=50, **fields).write(index)
+    assert open_corpus(docs, index=index).digest == small.digest
+    with pytest.raises(InputError, match="not built with `passage_chars` 60"):
+        open_corpus(docs, 60, index)
+    with pytest.raises(InputError, match="max_result_chars"):
+        RagEnv.parse({"corpus": docs, "passage_chars": 1000}, "env")
 
 
 def test_folders_with_nothing_or_too_much_are_refused(tmp_path, monkeypatch):
@@ -109,4 +219,4 @@ def test_the_agent_searches_a_folder(tmp_path):
     task = load_spec("agentic_rag_mini", {"env": env}).open()
     episode = task.start(task.instances("validation")[0], 0)
     task.step([episode], ["<search>mayor of Vell</search>"])
-    assert episode.messages()[-1]["content"].startswith("[1] Vell: Mayor: Ada Ré leads it.")
+    assert episode.messages()[-1]["content"].startswith("[1] towns/Vell: Mayor: Ada Ré leads it.")

@@ -1,4 +1,5 @@
 import re
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -31,6 +32,7 @@ def read(tmp_path_factory):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r").rstrip(),
         CLEAN.replace(" ", "-"),
+        textwrap.indent(CLEAN, "\t"),
         CLEAN.replace(" ", "_").replace("\n", "  \n"),
         CLEAN.replace("\n\n", "\n; 2\n"),
         CLEAN.replace("\n\n", "\nTitle: #1. A *first* try\nAuthor: me@example.org\n----------\n'Two'\n"),
@@ -44,8 +46,23 @@ def test_files_as_people_save_them(read, text):
     assert read(text) == LEVELS
 
 
-def test_a_title_in_another_encoding(read):
-    assert read(f"Author: François\n{CLEAN}", "latin-1") == LEVELS
+@pytest.mark.parametrize(("author", "encoding"), [("François", "latin-1"), ("François", "utf-16"), ("亖林", "gbk")])
+def test_a_title_in_another_encoding(read, author, encoding):
+    assert read(f"Author: {author}\n{CLEAN}", encoding) == LEVELS
+
+
+def as_slc(levels):
+    spelt = ("".join(f"<L>{row}</L>" for row in level.splitlines()) for level in levels.split("\n\n"))
+    body = "".join(f'<Level Id="L{number}">{rows}</Level>' for number, rows in enumerate(spelt))
+    return f'<?xml version="1.0" encoding="ISO-8859-1"?><SokobanLevels xmlns="x"><Title>é</Title>{body}</SokobanLevels>'
+
+
+def test_an_slc_collection(read):
+    assert read(as_slc(CLEAN), "latin-1") == LEVELS
+    with pytest.raises(InputError, match=r"(?s)level 1 \(Id 'L0'\): 'x' in column 1.*level 2 .*one player"):
+        read(as_slc(CLEAN.replace("#@", "x@").replace("+", ".")))
+    with pytest.raises(InputError, match=r"not a valid \.slc collection"):
+        read(as_slc(CLEAN)[:-5])
 
 
 @pytest.mark.parametrize(
@@ -60,6 +77,9 @@ def test_a_title_in_another_encoding(read):
         (CLEAN.replace("\n", "\n\n"), "a blank line"),
         (CLEAN.replace("#@$ .#", "#@$$.#"), "lines 1 to 4: A Sokoban board needs one player"),
         (CLEAN.replace("\n\n", "\n"), "2 players"),
+        (CLEAN + "\n#####\n#@X #\n# O #\n#####", "line 12: 'X' in column 3"),
+        (CLEAN + '\n"#####",\n"#@$.#",\n"#####"', "line 12: '\"' in column 1"),
+        (CLEAN + "\nXXXXX\nX@$.X\nXXXXX", "line 12: 'X' in column 1"),
         (CLEAN + "\n5#|#@$.#|5#", "line 11: this level is run-length encoded"),
         ("#@$." + " " * 100 + "#", "the limit is 100"),
         (" " * (MAX_FILE_BYTES + 1), "Split it"),
@@ -69,11 +89,6 @@ def test_a_title_in_another_encoding(read):
 def test_a_fault_names_the_file_and_the_line(read, text, message):
     with pytest.raises(InputError, match=f"mine.xsb.*{re.escape(message)}"):
         read(text)
-
-
-def test_utf16_is_named(read):
-    with pytest.raises(InputError, match="UTF-8"):
-        read(CLEAN, "utf-16")
 
 
 @given(st.integers(0, len(CLEAN) - 1), st.sampled_from("0x;\n\t #") | st.characters(exclude_categories=["Cs"]))

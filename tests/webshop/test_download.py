@@ -59,7 +59,13 @@ def refusal(mirror):
     with pytest.raises(InputError) as raised:
         locate(ShopSettings())
     message = str(raised.value)
-    for needed in (*NAMES[:2], "https://drive.google.com/uc?id=", "RAGEN_WEBSHOP_DIR", "ragen_webshop_mini"):
+    for needed in (
+        *NAMES[:2],
+        f"hf download {MIRRORS[0][0]}",
+        "https://drive.google.com/uc?id=",
+        "RAGEN_WEBSHOP_DIR",
+        "ragen_webshop_mini",
+    ):
         assert needed in message
     assert list(mirror.folder.glob("items*")) == []
     return message

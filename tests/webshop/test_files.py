@@ -50,7 +50,7 @@ def test_files_as_people_save_them_give_the_same_shop(tmp_path, save):
         (json.dumps([MUG]).encode()[:-1], "it ends too soon"),
         (json.dumps([MUG]).encode() * 2, "more after the closing"),
         (b'[\n\n{"asin": "A",\n}]', "line 4, entry 1 is not valid JSON"),
-        (b'[\n{"asin": "A", "name": "Caf\xe9"}]', "line 2 is not UTF-8"),
+        (b'[\n{"asin": "A", "name": "Caf\x81"}]', "is not text in UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b'[{"name": "' + b"x" * 4_000_000 + b'"}]', "over 4,000,000 characters"),
         (b'["mug"]', "line 1, entry 1 holds a str"),
@@ -128,7 +128,7 @@ JSON = st.recursive(
 def test_a_small_window_reads_what_json_does_and_notices_any_cut(tmp_path_factory, values, indent, encoding, data):
     path = tmp_path_factory.getbasetemp() / "streamed.json"
     content = json.dumps(values, indent=indent, ensure_ascii=False).encode(encoding)
-    with patch.object(stream, "MAX_MEMBER_CHARS", 50):
+    with patch("ragen_tasks.utils.json_stream.MAX_MEMBER_CHARS", 50):
         path.write_bytes(content)
         assert [value for _, value in stream.read_list(path)] == values
         path.write_bytes(content[: data.draw(st.integers(0, len(content) - 1))])

@@ -35,7 +35,7 @@ def _rating(case: PassageCase, relevance: list[float]) -> float:
     return max(
         weight * rouge_l(terms(case.text), terms(sentence))
         for passage, weight in zip(case.passages, relevance, strict=True)
-        for sentence in re.split(r"(?<=[.!?])\s+", passage.text)
+        for sentence in re.split(r"(?<=[.!?\u0964\u061f])\s+|(?<=[\u3002\uff01\uff1f])", passage.text)
     )
 
 

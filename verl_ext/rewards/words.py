@@ -1,27 +1,25 @@
 """Comparing texts by their words."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
-import Stemmer
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from rapidfuzz.distance import Indel
+
+from ragen_tasks.retrieval.terms import any_script_terms
 
 _STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
 
 
 @lru_cache(maxsize=8192)
 def terms(text: str) -> tuple[str, ...]:
-    """The English stems of the words that are not stop words."""
+    """The search terms of the words that are not stop words."""
     return stems(text, leave_out=_STOP_WORDS)
 
 
 def stems(text: str, leave_out: frozenset[str] = frozenset()) -> tuple[str, ...]:
-    """The English stems of the words, but for those to leave out."""
-    words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).lower())
-    return tuple(Stemmer.Stemmer("english", 0).stemWords([word for word in words if word not in leave_out]))
+    """The terms by which BM25 searches the words, but for those to leave out."""
+    return tuple(any_script_terms(text, leave_out))
 
 
 def rouge_l(a: Sequence[str], b: Sequence[str]) -> float:

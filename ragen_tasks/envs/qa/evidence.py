@@ -13,7 +13,11 @@ from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
 
-_PASSAGE_KEYS = ("paragraphs", "contexts", "context", "supporting", "supporting_facts", "question_decomposition")
+_DPR_KEYS = ("positive_ctxs", "negative_ctxs", "hard_negative_ctxs", "ctxs")
+PASSAGE_KEYS = (
+    *("paragraphs", "contexts", "context", "supporting", "supporting_facts", "question_decomposition", *_DPR_KEYS),
+    *("entitypages", "searchresults", "entity_pages", "search_results"),  # TriviaQA's, which are not read
+)
 
 
 def own_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
@@ -41,7 +45,7 @@ def supporting_passages(row: Mapping[str, Any], place: str) -> list[Passage]:
 
 def without_passages(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row, less the lists of passages that it has at its top or under `metadata`."""
-    kept = {key: value for key, value in row.items() if not (key in _PASSAGE_KEYS and isinstance(value, list | dict))}
+    kept = {key: value for key, value in row.items() if not (key in PASSAGE_KEYS and isinstance(value, list | dict))}
     if isinstance(kept.get("metadata"), dict):
         kept["metadata"] = without_passages(kept["metadata"])
     return kept
@@ -73,7 +77,14 @@ def _labelled(row: Mapping[str, Any]) -> Iterator[tuple[Passage, bool]]:
             for item in items:
                 yield _paragraph(item), isinstance(item, dict) and bool(item.get("is_supporting"))
 
+    for key in _DPR_KEYS:  # the first positive is the labelled one, and the others only hold the answer's words
+        for rank, item in enumerate(row[key] if isinstance(row.get(key), list) else ()):
+            if isinstance(item, dict) and item.get("text"):
+                yield _paragraph(item), key == "positive_ctxs" and rank == 0
+
     context = _lookup(row, "context")  # HotpotQA and 2Wiki: pairs, or by column as on the hub and in FlashRAG
+    if isinstance(context, str):
+        yield _passage(str(row.get("title") or "").replace("_", " "), context), _is_squad(row)
     if isinstance(context, dict):
         context = list(
             zip(context["title"] or (), context.get("sentences") or context.get("content") or (), strict=True)
@@ -81,6 +92,13 @@ def _labelled(row: Mapping[str, Any]) -> Iterator[tuple[Passage, bool]]:
     if isinstance(context, list):
         for item in context:
             yield _passage(*item) if isinstance(item, list | tuple) else _paragraph(item), False
+
+
+def _is_squad(row: Mapping[str, Any]) -> bool:
+    """Its answers are spans of its context."""
+    answers = row.get("answers")
+    spans = answers if isinstance(answers, list) else [answers]
+    return any(isinstance(span, dict) and "answer_start" in span for span in spans)
 
 
 def _lookup(row: Mapping[str, Any], key: str) -> Any:

@@ -1,70 +1,129 @@
-"""Question files, in the layouts of Search-R1, verl, FlashRAG, IRCoT, HotpotQA, 2Wiki and MuSiQue, or plain."""
+"""Question files, and the corpora that come with them."""
 
-import ast
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ragen_tasks.envs.qa.columns import IDS, Cells, ColumnSettings, EmptyRowError, answers_of, message_of, question_of
+from ragen_tasks.envs.qa.doubts import Doubts
 from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages, without_passages
-from ragen_tasks.envs.qa.tables import read_rows
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus
 from ragen_tasks.retrieval.cache import cached_folder
-from ragen_tasks.retrieval.documents import folder_corpus
+from ragen_tasks.retrieval.documents import folder_corpus, is_documents
+from ragen_tasks.retrieval.local import passage_chars_for
 from ragen_tasks.utils.cache import file_stamp
+from ragen_tasks.utils.files import plain_keys, reading
+from ragen_tasks.utils.findings import Findings
+from ragen_tasks.utils.tables import Rows, column_key, read_rows
 
-_QUESTION_KEYS = ("question", "question_text", "query", "prompt")
-_ANSWER_KEYS = ("golden_answers", "answers", "answer", "answer_aliases")
-_ID_KEYS = ("id", "_id", "question_id")
+MAX_BYTES = 2**31
+MAX_SKIPPED_SHARE = 0.1
+_HOPELESS = 10_000  # rows without one question, after which the rest is not read
 
-_QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
-_LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")  # as JSON, Python or NumPy prints it
+USUAL_COLUMNS = ColumnSettings()
 
 
-def read_questions(path: Path) -> list[Instance]:
+class QuestionFile(NamedTuple):
+    """A file's questions, and how many of its rows were left out."""
+
+    questions: list[Instance]
+    skipped: int
+
+
+def read_questions(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> list[Instance]:
     """Each has an `id` of its own, a `question`, its `answers` and, where labelled, `supporting` [title, text] pairs.
 
     The text of a pair is empty where the file names only the title.
     """
+    return read_question_file(path, columns).questions
+
+
+def read_question_file(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> QuestionFile:
+    """`read_questions`, with the count of rows that lack a question or an answer. Those are named in a warning."""
     questions: dict[str, Instance] = {}
-    for number, (place, row) in enumerate(read_rows(path, _QUESTION_KEYS)):
+    findings, doubts, unanswerable = Findings(), Doubts(columns), 0
+    for number, (place, row) in enumerate(question_rows(path, columns, findings)):
         if row.get("format_version", 1) not in (1, "1"):
             raise InputError(f"{place} has format {row['format_version']!r}, which needs a newer ragen-agent-eval.")
-        name = valid_unicode(str(next((row[key] for key in _ID_KEYS if row.get(key) is not None), number))).strip()
+        if _is_unanswerable(row):
+            unanswerable += 1
+            continue
+        cells = Cells(row)
+        try:
+            question = _as_written(row) if _is_ours(row) else _question(cells, columns, doubts)
+        except EmptyRowError as error:
+            findings.skip(f"{place} {error}")
+            if findings.skipped >= _HOPELESS and not questions:
+                break
+            continue
+        except InputError as error:
+            findings.refuse(f"{place}: {error}")
+            continue
+        name = _id(cells, number)
         while name in questions:  # Search-R1 joins sets that each count from train_0
             name += f"#{number}"
-        questions[name] = {"id": name, "question": _question(row, place), "answers": _answers(row, place)}
+        questions[name] = {"id": name, **question}
         if supporting := supporting_passages(row, place):
             questions[name]["supporting"] = [list(passage) for passage in supporting]
-        questions[name] |= _extras(row)
+    findings.check(str(path), len(questions), MAX_SKIPPED_SHARE)
     if not questions:
         raise InputError(f"{path} holds no questions.")
-    return list(questions.values())
+    findings.warnings += doubts.warnings(path)
+    if unanswerable:
+        findings.warn(f"{path}: {unanswerable} questions are marked as having no answer, and are left out.")
+    findings.log(str(path))
+    return QuestionFile(list(questions.values()), findings.skipped + unanswerable)
 
 
-def pooled_corpus(path: Path) -> Corpus:
+def question_rows(path: Path, columns: ColumnSettings, findings: Findings) -> Rows:
+    """One row a question. SQuAD's articles, which hold paragraphs that hold questions, are taken apart."""
+    with reading(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for questions. Split it.")
+    for place, row in read_rows(path, columns.schema_of_table(), findings):
+        paragraphs = _objects(row.get("paragraphs")) or [row]
+        if not any("qas" in paragraph for paragraph in paragraphs):
+            yield place, row
+            continue
+        for paragraph in paragraphs:
+            passage = {"title": row.get("title"), "context": paragraph.get("context")}
+            for asked in _objects(paragraph.get("qas")):
+                yield f"{place}, question {asked.get('id')!r}", passage | plain_keys(asked, place)
+
+
+def pooled_corpus(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Corpus:
     """The passages that come with a file's questions, each once."""
 
     def fill(folder: Path) -> None:
-        passages = {}
-        for place, row in read_rows(path, _QUESTION_KEYS):
-            if not (own := own_passages(row, place)):
+        passages, findings = {}, Findings()
+        for place, row in question_rows(path, columns, findings):
+            own = own_passages(row, place)
+            if not own and _is_playable(row, columns):
                 raise InputError(f"{place} has no passages of its own.")
             passages.update(dict.fromkeys(own))
+        findings.check(str(path), len(passages), MAX_SKIPPED_SHARE)
         with (folder / "corpus.jsonl").open("w") as file:
             file.writelines(json.dumps(passage._asdict()) + "\n" for passage in passages)
 
-    return Corpus(cached_folder("pools", file_stamp(path), fill) / "corpus.jsonl", str(path), pooled=True)
+    return Corpus(cached_folder("pools-2", file_stamp(path), fill) / "corpus.jsonl", str(path), pooled=True)
 
 
-def open_corpus(path: Path) -> Corpus:
-    """A folder of documents, a file of passages, or a question file that carries its own."""
-    if path.is_dir():
-        return folder_corpus(path)
+def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None = None) -> Corpus:
+    """A folder of documents, one document, a table of passages, or a question file that carries its own.
+
+    Args:
+        path: Any of these.
+        passage_chars: The size to cut documents to.
+        index: Its index, if it has one, so that documents are cut as they were for that.
+    """
+    if is_documents(path):
+        return folder_corpus(path, passage_chars_for(passage_chars, index))
+    if passage_chars:
+        raise InputError(f"`passage_chars` cuts documents, and each row of {path} is one passage. Remove it.")
     try:
         return Corpus(path)
     except InputError as error:
@@ -74,73 +133,48 @@ def open_corpus(path: Path) -> Corpus:
             raise error from None
 
 
-def _extras(row: Mapping[str, Any]) -> dict[str, Any]:
-    if "format_version" in row:  # an instance that `verl-ext filter` wrote
-        return {key: row[key] for key in ("row", "system", "prompt", "source") if key in row}
-    extras: dict[str, Any] = {}
-    for message in row["prompt"] if isinstance(row.get("prompt"), list) else ():
-        if key := {"system": "system", "user": "prompt"}.get(_field(message, "role")):
-            extras[key] = message.get("content")
-    if row.get("data_source"):
-        extras["source"] = str(row["data_source"])
-    used = {*_QUESTION_KEYS, *_ANSWER_KEYS, *_ID_KEYS, "answers_objects"}
-    if others := without_passages({key: value for key, value in row.items() if key not in used}):
-        extras["row"] = json.loads(json.dumps(others, default=str))
-    return extras
+def _question(cells: Cells, columns: ColumnSettings, doubts: Doubts) -> Instance:
+    text, column = question_of(cells, columns)
+    answers = answers_of(cells, columns)
+    doubts.note(cells, column, answers)
+    question: Instance = {"question": valid_unicode(text), "answers": answers.texts}
+    for role, key in (("system", "system"), ("user", "prompt")):
+        if (content := message_of(cells.get("prompt") or cells.get("messages"), role)) is not None:
+            question[key] = content
+    if cells.get("data_source"):
+        question["source"] = str(cells.get("data_source"))
+    used = {column_key(name) for name in (column, *answers.columns, *IDS, "prompt")}
+    if others := without_passages({key: value for key, value in cells.row.items() if column_key(key) not in used}):
+        question["row"] = json.loads(json.dumps(others, default=str), parse_constant=lambda _: None)
+    return question
 
 
-def _question(row: Mapping[str, Any], place: str) -> str:
-    for value in (*map(row.get, _QUESTION_KEYS[:-1]), _field(row, "extra_info", "question"), _asked(row.get("prompt"))):
-        if isinstance(value, str) and value.strip():
-            return valid_unicode(value.strip())
-    raise InputError(f'{place} has no question. Put its text under "question". Its keys: {list(row)}.')
+def _is_ours(row: Mapping[str, Any]) -> bool:
+    """Whether `verl-ext filter` wrote it. Its columns are settled."""
+    return "format_version" in row and isinstance(row.get("question"), str) and isinstance(row.get("answers"), list)
 
 
-def _asked(prompt: Any) -> Any:
-    """The question in a verl prompt, less the instructions that Search-R1 puts before it for tags of its own."""
-    if isinstance(prompt, list):
-        prompt = next((m.get("content") for m in reversed(prompt) if _field(m, "role") == "user"), None)
-    if isinstance(prompt, str):
-        instructions, mark, question = prompt.partition("Question:")
-        if mark and "</answer>" in instructions:
-            return question
-    return prompt
+def _as_written(row: Mapping[str, Any]) -> Instance:
+    return {key: row[key] for key in ("question", "answers", "row", "system", "prompt", "source") if key in row}
 
 
-def _answers(row: Mapping[str, Any], place: str) -> list[str]:
-    values = [value for key in _ANSWER_KEYS for value in _listed(row.get(key))]
-    truth = _field(row, "reward_model", "ground_truth")
-    values += _listed(truth.get("target", truth) if isinstance(truth, dict) else truth)
-    for ircot in _listed(row.get("answers_objects")):
-        values += [*_listed(ircot.get("spans")), *_listed(ircot.get("number"))] if isinstance(ircot, dict) else [ircot]
-    for value in values:
-        if not isinstance(value, str) and type(value) is not int:  # 1.50 and true have lost their spelling
-            raise InputError(f"{place}: the answer {value!r:.200} is not text. Write it in quotes.")
-    answers = [valid_unicode(text) for value in values if (text := str(value).strip())]
-    if not answers:
-        raise InputError(f'{place} has no answer. Put text, or a list of texts, under "answer". Its keys: {list(row)}.')
-    return list(dict.fromkeys(answers))
+def _is_unanswerable(row: Mapping[str, Any]) -> bool:
+    """As SQuAD 2.0 marks it, in its own files and on the hub."""
+    return row.get("is_impossible") is True or row.get("answers") == {"text": [], "answer_start": []}
 
 
-def _field(row: Any, *keys: str) -> Any:
-    for key in keys:
-        row = row.get(key) if isinstance(row, Mapping) else None
-    return row
+def _is_playable(row: Mapping[str, Any], columns: ColumnSettings) -> bool:
+    try:
+        return bool(question_of(Cells(row), columns) and answers_of(Cells(row), columns))
+    except EmptyRowError:
+        return False
 
 
-def _listed(value: Any) -> list[Any]:
-    """A list that went through CSV, or a column of strings, arrives as text."""
-    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
-        return list(_unquoted(value))
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _id(cells: Cells, number: int) -> str:
+    column = cells.first(IDS)
+    value = cells.get(column) if column else number
+    return valid_unicode(str(int(value) if isinstance(value, float) and value.is_integer() else value)).strip()
 
 
-def _unquoted(cell: str) -> Iterator[str]:
-    for quoted in re.findall(_QUOTED, cell):
-        try:
-            yield json.loads(quoted)
-        except ValueError:
-            try:
-                yield ast.literal_eval(quoted)
-            except (SyntaxError, ValueError):
-                yield quoted[1:-1]
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

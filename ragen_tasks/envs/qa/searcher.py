@@ -1,11 +1,17 @@
 """The searches of a task's episodes, in batches."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
 
 from ragen_tasks.retrieval import Passage, Retriever, RetrieverError
 from ragen_tasks.utils.batcher import Batcher
+
+logger = logging.getLogger(__name__)
+
+#: The user is warned, once, when more than this share of at least so many queries has found nothing.
+MAX_EMPTY_SHARE, MIN_QUERIES = 0.3, 10
 
 _Found = list[Passage] | RetrieverError
 
@@ -17,13 +23,27 @@ class Searcher:
         self._top_k = top_k
         self._batcher = Batcher(self._search_all, max_size=1024)
         self._probes = count(1)
+        self._queries, self._empty, self._has_warned = 0, 0, False
 
     async def search(self, retriever: Retriever, query: str) -> list[Passage]:
         """The best passages. It raises `RetrieverError` if this query has none to be had."""
         found = await self._batcher.submit((retriever, query))
         if isinstance(found, RetrieverError):
             raise RetrieverError(str(found))
+        self._count(query, found)
         return found
+
+    def _count(self, query: str, found: list[Passage]) -> None:
+        self._queries += 1
+        self._empty += not found
+        is_many = self._queries >= MIN_QUERIES and self._empty > MAX_EMPTY_SHARE * self._queries
+        if is_many and not found and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%d of %d searches found nothing, such as %.80r. If the queries make sense, check that the corpus is "
+                "the right one and in their language, or set env.retriever to faiss.",
+                *(self._empty, self._queries, query),
+            )
 
     def _search_all(self, searches: list[tuple[Retriever, str]]) -> list[_Found]:
         queries_of: dict[Retriever, dict[str, None]] = defaultdict(dict)

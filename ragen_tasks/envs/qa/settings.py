@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, model_validator
 
+from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.outcome import Normalization
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.memory import PopRule
@@ -18,7 +19,7 @@ Objectives = Annotated[int, Field(ge=1, le=MAX_OBJECTIVES)]
 HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+/.+$")]  # OWNER/DATASET/FILE
 
 
-class RagEnv(RetrieverSettings):
+class RagEnv(RetrieverSettings, ColumnSettings):
     """The keys under `env`."""
 
     questions: Path | None = None
@@ -45,6 +46,14 @@ class RagEnv(RetrieverSettings):
     dead_end_rate: float = Field(0.25, ge=0, le=1)
     train_size: PositiveInt = 8192
     validation_size: PositiveInt = 256
+
+    @model_validator(mode="after")
+    def _passages_are_shown_whole(self) -> "RagEnv":
+        if self.passage_chars and not self.corpus:
+            raise ValueError("`passage_chars` cuts the documents of `corpus`, and there is none. Remove it.")
+        if (needed := self.top_k * (self.passage_chars or 0)) > self.max_result_chars:
+            raise ValueError(f"`top_k` passages of `passage_chars` need `max_result_chars` over {needed}. Raise it.")
+        return self
 
     @property
     def group_sizes(self) -> list[int]:

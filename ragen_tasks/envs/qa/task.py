@@ -10,9 +10,10 @@ from random import Random
 from typing import Any
 
 from ragen_tasks.envs.qa import hub
+from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
 from ragen_tasks.envs.qa.objectives import in_groups, joined
-from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
+from ragen_tasks.envs.qa.questions import USUAL_COLUMNS, open_corpus, pooled_corpus, read_question_file
 from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.teacher import QuestionTeacher
@@ -26,14 +27,16 @@ from ragen_tasks.retrieval import (
     Passage,
     Retriever,
     RetrieverError,
+    RetrieverSettings,
     open_local,
 )
+from ragen_tasks.retrieval.documents import folder_corpus, is_documents
 from ragen_tasks.retrieval.local import check_size
 
 logger = logging.getLogger(__name__)
 
 _HOW_TO_GET_A_CORPUS = (
-    "Set env.corpus (in verl, ext.env.corpus) to a folder of documents or a JSONL file of passages, or env.retriever "
+    "Set env.corpus (in verl, ext.env.corpus) to a folder of documents or a table of passages, or env.retriever "
     "to the URL of a retrieval server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; "
     "docs/retrieval.md has the commands to fetch, index and serve it."
 )
@@ -59,7 +62,7 @@ class RagTask(Task[RagSettings]):
         if split == "train" and env.train_questions:
             return self.read_instances(env.train_questions)
         if split == "train" and env.hub_train_questions:
-            return self.read_instances(hub.download(env.hub_train_questions))
+            return self._instances(hub.download(env.hub_train_questions), self._hub_columns)
         if self.spec.is_self_contained():
             return self._worlds(split)
         if split == "train":
@@ -67,11 +70,19 @@ class RagTask(Task[RagSettings]):
         if env.questions:
             return self.read_instances(env.questions)
         if env.hub_questions:
-            return self.read_instances(hub.download(env.hub_questions))
+            return self._instances(hub.download(env.hub_questions), self._hub_columns)
         raise InputError(f"{name} has no questions to evaluate on. Set env.questions to a file of them.")
 
     def read_instances(self, path: Path) -> list[Instance]:
-        questions, sizes = self._questions(path), self._env.group_sizes
+        return self._instances(path, self._env)
+
+    @property
+    def _hub_columns(self) -> ColumnSettings:
+        """The column settings are for the user's own files, where the task names any."""
+        return USUAL_COLUMNS if self._env.questions or self._env.train_questions else self._env
+
+    def _instances(self, path: Path, columns: ColumnSettings) -> list[Instance]:
+        questions, sizes = self._questions(path, columns), self._env.group_sizes
         if not sizes:
             return questions
         instances = [{"row": {}} | instance for instance in in_groups(questions, sizes)]
@@ -82,10 +93,11 @@ class RagTask(Task[RagSettings]):
         self._read["questions_left_over"] = left_over
         return instances
 
-    def _questions(self, path: Path) -> list[Instance]:
+    def _questions(self, path: Path, columns: ColumnSettings) -> list[Instance]:
         env = self._env
-        questions = [{"row": {}} | question for question in read_questions(path)]
-        self._read = {"normalization": self.spec.normalization_of(questions[0])}
+        file = read_question_file(path, columns)
+        questions = [{"row": {}} | question for question in file.questions]
+        self._read = {"normalization": self.spec.normalization_of(questions[0]), "questions_skipped": file.skipped}
         if env.mode == "no_retrieval":
             return questions
         if env.corpus or env.remote:
@@ -137,6 +149,8 @@ class RagTask(Task[RagSettings]):
                 f"{self.spec.task} searches its made-up worlds with bm25. For {env.retriever}, set env.questions "
                 "(in verl, data.train_files) and env.corpus."
             )
+        if idle := [key for key in ColumnSettings.model_fields if getattr(env, key)]:
+            raise InputError(f"env.{idle[0]} is for a question file, and there is none. Set env.questions.")
         self._read = {"normalization": env.normalization or "squad"}
         self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
         worlds = (
@@ -150,7 +164,7 @@ class RagTask(Task[RagSettings]):
 
     def _retriever_of(self, instance: Instance) -> Retriever:
         if "passages" in instance:
-            return BM25Retriever([Passage(*passage) for passage in instance["passages"]])
+            return BM25Retriever([Passage(*passage) for passage in instance["passages"]], self._env.bm25_terms)
         return self._pool(instance["pool"]) if "pool" in instance else self._shared
 
     @cached_property
@@ -161,15 +175,23 @@ class RagTask(Task[RagSettings]):
         if env.corpus is None:
             raise InputError(f"{self.spec.task} has no corpus to search. {_HOW_TO_GET_A_CORPUS}")
         check_size(env.corpus, env)
-        return open_local(open_corpus(env.corpus), env)
+        return open_local(open_corpus(env.corpus, env.passage_chars, env.index), self._retriever_settings)
+
+    @property
+    def _retriever_settings(self) -> RetrieverSettings:
+        """On a published task the corpus decides BM25's terms, so that an English one ranks as it always has."""
+        env = self._env
+        if env.retriever != "bm25" or env.bm25_terms or env.hub_questions:
+            return env
+        return env.model_copy(update={"bm25_terms": "any_script"})
 
     def _pool(self, questions: str) -> LocalRetriever:
         if questions not in self._pools:
             try:
-                corpus = pooled_corpus(Path(questions))
+                corpus = pooled_corpus(Path(questions), self._env)
             except InputError as error:
                 raise InputError(f"{self.spec.task} has no corpus to search: {error} {_HOW_TO_GET_A_CORPUS}") from None
-            self._pools[questions] = open_local(corpus, self._env)
+            self._pools[questions] = open_local(corpus, self._retriever_settings)
         return self._pools[questions]
 
     def _checked_server(self) -> dict[str, Any]:
@@ -182,12 +204,17 @@ class RagTask(Task[RagSettings]):
         served = self._shared.describe()
         if env.corpus and "digest" not in served["corpus"]:
             logger.warning("env.corpus has no effect: the server at %s searches a corpus of its own.", env.retriever)
-        elif env.corpus and served["corpus"]["digest"] != open_corpus(env.corpus).digest:
+        elif env.corpus and served["corpus"]["digest"] != _digest(env.corpus, served["corpus"].get("passage_chars")):
             raise InputError(
                 f"The server at {env.retriever} searches {served['corpus']['name']}, which has other passages than "
                 f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."
             )
         return served
+
+
+def _digest(corpus: Path, passage_chars: int | None) -> str:
+    """Of a corpus whose documents are cut as a server cut its own."""
+    return (folder_corpus(corpus, passage_chars) if is_documents(corpus) else open_corpus(corpus)).digest
 
 
 def _unrelated(worlds: Iterator[Instance], number: int) -> list[Instance]:

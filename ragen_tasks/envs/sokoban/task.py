@@ -21,7 +21,7 @@ from ragen_tasks.errors import Settings
 class SokobanSettings(Settings):
     """The keys under `env`."""
 
-    levels: Path | None = None  # an XSB file, played in place of `instances`
+    levels: Path | None = None  # an XSB or .slc file, played in place of `instances`
     symbols: Symbols = Symbols()
     coordinates: bool = False
 

@@ -65,13 +65,17 @@ MIRRORS = (
 
 def how_to_get(names: Sequence[str]) -> str:
     """What to tell someone who must fetch these files by hand."""
-    links = "".join(
+    repository, revision = MIRRORS[0]
+    command = f"hf download {repository} {' '.join(names)} --repo-type dataset --revision {revision} --local-dir ."
+    files = "".join(
         f"  {name} ({PUBLISHED[name].size / 1e6:,.1f} MB): https://drive.google.com/uc?id={PUBLISHED[name].drive_id}\n"
+        f"    SHA-256 {PUBLISHED[name].sha256}\n"
         for name in names
     )
     return (
-        f"Get, in a browser:\n{links}Keep WebShop's files in one folder, and name it in {DATA_VARIABLE} or in the "
-        "task's env.data_dir. The task ragen_webshop_mini needs no files."
+        f"Fetch from an unofficial mirror:\n  {command}\nor from the authors' links, which may be dead:\n{files}"
+        f"Keep WebShop's files in one folder, and name it in {DATA_VARIABLE} or in the task's env.data_dir. "
+        "The task ragen_webshop_mini needs no files."
     )
 
 

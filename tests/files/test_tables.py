@@ -1,0 +1,198 @@
+"""One table, saved in every way, as questions and as a corpus."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import xlsxwriter
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from ragen_tasks.envs.qa.columns import ColumnSettings
+from ragen_tasks.envs.qa.questions import open_corpus, read_question_file, read_questions
+from ragen_tasks.errors import InputError
+from ragen_tasks.utils import files, tables
+from ragen_tasks.utils.findings import Findings
+from support import reference_path, write_rows
+
+PAIRS = [("Who runs the café?", "Zoë"), ('Who wrote "Tides, and more"?', "Åse Lunde")]
+
+
+def delimited(rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), packed := io.BytesIO())
+    return packed.getvalue()
+
+
+def workbook(rows, other_sheet=("Notes",)):
+    with xlsxwriter.Workbook(packed := io.BytesIO(), {"default_date_format": "d.m.yy"}) as book:
+        sheet = book.add_worksheet()
+        for number, cells in enumerate([["A title"], [], rows[0], *(row.values() for row in rows)]):
+            sheet.write_row(number + 1, 1, cells)
+        book.add_worksheet().write_row(0, 0, other_sheet)
+    return packed.getvalue()
+
+
+def dumps(value, **options):
+    return json.dumps(value, ensure_ascii=False, **options)
+
+
+TEXTS = {
+    "lines": lambda rows: "\n".join(map(dumps, rows)),
+    "array": dumps,
+    "indented objects": lambda rows: "\n".join(dumps(row, indent=2) for row in rows),
+    "wrapped": lambda rows: dumps({"by": [{"name": "Ada"}], "any_name": rows, "score": float("nan")}, indent=1),
+    "by id": lambda rows: dumps({f"r{number}": row for number, row in enumerate(rows)}),
+    "by column": lambda rows: dumps({name: [row[name] for row in rows] for name in rows[0]}),
+    "pandas": lambda rows: dumps({name: dict(enumerate(row[name] for row in rows)) for name in rows[0]}),
+    "csv": lambda rows: delimited(rows, ","),
+    "tsv": lambda rows: delimited(rows, "\t"),
+}
+WAYS = {"parquet": parquet, "workbook": workbook} | {
+    f"{name} {encoding}": lambda rows, spell=spell, encoding=encoding: spell(rows).encode(encoding)
+    for name, spell in TEXTS.items()
+    for encoding in ("utf-8", "utf-16", "cp1252")
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_questions_and_corpora_are_read_alike(tmp_path, caplog, way):
+    for pack in (bytes, gzip.compress):
+        (tmp_path / "q").write_bytes(pack(WAYS[way]([{"Question": q, "Answer": a} for q, a in PAIRS])))
+        (tmp_path / "c").write_bytes(pack(WAYS[way]([{"Title": q, "Text": a} for q, a in PAIRS])))
+        assert [(q["question"], *q["answers"]) for q in read_questions(tmp_path / "q")] == PAIRS
+        assert list(open_corpus(tmp_path / "c")) == PAIRS
+    assert ["is not UTF-8" in message for message in caplog.messages] == [True] * 4 * way.endswith(("16", "1252"))
+
+
+@settings(max_examples=60)
+@example("\x80", "utf-8", 64)  # which charset-normalizer ranks as cp1252
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\r")), st.sampled_from(["utf-8", "utf-16"]), st.just(12)
+)
+def test_unicode_is_never_misread_wherever_the_sample_ends(tmp_path_factory, text, encoding, sample_bytes):
+    path, text = tmp_path_factory.getbasetemp() / "text", f"[{{'{text}': null}}]"
+    path.write_bytes(text.encode(encoding))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "SAMPLE_BYTES", sample_bytes)
+        with files.open_text(path) as file:
+            assert file.read() == text
+
+
+def test_a_change_of_encoding_past_the_sample_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 16)
+    (tmp_path / "q").write_bytes("question,answer\nWho?,Zoë\n".encode("cp1252"))
+    with pytest.raises(InputError, match="begins as utf_8, but changes"):
+        read_questions(tmp_path / "q")
+
+
+def test_tsv_files_with_no_header_or_no_quoting(tmp_path):
+    (tmp_path / "c").write_text('0\t"Tides" is a book.\n1\t"Ebb is not closed.\n2\tFlow.\n')
+    assert [text for _, text in open_corpus(tmp_path / "c")] == ['"Tides" is a book.', '"Ebb is not closed.', "Flow."]
+    (tmp_path / "q").write_text("who\t['Ada', 'Bo']\nwhen\t['1843']\n")
+    assert [q["answers"] for q in read_questions(tmp_path / "q")] == [["Ada", "Bo"], ["1843"]]
+
+
+def test_a_workbooks_values_and_what_they_have_lost(tmp_path, caplog):
+    values = [1990, 1.1 * 3, True, 0.25, datetime.date(2024, 1, 2)]
+    rows = [{"id": number, "question": "Q?", "answer": value} for number, value in enumerate(values, start=7)]
+    (tmp_path / "q").write_bytes(workbook(rows, other_sheet=["question", "answer"]))
+    assert {q["id"]: q["answers"] for q in read_questions(tmp_path / "q")} == {
+        "7": ["1990"],
+        "8": ["3.3"],
+        "9": ["yes", "true"],
+        "10": ["0.25"],
+        "11": ["2024-01-02", "2 January 2024", "January 2, 2024"],
+    }
+    assert "in 2 of 5 rows, the answer is a number or date" in caplog.text and "only the sheet 'Sheet1'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "warning", "setting", "answers"),
+    [
+        ({"answer": "a; b"}, "answer_separator to ';'", {"answer_separator": ";"}, ["a", "b"]),
+        ({"answer": "a\nb"}, r"answer_separator to '\n'", {"answer_separator": r"\n"}, ["a", "b"]),
+        (
+            {"answer": "a", "Answer 2": "b"},
+            "'answer 2' looks like",
+            {"answer_column": ["answer", "Answer 2"]},
+            ["a", "b"],
+        ),
+        ({"answer": "a", "ground_truth": "b"}, "env.answer_column", {"answer_column": "ground_truth"}, ["b"]),
+        (
+            {"reward_model": {"ground_truth": "a"}, "extra_info": {"answer": ["b"]}},
+            "'extra_info.answer' looks like",
+            {"answer_column": "extra_info.answer"},
+            ["b"],
+        ),
+        (
+            {"question": None, "instruction": "Do.", "input": "Q?", "output": "a"},
+            "'input' is not shown",
+            {"question_column": "input"},
+            ["a"],
+        ),
+    ],
+)
+def test_an_ambiguous_file_gets_a_warning_that_its_setting_ends(tmp_path, caplog, row, warning, setting, answers):
+    path = write_rows(tmp_path / "q", [{"question": "Q?", **row}])
+    [question] = read_questions(path, ColumnSettings(**setting))
+    assert (question["question"], question["answers"], caplog.messages) == ("Q?", answers, [])
+    read_questions(path)
+    assert warning in caplog.text
+
+
+def test_a_named_column_must_exist(tmp_path):
+    path = write_rows(tmp_path / "q", [{"question": "Q?", "answer": "a"}])
+    for setting in ({"question_column": "nope"}, {"answer_column": "nope"}, {"answer_column": ["answer", "nope"]}):
+        with pytest.raises(InputError, match=f"'nope'.*env.{next(iter(setting))}"):
+            read_questions(path, ColumnSettings(**setting))
+
+
+@pytest.mark.parametrize("name", ["bamboogle.parquet", "musique_dev_40.jsonl", "hotpotqa_train_100.json"])
+def test_sound_public_files_give_no_warning(caplog, name):
+    assert read_question_file(reference_path(f"qa/{name}")).skipped == 0 and not caplog.messages
+
+
+def test_several_faults_are_listed_at_once(tmp_path):
+    (tmp_path / "q").write_text("question,answer\n" + "Q?,a\n" * 50 + "Q?,\n" + "Well, who?,a\n" * 2)
+    with pytest.raises(InputError, match=r"line 53 has more.*\n.*line 54 has more.*\n.*line 52 has no answer: its"):
+        read_questions(tmp_path / "q")
+
+
+def test_squad_2_is_its_own_corpus_without_its_unanswerable_questions(tmp_path):
+    answerable = {"id": "a", "question": "Where?", "answers": [{"text": "Orsa", "answer_start": 3}]}
+    impossible = {"id": "b", "question": "Why?", "answers": [], "is_impossible": True}
+    article = {"title": "The_ferry", "paragraphs": [{"context": "To Orsa.", "qas": [answerable, impossible]}]}
+    path = write_rows(tmp_path / "q", [{"version": "v2.0", "data": [article]}])
+    [question], skipped = read_question_file(path)
+    assert (question["supporting"], skipped) == ([["The ferry", "To Orsa."]], 1)
+    assert list(open_corpus(path)) == [("The ferry", "To Orsa.")]
+
+
+def test_a_longer_text_that_is_not_searched_is_named(tmp_path, caplog):
+    open_corpus(write_rows(tmp_path / "c", [{"text": "Short.", "body": "A good deal longer than that."}]))
+    assert "['body'] is not searched" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["lines", "array", "wrapped", "csv"])
+def test_large_files_stream(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 2**14)
+    monkeypatch.setattr(tables, "MAX_LINE_CHARS", 2**14)
+    size = (tmp_path / "q").write_text(TEXTS[way]([{"question": "x" * 2000, "answer": "a"}] * 2000))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in tables.read_rows(tmp_path / "q", ColumnSettings().schema_of_table(), Findings())) == 2000
+        assert tracemalloc.get_traced_memory()[1] < size / 5
+    finally:
+        tracemalloc.stop()
