@@ -1,18 +1,26 @@
 """What every task must do, checked by playing it. `ragen-tasks check` and our own tests run the same list."""
 
 import json
+import logging
+import pickle
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from ragen_tasks.episode import Format, Instance, Script, StopReason, Task, Transcript, rollout
+import numpy as np
+
+from ragen_tasks.episode import Episode, Instance, Reply, Script, StopReason, Task, Tool, Transcript, rollout
+from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
-from ragen_tasks.spec import TaskSpec
+from ragen_tasks.spec import TaskSpec, counted
 from ragen_tasks.utils.threads import run_blocking
 
 SAMPLE = 8  # instances played
 TRAIN_SAMPLE = 64
+VARIETY_SAMPLE = 32  # instances whose prompts are compared
 
 _ODD_REPLIES = (
     "",
@@ -22,8 +30,23 @@ _ODD_REPLIES = (
     f"<answer>{'long ' * 20_000}</answer>",
 )
 
+_CONTROL_CODE = re.compile(r"\x1b\[[\d;]*\w|[\x00-\x08\x0e-\x1f]")
+_NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
+_RAW_VALUE = re.compile(
+    r"\b(?:array|tensor)\(\[.*|\bnp\.\w+\(.*|<[\w.]+ object at 0x\w+>"
+    rf"|\[\[ *{_NUMBER}(?: +{_NUMBER})+ *\]|\[ *-?\d+\.\d*(?:e[-+]\d+)?(?:\s+{_NUMBER})+ *\]"
+)
+#: How NumPy prints whole numbers. Where moves are free text, it may as well be one of those.
+_RAW_INTEGERS = re.compile(r"\[ *-?\d+(?:\s+-?\d+)+\]")
+#: How games' rules show a move.
+_SHOWN_MOVE = re.compile(r"\\boxed\{[^{}]+\}|\[[^\[\]\n]+\]")
+
+logger = logging.getLogger(__name__)
+
 
 class Finding(NamedTuple):
+    """A check's description, and what is wrong. None if nothing is."""
+
     check: str
     fault: str | None
 
@@ -36,6 +59,10 @@ def check_task(spec: TaskSpec) -> Iterator[Finding]:
         suite.training,
         suite.rollouts,
         suite.determinism,
+        suite.own_randomness,
+        suite.independence,
+        suite.variety,
+        suite.plain_text,
         suite.odd_replies,
         suite.transcripts,
     ]
@@ -93,6 +120,69 @@ class _Suite:
                     )
         return None
 
+    def own_randomness(self) -> str | None:
+        """Episodes leave the global random generators alone"""
+        before = _global_state()
+        for instance in self._sample:
+            _play(self._task, instance, 0)
+        if self._task.uses_global_randomness or _global_state() != before:
+            return "the environment uses `random` or `np.random`, which all threads share. Use its own np_random"
+        return None
+
+    def independence(self) -> str | None:
+        """An episode is the same beside another as alone"""
+        if self._task.max_open_episodes == 1:
+            return None
+        for instance, other in pairwise(self._sample):
+            if _play_around(self._task, instance, other) != _play(self._task, instance, 0):
+                return (
+                    f"instance {instance['id']} went another way. Keep the environment's state on `self`, not in its "
+                    "class or module, and draw from its np_random"
+                )
+        return None
+
+    def variety(self) -> str | None:
+        """Instances differ from one another"""
+        sample = random.Random(0).sample(self._validation, min(VARIETY_SAMPLE, len(self._validation)))
+        prompts = {_prompt(self._task, instance, 0) for instance in sample}
+        if len(prompts) == 1 and len(sample) > 1 and self._play_alike(sample[:SAMPLE]):
+            return (
+                f"all {len(sample)} that were tried have one prompt, and the same replies got the same answers. "
+                f"Intervals would count one problem {len(self._validation)} times. Let `reset` deal from its seed, or "
+                "keep one instance and raise `rollouts`. If they differ in something hidden, show a valid move in "
+                "the prompt, for this check to play"
+            )
+        if len(prompts) <= len(sample) // 4:
+            logger.warning(
+                "%s: %d instances have only %s between them. Unless they differ in something hidden, its intervals "
+                "are too narrow.",
+                *(self._spec.task, len(sample), counted(len(prompts), "prompt")),
+            )
+        return None
+
+    def _play_alike(self, instances: Sequence[Instance]) -> bool:
+        """Whether some replies reach the game, and none tell the instances apart."""
+        reached = False
+        for seed in range(SAMPLE):
+            plays = [_play(self._task, instance, 0, seed=str(seed)).turns for instance in instances]
+            if any(turns != plays[0] for turns in plays):
+                return False
+            reached |= any(turn.actions for turn in plays[0])
+        return reached
+
+    def plain_text(self) -> str | None:
+        """Prompts and observations hold no terminal codes, and states no raw arrays"""
+        fix = "Put the observation into words with `observation: file.py:function`"
+        for instance in self._sample:
+            transcript = _play(self._task, instance, 0)
+            for text in (transcript.prompt, *(turn.observation for turn in transcript.turns)):
+                if found := _CONTROL_CODE.search(text):
+                    return f"instance {instance['id']} shows {found[0]!r}, and a model sees no colours. {fix}"
+            for state, has_listed_moves in _states(self._task, instance):
+                if found := _RAW_VALUE.search(state) or (_RAW_INTEGERS.search(state) if has_listed_moves else None):
+                    return f"instance {instance['id']} shows {found[0][:60]!r}. {fix}"
+        return None
+
     def odd_replies(self) -> str | None:
         """Empty, malformed and very long replies only use up turns"""
         for reply in _ODD_REPLIES:
@@ -113,20 +203,62 @@ def _prompt(task: Task, instance: Instance, number: int) -> str:
     return _unless_failed(preview(task.episode(instance, number))).prompt
 
 
-def _play(task: Task, instance: Instance, number: int, replies: Sequence[str] = ()) -> Transcript:
+def _global_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _play(task: Task, instance: Instance, number: int, replies: Sequence[str] = (), seed: str = "") -> Transcript:
     """An episode of seeded random choices among `replies`, or else among the task's actions."""
-    rng, episode = random.Random(f"{instance['id']} {number}"), task.episode(instance, number)
-
-    def script() -> Iterator[str]:
-        while True:
-            yield rng.choice(replies) if replies else _random_reply(episode.format, rng)
-
-    return _unless_failed(run_blocking(rollout(episode, Script(script()))))
+    episode = task.episode(instance, number)
+    return _unless_failed(run_blocking(rollout(episode, Script(_random_replies(episode, replies, seed)))))
 
 
-def _random_reply(syntax: Format, rng: random.Random) -> str:
-    tool = rng.choice([syntax.main_tool, *(tool for tool in syntax.tools.values() if tool.description)])
-    return syntax.write(tool.name, *(rng.choices(tool.choices, k=tool.max_calls) if tool.choices else ["one"]))
+def _play_around(task: Task, instance: Instance, other: Instance) -> Transcript:
+    """What `_play` gives for the first rollout, but another episode is played between its reset and its first move."""
+    episode, between = task.episode(instance), task.episode(other)
+
+    class Interrupted(Script):
+        async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
+            if not episode.transcript.turns:
+                await rollout(between, Script(_random_replies(between)))
+            return await super().reply(prompt, episode)
+
+    return _unless_failed(run_blocking(rollout(episode, Interrupted(_random_replies(episode)))))
+
+
+def _states(task: Task, instance: Instance) -> list[tuple[str, bool]]:
+    """Each state of one episode, and whether its moves are listed."""
+    episode, states = task.episode(instance), []
+
+    def replies() -> Iterator[str]:
+        for reply in _random_replies(episode):
+            if state := episode.environment.state(len(episode.transcript.turns), is_over=False):
+                states.append((state.text, bool(episode.format.main_tool.choices)))
+            yield reply
+
+    run_blocking(rollout(episode, Script(replies())))
+    return states
+
+
+def _random_replies(episode: Episode, replies: Sequence[str] = (), seed: str = "") -> Iterator[str]:
+    rng = random.Random(seed or f"{episode.transcript.instance} {episode.transcript.rollout}")
+    syntax, prompt = episode.format, episode.transcript.prompt
+    while True:
+        tool = rng.choice([syntax.main_tool, *(tool for tool in syntax.tools.values() if tool.description)])
+        if replies:
+            yield rng.choice(replies)
+        elif tool.choices:
+            yield syntax.write(tool.name, *rng.choices(tool.choices, k=tool.max_calls))
+        else:
+            yield syntax.write(tool.name, _likely_text(prompt, tool, rng))
+
+
+def _likely_text(prompt: str, tool: Tool, rng: random.Random) -> str:
+    """Free text that a game may accept: a move that its prompt shows, a word of the prompt, or a number."""
+    if tool.is_final:  # any text will do, and a judge is asked for each new one
+        return "one"
+    number, word = str(rng.randint(1, 100)), rng.choice(re.findall(r"\w+", prompt) or ["one"])
+    return rng.choice(_SHOWN_MOVE.findall(prompt) * 4 + [tool.example or word, word, number])
 
 
 def _unless_failed(transcript: Transcript) -> Transcript:

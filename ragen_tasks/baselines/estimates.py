@@ -40,7 +40,7 @@ class Sampler:
         return fmean(self._wins([(instance, n, rng.choices(self._actions, k=self._budget)) for n in range(plays)]))
 
     def random_baseline(self, instances: Sequence[Instance]) -> Baseline:
-        return _estimate("random", [self.at_random(instance) for instance in instances], f"{PLAYS} plays an instance")
+        return estimate("random", [self.at_random(instance) for instance in instances], f"{PLAYS} plays an instance")
 
     def blind_baseline(self, instances: Sequence[Instance]) -> Baseline:
         """Climb from plan to plan on some rollouts, and score the last on others, so that it gains nothing by luck."""
@@ -58,7 +58,7 @@ class Sampler:
             if (wins := worth(candidate[:budget])) >= most:
                 plan, most = candidate[:budget], wins
         rates = [fmean(self._wins([(instance, n, plan) for n in range(PLAYS)])) for instance in instances]
-        return _estimate("best blind", rates, f"by hill climbing, {PLAYS} plays an instance: {' '.join(plan)}")
+        return estimate("best blind", rates, f"by hill climbing, {PLAYS} plays an instance: {' '.join(plan)}")
 
     def hindsight_baseline(self, instances: Sequence[Instance]) -> Baseline:
         """No player beats one who may try every plan on the same draws. Where play has no chance, that is exact."""
@@ -66,9 +66,10 @@ class Sampler:
             return Baseline("optimal", {}, f"not computed: there are over {MAX_PLANS} plans to try")
         plans = list(itertools.product(self._actions, repeat=self._budget))
         rates = [float(any(self._wins([(instance, 0, plan) for plan in plans]))) for instance in instances]
-        return _estimate("optimal", rates, "an upper bound: the best of all plans in hindsight, on one play")
+        return estimate("optimal", rates, "an upper bound: the best of all plans in hindsight, on one play")
 
 
-def _estimate(name: str, rates: Sequence[float], method: str) -> Baseline:
+def estimate(name: str, rates: Sequence[float], method: str) -> Baseline:
+    """A baseline from the success rate on each instance."""
     error = {"success_rate_stderr": stdev(rates) / len(rates) ** 0.5} if len(rates) > 1 else {}
     return Baseline(name, {"success_rate": fmean(rates), **error}, method)

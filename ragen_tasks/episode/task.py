@@ -46,6 +46,8 @@ class Task(ABC, Generic[S]):
     max_open_episodes: int | None = None
     #: And it lets at most this many of them call their environments at once.
     max_running_calls: int | None = None
+    #: Whether its environments are known to draw from the global generator of `random` or NumPy.
+    uses_global_randomness: bool = False
 
     def __init__(self, spec: S) -> None:
         self.spec = spec

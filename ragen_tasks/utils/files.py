@@ -80,10 +80,10 @@ def _encoding(sample: bytes, only_ascii: bool) -> str | None:
     return next((name for name in encodings for match in fitting if name in match.could_be_from_charset), None)
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_jsonl(path: Path, exact_keys: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each object of a JSON Lines file, with its place ("FILE, line N") for error messages.
 
-    Blank lines, byte-order marks and any line ending are accepted.
+    Blank lines, byte-order marks and any line ending are accepted. Keys are made plain, unless `exact_keys`.
     """
     with reading(path), path.open(encoding="utf-8", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), start=1):
@@ -91,14 +91,14 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             if len(line) > MAX_LINE_CHARS:
                 raise InputError(f"{place} has over {MAX_LINE_CHARS:,} characters. {_JSON_LINES}")
             if not is_blank(line):
-                yield place, parse_line(line, place)
+                yield place, parse_line(line, place, exact_keys=exact_keys)
 
 
 def is_blank(line: str) -> bool:
     return not line.lstrip("\ufeff").strip()
 
 
-def parse_line(line: str, place: str, fix: str = _JSON_LINES) -> dict[str, Any]:
+def parse_line(line: str, place: str, fix: str = _JSON_LINES, exact_keys: bool = False) -> dict[str, Any]:
     """One line's object, with plain keys. Bytes that were not UTF-8 stand in `line` as surrogates.
 
     Any line may start with a byte-order mark, as it does where files were joined.
@@ -113,7 +113,7 @@ def parse_line(line: str, place: str, fix: str = _JSON_LINES) -> dict[str, Any]:
         raise InputError(f"{place} is not valid JSON ({reason}). {fix}") from None
     if not isinstance(row, dict):
         raise InputError(f"{place} holds a {type(row).__name__}, not an object. {fix}")
-    return plain_keys(row, place)
+    return row if exact_keys else plain_keys(row, place)
 
 
 def plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:

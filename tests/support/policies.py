@@ -50,3 +50,13 @@ def world_solver(body):
         elif doubtful and f"{doubtful} is false" not in seen:
             return f"<search>{doubtful}</search>"
     return f"<conclusion>{subject}</conclusion>"
+
+
+def bisection(body):
+    """The next guess at a number, from the range in the prompt and the hints of higher and lower."""
+    first, *rest = (message["content"] for message in body["messages"])
+    low, high = map(int, re.search(r"between (\d+) and (\d+)", first).groups())
+    for hint in rest[1::2]:
+        guess = (low + high) // 2
+        low, high = (guess + 1, high) if "higher" in hint else (low, guess - 1)
+    return (low + high) // 2

@@ -1,6 +1,5 @@
 """Running a user's synchronous environment beside others."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,15 +7,19 @@ from typing import TypeVar
 
 import gymnasium
 
+from ragen_tasks.envs.adapters.game_thread import GameThread
 from ragen_tasks.envs.adapters.randomness import GlobalRandomness
 from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.episode import Instance, Opening
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.seeds import rollout_seed
-from ragen_tasks.utils.threads import Worker, on_calling_thread
+from ragen_tasks.utils.threads import Slots, on_calling_thread
 
 T = TypeVar("T")
+
+#: Held while a game has its state in them, so that games of different tasks take turns too.
+_GLOBAL_GENERATORS = Slots(1)
 
 
 class ThreadedEnvironment(GameEnvironment):
@@ -42,26 +45,18 @@ class ThreadedEnvironment(GameEnvironment):
         super().__init__(spec, make_env, instance, rollout)
         self._randomness = GlobalRandomness(instance["seed"]) if owns_randomness else None
         self._on_close, self._seconds = on_close, 0.0
-        self._worker: Worker | None = None
-        self._needs_thread, self._is_busy = needs_thread, False
+        self._thread = GameThread() if needs_thread else None
 
     async def reset(self) -> Opening:
-        self._worker = Worker()
         opening = await super().reset()
         if self._randomness and self._rollout:  # all rollouts start alike, and then meet randomness of their own
             self._randomness.seed(rollout_seed(self._instance["seed"], self._rollout))
         return opening
 
     async def close(self) -> None:
-        if self._worker is None:
-            return
         try:
-            if self._is_busy:  # in a call that was given up on; the game is closed if that ever ends
-                self._worker.submit(self._close)
-            else:
-                await super().close()
+            await (self._thread.close(self._close) if self._thread else super().close())
         finally:
-            self._worker.stop()
             self._on_close(self._seconds)
 
     async def _run(self, call: Callable[[], T]) -> T:
@@ -72,22 +67,13 @@ class ThreadedEnvironment(GameEnvironment):
             self._seconds += time.perf_counter() - started
             return result
 
-        assert self._worker
-        if not self._needs_thread:
-            return await on_calling_thread(timed)
-        self._is_busy = True
         try:
-            result = await self._worker.run(timed)
-        except asyncio.CancelledError:
-            self._worker.interrupt()
-            raise
-        except Exception as error:
-            self._is_busy = False
+            async with _GLOBAL_GENERATORS if self._randomness else Slots(None):
+                return await (self._thread.run(timed) if self._thread else on_calling_thread(timed))
+        except ValueError as error:
             if "only works in main thread" in str(error):
                 raise InputError(
                     f"{self._spec.task}: the environment uses signals, which need the main thread. Set "
                     "`max_open_envs: 1` and `step_timeout: null`."
                 ) from error
             raise
-        self._is_busy = False
-        return result

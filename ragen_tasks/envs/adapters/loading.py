@@ -1,20 +1,16 @@
-"""Making an environment from the `env_id` of a task."""
+"""Making an environment from the `env_id` and the `wrappers` of a task."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Mapping
-from functools import cache
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from ragen_tasks.errors import InputError, suggest
-from ragen_tasks.utils.seeds import derive_seed
+from ragen_tasks.utils.importing import import_module, load_object
+
+Wrapper = dict[str, dict[str, Any]]  # one name, and its arguments
 
 
 def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
@@ -23,7 +19,7 @@ def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
     MODULE is an import path or a .py file. NAME is a class or function in it, or an id that importing it registers.
     """
     where, _, name = env_id.rpartition(":")
-    module = _import(where) if where else None
+    module = import_module(where, "env_id") if where else None
     if maker := getattr(module, name, None):
         _check_keys(maker, settings)
         env = maker(**settings)
@@ -42,20 +38,24 @@ def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
         raise InputError(f"env_id: cannot make {name}. {error}") from error
 
 
-@cache
-def _import(where: str) -> ModuleType:
-    if not where.endswith(".py"):
+def wrapped(env: gymnasium.Env, wrappers: Sequence[Wrapper]) -> gymnasium.Env:
+    """`env` inside each wrapper in turn. A name without a module is one of `gymnasium.wrappers`."""
+    for wrapper in wrappers:
+        [(name, arguments)] = wrapper.items()
+        if ":" not in name and name not in gymnasium.wrappers.__all__:
+            raise InputError(f"wrappers: Gymnasium has no {name!r}. {suggest(name, gymnasium.wrappers.__all__)}")
+        wrap = load_object(name if ":" in name else f"gymnasium.wrappers:{name}", "wrappers")
         try:
-            return importlib.import_module(where)
-        except ModuleNotFoundError as error:
-            raise InputError(f"env_id: {error}. Install it, or give a file, as in my_env.py:MyEnv.") from error
-    if not Path(where).is_file():
-        raise InputError(f"env_id: there is no file {where}. Its path is relative to the YAML.")
-    spec = importlib.util.spec_from_file_location(f"_ragen_env_{derive_seed(where)}", where)
-    assert spec and spec.loader  # a .py file always has them
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+            inspect.signature(wrap).bind(env, **arguments)
+        except TypeError as error:
+            raise InputError(f"wrappers: {name}: {error}. Give its arguments as {{NAME: {{KEY: VALUE}}}}.") from None
+        try:
+            env = wrap(env, **arguments)
+        except Exception as error:
+            raise InputError(f"wrappers: {name} cannot wrap this environment: {error!r}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(f"wrappers: {name} gave a {type(env).__name__}. It must return a gymnasium.Env.")
+    return env
 
 
 def _check_keys(maker: Callable[..., Any] | None, settings: Mapping[str, Any]) -> None:

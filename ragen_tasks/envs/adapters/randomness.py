@@ -3,13 +3,12 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from ragen_tasks.utils.threads import Worker
+from ragen_tasks.envs.adapters.game_thread import try_once
 
 
 class GlobalRandomness:
@@ -36,12 +35,9 @@ class GlobalRandomness:
 
 def uses_global_randomness(call: Callable[[], object], timeout: float | None) -> bool:
     """Whether `call` seeds a global generator or draws from one, before it returns, raises or runs out of time."""
-    worker = Worker()
     with GlobalRandomness(seed=2**31 - 1).in_place():
         before = pickle.dumps(_global_state())
-        if not wait([worker.submit(call)], timeout).done:
-            worker.interrupt()
-        worker.stop()
+        try_once(call, timeout)
         return pickle.dumps(_global_state()) != before
 
 

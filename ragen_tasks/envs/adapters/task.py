@@ -1,32 +1,36 @@
 """Tasks of kind `game`: anyone's Gymnasium environment, described by a YAML."""
 
+import hashlib
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-import gymnasium
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 from tqdm import tqdm
 
 from ragen_tasks.baselines.estimates import Sampler
 from ragen_tasks.envs.adapters.environment import ThreadedEnvironment
-from ragen_tasks.envs.adapters.loading import make_env
-from ragen_tasks.envs.adapters.randomness import uses_global_randomness
-from ragen_tasks.envs.adapters.text import SuccessRule, TextAdapter
-from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED, VALIDATION_SIZE
+from ragen_tasks.envs.adapters.game_thread import try_once
+from ragen_tasks.envs.adapters.instance_files import content, ignores_options, read_instance_file
+from ragen_tasks.envs.adapters.loading import Wrapper, make_env, wrapped
+from ragen_tasks.envs.adapters.randomness import GlobalRandomness, uses_global_randomness
+from ragen_tasks.envs.adapters.seeds import SeedSettings
+from ragen_tasks.envs.adapters.success import SuccessRule
+from ragen_tasks.envs.adapters.text import TextAdapter
 from ragen_tasks.envs.games.spaces import Words
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.errors import InputError
+from ragen_tasks.utils.importing import with_absolute_path
 from ragen_tasks.utils.threads import Worker
 
-MAX_SEEDS = 1_000_000
 #: The defaults of `max_open_envs`. Each open environment has a thread, and those that run share the time limit's cores.
 OPEN_ENVS, RUNNING_ENVS = 1024, 64
 #: An environment whose episodes take longer is not played for a floor.
@@ -35,21 +39,19 @@ SLOW_EPISODE_SECONDS = 0.02
 logger = logging.getLogger(__name__)
 
 
-class SeedRange(Settings):
-    start: NonNegativeInt
-    count: int = Field(ge=1, le=MAX_SEEDS)
+class CustomSpec(SeedSettings, GameSpec):
+    """The keys of a Gymnasium task."""
 
-
-class CustomSpec(GameSpec):
     is_built_in = False
 
     env_id: str
     env: dict[str, Any] = Field(default_factory=dict)
+    wrappers: list[Wrapper] = Field(default_factory=list)  # the innermost first
     actions: dict[str, Any] | None = Field(None, min_length=1)  # each word, and what the environment is given for it
     observation: str | None = None
     success: str = "info.success"
-    validation_seeds: list[NonNegativeInt] | SeedRange = SeedRange(start=0, count=VALIDATION_SIZE)
-    train_seeds: list[NonNegativeInt] | SeedRange = SeedRange(start=FIRST_TRAIN_SEED, count=4096)
+    validation_instances: Path | None = None
+    train_instances: Path | None = None
     max_open_envs: PositiveInt | None = None
 
     kind: Literal["game"]
@@ -63,8 +65,44 @@ class CustomSpec(GameSpec):
 
     @classmethod
     def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
-        file, _, name = str(keys.get("env_id")).rpartition(":")
-        return {**keys, "env_id": f"{resolve(file)}:{name}"} if file.endswith(".py") else keys
+        def located(wrapper: Any) -> Any:
+            if isinstance(wrapper, dict):
+                return {with_absolute_path(name, resolve): arguments for name, arguments in wrapper.items()}
+            return with_absolute_path(wrapper, resolve)
+
+        keys = super().locate_files(keys, resolve)
+        for key, value in keys.items():
+            if key in ("env_id", "observation"):
+                keys[key] = with_absolute_path(value, resolve)
+            elif key in ("validation_instances", "train_instances") and isinstance(value, str | Path):
+                keys[key] = resolve(value)
+            elif key == "wrappers" and isinstance(value, list):
+                keys[key] = [located(wrapper) for wrapper in value]
+        return keys
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _spell_wrappers(cls, wrappers: Any) -> Any:
+        form = "give a list, each entry a name or {NAME: {KEY: VALUE}}"
+        if not isinstance(wrappers, list):
+            raise ValueError(form)
+        spelled: list[Any] = [{wrapper: {}} if isinstance(wrapper, str) else wrapper for wrapper in wrappers]
+        for wrapper in spelled:
+            if not isinstance(wrapper, dict) or len(wrapper) != 1:
+                raise ValueError(f"{form}, not {wrapper!r}")
+        return spelled
+
+    @model_validator(mode="after")
+    def _have_one_source_of_instances(self) -> "CustomSpec":
+        if self.train_instances and not self.validation_instances:
+            raise ValueError("train_instances needs validation_instances, a file of other instances")
+        for key in ("validation_seeds", "train_seeds"):
+            if self.validation_instances and getattr(self, key) != SeedSettings.model_fields[key].default:
+                raise ValueError(f"the instances come from files, so remove {key}. A line may have a `seed`")
+        return self
+
+    def brings_validation_set(self) -> bool:
+        return self.validation_instances is not None
 
     @field_validator("actions", mode="before")
     @classmethod
@@ -76,35 +114,18 @@ class CustomSpec(GameSpec):
         words = Words(map(str, actions)).words
         return dict(zip(words, actions.values() if isinstance(actions, dict) else actions, strict=True))
 
-    @field_validator("validation_seeds", "train_seeds", mode="before")
+    @field_validator("success")
     @classmethod
-    def _read_seeds(cls, seeds: Any) -> Any:
-        if isinstance(seeds, dict):  # else a fault is reported once for each form that seeds may take
-            return SeedRange.parse(seeds, "a range is {start: N, count: N}")
-        if not isinstance(seeds, SeedRange) and not (isinstance(seeds, list) and seeds):
-            raise ValueError(f"give a list of seeds, or {{start: N, count: N}}, not {seeds!r}")
-        return seeds
-
-    @model_validator(mode="after")
-    def _be_playable(self) -> "CustomSpec":
-        SuccessRule(self.success)
-        train, validation = self.seeds("train"), self.seeds("validation")
-        if len(set(validation)) < len(validation) or len(set(train)) < len(train):
-            raise ValueError("a seed is listed twice. Raise `rollouts` to play an instance more often")
-        if shared := set(train) & set(validation):
-            raise ValueError(f"seed {min(shared)} is in both train_seeds and validation_seeds. Keep them apart")
-        return self
-
-    def seeds(self, split: Split) -> Sequence[int]:
-        seeds = self.train_seeds if split == "train" else self.validation_seeds
-        return range(seeds.start, seeds.start + seeds.count) if isinstance(seeds, SeedRange) else seeds
+    def _be_a_rule(cls, rule: str) -> str:
+        SuccessRule(rule)
+        return rule
 
     def open(self) -> "CustomTask":
         return CustomTask(self)
 
 
 class CustomTask(GameTask[CustomSpec]):
-    """An instance is a seed."""
+    """An instance is a seed, or a line of a file."""
 
     def __init__(self, spec: CustomSpec) -> None:
         super().__init__(spec)
@@ -112,19 +133,21 @@ class CustomTask(GameTask[CustomSpec]):
             words = env.action_space.words if isinstance(env.action_space, Words) else None
         self._sampler = Sampler(self.make_env, words, spec.action_budget) if words else None
         self._episode_seconds: deque[float] = deque(maxlen=256)
-        self._uses_global_randomness = uses_global_randomness(self._reset_once, spec.step_timeout)
-        if self._uses_global_randomness:
+        file = spec.validation_instances
+        self._validation = self.read_instances(file) if file else spec.seeded_instances("validation")
+        self.uses_global_randomness = uses_global_randomness(self._reset_once, spec.step_timeout)
+        if self.uses_global_randomness:
             logger.warning(
                 "%s uses the global generator of `random` or NumPy, so its steps run one at a time to stay repeatable. "
                 "With `self.np_random` they would run concurrently.",
                 spec.task,
             )
         self.max_open_episodes = spec.max_open_envs or OPEN_ENVS
-        self.max_running_calls = 1 if self._uses_global_randomness else spec.max_open_envs or RUNNING_ENVS
+        self.max_running_calls = 1 if self.uses_global_randomness else spec.max_open_envs or RUNNING_ENVS
 
     def _reset_once(self) -> None:
         with self.make_env() as env:
-            env.reset(seed=self.spec.seeds("validation")[0])
+            env.reset(seed=self._validation[0]["seed"], options={"instance": self._validation[0]})
 
     def new_environment(self, instance: Instance, rollout: int) -> ThreadedEnvironment:
         return ThreadedEnvironment(
@@ -132,18 +155,20 @@ class CustomTask(GameTask[CustomSpec]):
             self.make_env,
             instance,
             rollout,
-            owns_randomness=self._uses_global_randomness,
+            owns_randomness=self.uses_global_randomness,
             needs_thread=self.spec.step_timeout is not None or self.spec.max_open_envs != 1,
             on_close=self._episode_seconds.append,
         )
 
-    def make_env(self) -> gymnasium.Env:
+    def make_env(self) -> TextAdapter:
         spec = self.spec
         settings = {"render_mode": "ansi", **spec.env} if spec.observation == "render" else spec.env
         try:
             env = make_env(spec.env_id, settings)
             try:
-                return TextAdapter(env, spec.actions, spec.observation, SuccessRule(spec.success))
+                return TextAdapter(
+                    wrapped(env, spec.wrappers), spec.actions, spec.observation, SuccessRule(spec.success)
+                )
             except InputError:
                 env.close()
                 raise
@@ -151,7 +176,41 @@ class CustomTask(GameTask[CustomSpec]):
             raise InputError(f"{spec.task}: {error}") from error
 
     def instances(self, split: Split) -> list[Instance]:
-        return [{"id": str(seed), "seed": seed} for seed in self.spec.seeds(split)]
+        spec = self.spec
+        if split == "validation":
+            return list(self._validation)
+        if not spec.validation_instances:
+            return spec.seeded_instances(split)
+        if not spec.train_instances:
+            raise InputError(f"{spec.task} has no training instances. Set `train_instances` to a file of them.")
+        training, held_out = self.read_instances(spec.train_instances), set(map(content, self._validation))
+        if shared := [instance["id"] for instance in training if content(instance) in held_out]:
+            raise InputError(f"{spec.train_instances}: {shared[0]} is also a validation instance. Keep them apart.")
+        return training
+
+    def read_instances(self, path: Path) -> list[Instance]:
+        instances = read_instance_file(path)
+        if first := next((instance for instance in instances if instance["options"]), None):
+            self._refuse_unread_options(first, path)
+        return instances
+
+    def _refuse_unread_options(self, instance: Instance, path: Path) -> None:
+        def probe() -> bool:
+            with closing(self.make_env()) as env:
+                return ignores_options(env.env, instance)
+
+        with GlobalRandomness(instance["seed"]).in_place():
+            verdict = try_once(probe, self.spec.step_timeout)  # an error or a hang is left for the episodes to report
+        if not verdict.cancelled() and not verdict.exception() and verdict.result():
+            raise InputError(
+                f"{path}: {self.spec.env_id} ignores the `options` of its reset, so the keys "
+                f"{', '.join(instance['options'])} would have no effect. Read them there, or in a wrapper."
+            )
+
+    def resources(self) -> dict[str, Any]:
+        if not self.spec.validation_instances:
+            return {}
+        return {"instances": hashlib.sha256("".join(map(content, self._validation)).encode()).hexdigest()[:16]}
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
         """Asked for after the episodes, which have shown how slow the environment is."""

@@ -1,35 +1,17 @@
 """Anyone's Gymnasium environment, made to look like ours."""
 
-import re
 from collections.abc import Mapping
+from copy import deepcopy
 from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 
+from ragen_tasks.envs.adapters.observations import Describer
+from ragen_tasks.envs.adapters.success import SuccessRule
 from ragen_tasks.envs.games.spaces import Words
-from ragen_tasks.errors import InputError, suggest
-
-
-class SuccessRule:
-    """`info.KEY`, `terminated`, or the episode's total against a number, as in `reward >= 1`."""
-
-    def __init__(self, rule: str) -> None:
-        match = re.fullmatch(r"terminated|info\.(\S+)|reward *(>=?) *(-?\d+(?:\.\d+)?)", rule.strip())
-        if match is None:
-            raise InputError(f"success: {rule!r} is no rule. Write info.KEY, terminated, reward > N or reward >= N")
-        self._key, self._comparison, self._threshold = match.groups()
-
-    def holds(self, reward: float, terminated: bool, info: Mapping[str, Any]) -> bool:
-        if self._comparison:
-            return reward > float(self._threshold) or (self._comparison == ">=" and reward == float(self._threshold))
-        if self._key and terminated and self._key not in info:
-            raise InputError(
-                f"success: the episode ended with no {self._key!r} in its info. {suggest(self._key, map(str, info))} "
-                "Or use another rule, such as `success: reward > 0`."
-            )
-        return bool(info.get(self._key)) if self._key else terminated
+from ragen_tasks.errors import InputError
 
 
 class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
@@ -43,7 +25,8 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         self, env: gymnasium.Env, actions: Mapping[str, Any] | None, observation: str | None, success: SuccessRule
     ) -> None:
         super().__init__(env)
-        self._actions, self._observation, self._success = actions, observation, success
+        self._actions, self._success, self._renders = actions, success, observation == "render"
+        self._describer = Describer(observation) if observation is not None and not self._renders else None
         space = getattr(env, "action_space", None)
         if actions:
             # Text spaces are often declared loosely, with no room for a space or a capital.
@@ -57,12 +40,14 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
             raise InputError(f"The environment takes {space}, not text. Name its actions: `actions: {{WORD: VALUE}}`.")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
-        instance_seed = options["instance"]["seed"] if options else seed
-        observation, info = self.env.reset(seed=instance_seed)
-        if seed != instance_seed:
+        instance: Mapping[str, Any] = options["instance"] if options else {"seed": seed}
+        # A copy, since all rollouts share the instance and the game may play on what it is given.
+        own = {"options": deepcopy(instance["options"])} if instance.get("options") else {}
+        observation, info = self.env.reset(seed=instance["seed"], **own)
+        if seed != instance["seed"]:
             self.env.unwrapped.np_random = np.random.default_rng(seed)
         self._reward = 0.0
-        return self._text(observation), _understood(info)
+        return self._text(observation, info), _understood(info)
 
     def step(self, action: str) -> tuple[str, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(
@@ -70,27 +55,21 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         )
         self._reward = round(self._reward + float(reward), 10)
         success = self._success.holds(self._reward, bool(terminated), info)
-        return self._text(observation), reward, terminated, truncated, {**_understood(info), "success": success}
+        text = self._text(observation, info)
+        return text, reward, terminated, truncated, {**_understood(info), "success": success}
 
-    def _text(self, observation: Any) -> str:
-        if self._observation == "render":
+    def _text(self, observation: Any, info: Mapping[str, Any]) -> str:
+        if self._describer:
+            return self._describer.text(observation, info=info, env=self.env.unwrapped)
+        if self._renders:
             observation = self.env.render()
-        elif self._observation is not None:
-            return self._filled(self._observation, observation)
         if not isinstance(observation, str):
             raise InputError(
                 f"observation: the environment shows a {type(observation).__name__}, not text. "
-                "Set `observation: render` if it draws itself in text, or give a template such as 'You hold {0}'."
+                "Set `observation: render` if it draws itself in text, or give a template such as 'You hold {0}', "
+                "or a function as file.py:name."
             )
         return observation.strip("\n")
-
-    @staticmethod
-    def _filled(template: str, observation: Any) -> str:
-        parts = observation if isinstance(observation, tuple) else (observation,)
-        try:
-            return template.format(*parts, **(observation if isinstance(observation, Mapping) else {}))
-        except (LookupError, ValueError, AttributeError, TypeError) as error:
-            raise InputError(f"observation: {template!r} does not fit {observation!r} ({error!r}).") from None
 
 
 def _understood(info: Mapping[str, Any]) -> dict[str, Any]:

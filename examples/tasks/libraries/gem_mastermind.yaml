@@ -1,0 +1,3 @@
+task: gem_mastermind
+kind: gem
+env_id: game:Mastermind-v0-easy

@@ -1,0 +1,3 @@
+task: gem_sudoku
+kind: gem
+env_id: game:Sudoku-v0-easy

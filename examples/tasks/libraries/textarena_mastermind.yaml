@@ -1,0 +1,3 @@
+task: textarena_mastermind
+kind: textarena
+env_id: Mastermind-v0

@@ -1,0 +1,179 @@
+"""Playing the games of a Python library that is not ours."""
+
+import ast
+import importlib
+import importlib.metadata
+import inspect
+import logging
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import field_validator
+
+from ragen_tasks.envs.adapters.game_thread import GameThread, try_once
+from ragen_tasks.envs.adapters.native import AdapterEnvironment, AdapterSpec, AdapterTask, Intro, Move
+from ragen_tasks.envs.adapters.own_generators import OwnGenerators, redirect
+from ragen_tasks.episode import Instance
+from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.utils.seeds import rollout_seed
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class LibrarySpec(AdapterSpec):
+    """`env_id` is one of the library's, and `env` holds arguments for its game."""
+
+    @classmethod
+    @abstractmethod
+    def refusal(cls, env_id: str) -> str | None:
+        """Why a registered id is not played, if it is not."""
+
+    @field_validator("env_id")
+    @classmethod
+    def _be_allowed(cls, env_id: str) -> str:
+        if reason := cls.refusal(env_id):
+            raise ValueError(reason)
+        return env_id
+
+
+S = TypeVar("S", bound=LibrarySpec)
+
+
+class LibraryGame(ABC):
+    """One game, with blocking calls."""
+
+    #: How many moves it allows, from the reset on. None if it does not say.
+    max_turns: int | None = None
+
+    @abstractmethod
+    def reset(self, seed: int) -> Intro:
+        """Make the library's environment, and deal."""
+
+    @abstractmethod
+    def step(self, text: str) -> Move:
+        """Give it a reply."""
+
+
+class LibraryEnvironment(AdapterEnvironment):
+    """Runs its game on a thread and with generators of its own."""
+
+    def __init__(self, spec: AdapterSpec, game: LibraryGame, seed: int, rollout: int) -> None:
+        super().__init__(spec)
+        self.game, self._seed, self._rollout = game, seed, rollout
+        self._thread, self._generators = GameThread(), OwnGenerators(seed)
+
+    async def start(self) -> Intro:
+        intro = await self._run(partial(self.game.reset, self._seed))
+        if self._rollout:  # all rollouts start alike, and then meet randomness of their own
+            self._generators = OwnGenerators(rollout_seed(self._seed, self._rollout))
+        return intro
+
+    async def play(self, text: str) -> Move:
+        return await self._run(partial(self.game.step, text))
+
+    async def close(self) -> None:
+        await self._thread.close()
+
+    async def _run(self, call: Callable[[], T]) -> T:
+        return await self._thread.run(partial(self._generators.call, call))
+
+
+class LibraryTask(AdapterTask[S]):
+    """Opening it loads the library, and refuses a game that cannot be played safely."""
+
+    #: The library's names in Python and on PyPI.
+    package: ClassVar[str]
+    distribution: ClassVar[str]
+
+    max_open_episodes = 1024  # each has a thread
+    max_running_calls = 8  # they share one interpreter, and a call's time limit runs while it waits for that
+
+    def __init__(self, spec: S) -> None:
+        super().__init__(spec)
+        try:
+            self._vet(self._game_class(self._registry()))
+            self._try_a_reset()
+        except InputError as error:
+            raise InputError(f"{spec.task}: {error}") from error
+
+    @abstractmethod
+    def new_game(self) -> LibraryGame:
+        """A game that is not reset yet."""
+
+    def new_environment(self, instance: Instance, rollout: int) -> LibraryEnvironment:
+        return LibraryEnvironment(self.spec, self.new_game(), instance["seed"], rollout)
+
+    def resources(self) -> dict[str, Any]:
+        return {self.distribution: importlib.metadata.version(self.distribution)}
+
+    def _registry(self) -> Mapping[str, Any]:
+        root = logging.getLogger()
+        handlers, level = root.handlers[:], root.level
+        try:
+            return importlib.import_module(f"{self.package}.envs.registration").ENV_REGISTRY
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"`kind: {self.spec.kind}` needs {error.name}. Run: pip install {self.distribution}"
+            ) from None
+        finally:  # importing GEM configures the root logger
+            root.handlers[:] = handlers
+            root.setLevel(level)
+
+    def _game_class(self, registry: Mapping[str, Any]) -> type:
+        env_id = self.spec.env_id
+        if env_id not in registry:
+            ids = [name for name in registry if not self.spec.refusal(name)]
+            raise InputError(f"env_id: {self.distribution} has no game {env_id!r}. {suggest(env_id, ids)}")
+        entry_point = registry[env_id].entry_point
+        try:
+            return pkgutil.resolve_name(entry_point) if isinstance(entry_point, str) else entry_point
+        except Exception as error:
+            raise InputError(f"env_id: {self.distribution} cannot load {env_id}: {error!r}") from error
+
+    def _vet(self, game_class: type) -> None:
+        """Refuse what cannot work, and take over the game's randomness."""
+        if runs_code := {"eval", "exec"} & names_called(game_class):
+            raise InputError(f"env_id: {self.spec.env_id} calls `{min(runs_code)}`, so it could run a reply as code.")
+        # By name alone, since GEM's games take any other argument and ignore it.
+        parameters = inspect.signature(game_class).parameters.values()
+        known = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        for key in self.spec.env:
+            if key not in known:
+                raise InputError(f"env: unknown key {key!r}. {suggest(key, known)}")
+        redirect(self.package, game_class.__module__.partition(".")[0])
+        if game_class.__module__.startswith(f"{self.package}."):  # some games print at every reset or step
+            vars(sys.modules[game_class.__module__])["print"] = _log_quietly
+
+    def _try_a_reset(self) -> None:
+        spec, game = self.spec, self.new_game()
+        seed = spec.seeds("validation")[0]
+        reset = try_once(partial(OwnGenerators(seed).call, partial(game.reset, seed)), spec.step_timeout)
+        if reset.cancelled():
+            raise InputError(f"{spec.env_id} did not start in {spec.step_timeout:g} s. Check `env` and `step_timeout`.")
+        if error := reset.exception():
+            raise InputError(f"{spec.env_id} does not start for one player with env {spec.env}: {error!r}") from error
+        if game.max_turns and game.max_turns > spec.max_turns:
+            logger.warning(
+                "%s allows %d moves, and max_turns is %d. An episode that is truncated misses the game's final reward. "
+                "Raise max_turns, or lower the game's own limit under `env`.",
+                *(spec.env_id, game.max_turns, spec.max_turns),
+            )
+
+
+def _log_quietly(*values: object, **_: object) -> None:
+    logger.debug(" ".join(map(str, values)))
+
+
+def names_called(game_class: type) -> set[str]:
+    """The functions that the game's module calls, as it writes them: `eval`, `self.state.step`."""
+    try:
+        tree = ast.parse(inspect.getsource(sys.modules[game_class.__module__]))
+    except (OSError, TypeError):  # a user's own, registered in a notebook
+        return set()
+    return {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
