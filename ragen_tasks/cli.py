@@ -169,7 +169,8 @@ def _scores(scores: dict[str, float]) -> str:
         return "-"
     error = f" ± {scores['success_rate_stderr']:.1%}" if "success_rate_stderr" in scores else ""
     reward = f", reward {scores['reward']:.3f}" if "reward" in scores else ""
-    return f"{scores['success_rate']:.1%}{error}{reward}"
+    answers = f", EM {scores['em']:.3f}, F1 {scores['f1']:.3f}" if "f1" in scores else ""
+    return f"{scores['success_rate']:.1%}{error}{reward}{answers}"
 
 
 def _report(arguments: argparse.Namespace) -> None:

@@ -22,6 +22,7 @@ _FREE = (
         "step_timeout",
         "generator",
         "env.train_size",
+        "env.teacher",
         "env.hub_train_questions",
         "env.data_dir",
         "env.timeout",
@@ -35,7 +36,7 @@ class Protocol:
 
     def __init__(self, name: str, data_dir: str | None = None) -> None:
         if (spec := eligible_spec(name)) is None:
-            raise InputError(f"{name!r} is no protocol. Entries hold the built-in games and agentic_rag_mini.")
+            raise InputError(f"{name!r} is no protocol. Entries hold the built-in games and synthetic questions.")
         self.name, self.spec = name, spec
         if data_dir and needs_catalogue(spec):
             self.spec = load_spec(name, {"env": {"data_dir": data_dir}})
@@ -96,7 +97,7 @@ def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
     if same := [name for name, departures in kin.items() if not departures]:
         return same[0]
     if not kin or (task in shipped_tasks() and not own):
-        raise InputError(f"{task} is not eligible: only the built-in games and agentic_rag_mini can be replayed.")
+        raise InputError(f"{task} is not eligible: only the built-in games and synthetic questions can be replayed.")
     nearest = task if task in kin else min(kin, key=lambda name: len(kin[name]))
     raise InputError(
         f"{task} was run with settings that no built-in task has. Against {nearest}: {'; '.join(kin[nearest])}. "

@@ -30,14 +30,15 @@ def test_play(monkeypatch, capsys, arguments, typed, ending):
     assert capsys.readouterr().out.splitlines()[-1] == ending
 
 
-def test_baselines_as_json_and_as_a_table(capsys):
+def test_baselines_as_json_and_as_a_table(capsys, tmp_path):
     main(["baselines", "ragen_sokoban", "--set", '{"max_actions": 10}', "--json"])
     random, blind, best = (row["scores"]["success_rate"] for row in json.loads(capsys.readouterr().out))
     assert round(random, 3) == 0.19 < blind < best == 1
-    assert main(["baselines", "agentic_rag_mini", "ragen_bandit"]) == 2
+    (tmp_path / "mine.yaml").write_text("task: mine\nextends: agentic_rag_mini\nenv: {questions: absent.csv}")
+    assert main(["baselines", str(tmp_path / "mine.yaml"), "ragen_bandit"]) == 2
     table, errors = capsys.readouterr()
     assert table.splitlines()[1].split() == ["ragen_bandit", "random", "50.0%", "exact"]
-    assert "agentic_rag_mini has no scripted players" in errors
+    assert "absent.csv" in errors
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,9 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     return pack(calls), len(calls) == len(transcript.turns)
 
 
-def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: float, muon: bool, seed: int) -> float:
+def fit(
+    model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: float, muon: bool, seed: int, bf16: bool = False
+) -> float:
     """Descend the mean loss of a batch's reply tokens. Gives that loss over the last tenth of the steps."""
     masked = model.config._attn_implementation == ATTENTION
     if masked:
@@ -68,7 +70,7 @@ def fit(model: Any, rows: Sequence[Row], steps: int, batch_size: int, rate: floa
         for part in _micro_batches(batch):
             ids, depths, is_reply = (torch.cat(column).numpy() for column in zip(*part, strict=True))
             layout = (merged if masked else replayed)(ids, depths, np.flatnonzero(is_reply) - 1)
-            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=on_gpu or bf16):
                 logits = picked_logits(model, layout)
             labels = torch.from_numpy(ids[is_reply]).to(model.device)
             loss = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum") / tokens

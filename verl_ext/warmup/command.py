@@ -48,6 +48,7 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--layers", type=int, default=3, help="of a new model (default: 3)")
     parser.add_argument("--seed", type=int, default=0, help="of the teacher, the batches and a new model (default: 0)")
     parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision on a CPU too, for one that has AMX")
     parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
     parser.set_defaults(run=run)
 
@@ -120,7 +121,7 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rate, optimizer = (2e-5, "adamw") if loaded else (4e-3, "muon")
     muon = (args.optimizer or optimizer) == "muon"
-    loss = cloning.fit(model, rows, args.steps, args.batch_size, args.lr or rate, muon, args.seed)
+    loss = cloning.fit(model, rows, args.steps, args.batch_size, args.lr or rate, muon, args.seed, args.bf16)
     print(f"{model.num_parameters():,} parameters; the loss ends at {loss:.4f} nats a token.")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ragen_tasks.envs.qa import guesses
 from ragen_tasks.envs.qa.evidence import support_recall
 from ragen_tasks.envs.qa.objectives import scores_of
 from ragen_tasks.envs.qa.results import SearchResult, search_result, shown_passages
@@ -86,6 +87,11 @@ class QuestionEnvironment(Environment):
         if answers := self._instance.get("answers"):
             wanted, got = " | ".join(answers), transcript.answer or ""
             transcript.checks = [Check(name="exact match", wanted=wanted, got=got, met=scores["em"] == 1)]
+        if transcript.grade:
+            transcript.metrics |= {f"{name}_{transcript.grade}": scores[name] for name in ("em", "f1")}
+        if "passages" not in self._instance:  # nothing can be guessed of a synthetic question
+            normalization = self._spec.normalization_of(self._instance)
+            transcript.metrics["f1_floor"] = guesses.guessed(guesses.names, self._instance, normalization)["f1"]
         if supporting := self._instance.get("supporting"):
             seen = [passage for turn in transcript.turns for call in turn.calls for passage in shown_passages(call)]
             seen += self._given.passages if self._given else []

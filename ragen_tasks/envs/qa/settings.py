@@ -46,6 +46,7 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     dead_end_rate: float = Field(0.25, ge=0, le=1)
     train_size: PositiveInt = 8192
     validation_size: PositiveInt = 256
+    teacher: Literal["solver", "reader"] = "solver"  # of `verl-ext warmup`. The reader sums up every answer
 
     @model_validator(mode="after")
     def _passages_are_shown_whole(self) -> "RagEnv":
@@ -66,6 +67,7 @@ class RagSettings(TaskSpec):
 
     path_keys = ("questions", "train_questions", "corpus", "index")
     loss_label = "Wrong answer"
+    bound_labels = ("guessing from the question", "a scripted reader")
 
     env: RagEnv
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`

@@ -1,7 +1,7 @@
 """A question task: its questions, and what those are searched in."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import count, cycle, islice
@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from ragen_tasks.envs.qa import hub
+from ragen_tasks.envs.qa import baselines, hub, reader
 from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
 from ragen_tasks.envs.qa.objectives import in_groups, joined
@@ -18,7 +18,8 @@ from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
-from ragen_tasks.episode import Episode, Instance, Split, Task
+from ragen_tasks.episode import Baseline, Bounds, Episode, Instance, Split, Task
+from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import (
     BM25Retriever,
@@ -123,7 +124,20 @@ class RagTask(Task[RagSettings]):
         return partial(self._searcher.search, self._retriever_of(instance))
 
     def teacher(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> Iterator[str]:
-        return QuestionTeacher(episode, instance, rng, mistakes).replies()
+        if self._env.teacher == "solver":
+            return QuestionTeacher(episode, instance, rng, mistakes).replies()
+        if "passages" not in instance:
+            raise InputError(f"{self.spec.task}: the reader plays only synthetic questions. Set env.teacher to solver.")
+        return reader.replies(episode, MEMORIES[self.spec.memory].needs_notes, rng, mistakes)
+
+    def grade(self, instance: Instance) -> str | None:
+        return f"n{len(instance['objectives'])}" if len(set(self._env.group_sizes)) > 1 else None
+
+    def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
+        return [baselines.bounds(self, instance) for instance in instances]
+
+    def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
+        return baselines.baselines(self, instances)
 
     def resources(self) -> dict[str, Any]:
         """How the questions that were read last are scored, and what they are searched in."""

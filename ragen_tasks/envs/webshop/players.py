@@ -13,7 +13,7 @@ from ragen_tasks.envs.webshop.shop import Shop
 
 def first_hit(shop: Shop, goal: Goal) -> list[str]:
     """Search for the whole instruction, and buy the first result with no options."""
-    query = _query(goal.instruction)
+    query = as_query(goal.instruction)
     found = [shop.catalogue.product(row).asin for row in shop.index.search(query)[:1]]
     return [f"search[{query}]", *_clicks(*found, BUY)]
 
@@ -38,17 +38,18 @@ def _purchase(shop: Shop, goal: Goal, row: int, queries: Sequence[str]) -> list[
     """The shortest way to buy the product in `row` after one of the queries. Nothing, if none finds it."""
     product = shop.catalogue.product(row)
     routes = []
-    for query in map(_query, queries):
+    for query in map(as_query, queries):
         if row in (hits := shop.index.search(query)):
             routes.append([f"search[{query}]", *_clicks(*[NEXT] * (hits.index(row) // PAGE_SIZE))])
             if len(routes[-1]) == 1:
                 break
     if not routes:
         return []
-    return [*min(routes, key=len), *_clicks(product.asin, *_selections(product, goal), BUY)]
+    return [*min(routes, key=len), *_clicks(product.asin, *selections(product, goal), BUY)]
 
 
-def _selections(product: Product, goal: Goal) -> list[str]:
+def selections(product: Product, goal: Goal) -> list[str]:
+    """The labels of the product's options that meet the goal's."""
     labels, selected = option_labels(product), dict[str, str]()
     for name, value in asked_options(goal):
         free = [choice for choice in labels if choice.name not in selected and name in (None, choice.name)]
@@ -58,7 +59,8 @@ def _selections(product: Product, goal: Goal) -> list[str]:
     return list(selected.values())
 
 
-def _query(text: str) -> str:
+def as_query(text: str) -> str:
+    """`text` as a search action can hold it."""
     return shown(text)[:MAX_QUERY_CHARS].strip()
 
 

@@ -110,7 +110,10 @@ class IndexWriter:
 
 
 class Index:
-    def __init__(self, folder: Path) -> None:
+    """With `unranked`, so many of the best hits come in the catalogue's order."""
+
+    def __init__(self, folder: Path, unranked: int = 0) -> None:
+        self._unranked = unranked
         self._bm25 = bm25s.BM25.load(folder, mmap=True, load_vocab=False)
         self._terms = KeyTable(folder / "terms.npy")
         #: The rows of the best products for a query. The rollouts of a goal often ask the same.
@@ -126,4 +129,5 @@ class Index:
         scores = self.scores(query)
         least = np.partition(scores, -MAX_HITS)[-MAX_HITS] if len(scores) > MAX_HITS else 0
         rows = np.flatnonzero(scores >= least if least else scores)
-        return tuple(rows[np.argsort(-scores[rows], kind="stable")[:MAX_HITS]].tolist())
+        hits = rows[np.argsort(-scores[rows], kind="stable")[:MAX_HITS]].tolist()
+        return (*sorted(hits[: self._unranked]), *hits[self._unranked :])

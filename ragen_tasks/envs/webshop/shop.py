@@ -20,9 +20,9 @@ MAX_PRACTICE_GOALS = 100_000
 class Shop:
     """Products, prices, search and goals. Nothing in it changes, and a pickle holds only the paths of its sources."""
 
-    def __init__(self, sources: Sources, store: Path) -> None:
-        self.sources = sources
-        self.catalogue, self.index = Catalogue(store), Index(store)
+    def __init__(self, sources: Sources, store: Path, unranked: int = 0) -> None:
+        self.sources, self._unranked = sources, unranked
+        self.catalogue, self.index = Catalogue(store), Index(store, unranked)
         #: What each product costs. For one that lists a range, this is a seeded draw, which no page shows.
         self.prices = map_array(store / "prices.npy")
         self.goals: Goals = (
@@ -37,7 +37,7 @@ class Shop:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_shop, (self.sources,)
+        return open_shop, (self.sources, self._unranked)
 
     @cached_property
     def practice_goals(self) -> list[int]:
@@ -51,12 +51,12 @@ class Shop:
         return {"products": len(self.catalogue), "goals": len(self.goals), "sha256": self.catalogue.sha256, **human}
 
 
-def open_shop(sources: Sources) -> Shop:
-    """The shop of these files. Its store is built if need be."""
+def open_shop(sources: Sources, unranked: int = 0) -> Shop:
+    """The shop of these files. Its store is built if need be. `unranked` is as for `Index`."""
     store = ensure_store(sources.listings, sources.annotations)
-    return _shop(sources, store, file_stamp(sources.human) if sources.human else None)
+    return _shop(sources, store, file_stamp(sources.human) if sources.human else None, unranked)
 
 
 @lru_cache(maxsize=8)
-def _shop(sources: Sources, store: Path, _human_stamp: str | None) -> Shop:
-    return Shop(sources, store)
+def _shop(sources: Sources, store: Path, _human_stamp: str | None, unranked: int) -> Shop:
+    return Shop(sources, store, unranked)

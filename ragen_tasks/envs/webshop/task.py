@@ -10,12 +10,15 @@ from typing import Any
 from pydantic import PositiveInt
 from tqdm import tqdm
 
+from ragen_tasks.baselines.budget import mean_costs, play_in_budget
 from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.task import GameTask
+from ragen_tasks.envs.webshop import browsing
 from ragen_tasks.envs.webshop.env import WebShopEnv, parse_goal
 from ragen_tasks.envs.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
+from ragen_tasks.envs.webshop.pages import PAGE_SIZE
 from ragen_tasks.envs.webshop.players import first_hit, oracle, reader
 from ragen_tasks.envs.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.webshop.sources import ShopSettings, locate
@@ -38,6 +41,8 @@ class WebShopSpec(GameSpec):
     validation_size: PositiveInt | None = None  # at most this many of it
     train_size: PositiveInt = 4096  # at most
     train_goals: GoalKind | None = None  # if they are not of the kind under `env`
+    #: The first page of results is unranked, and no validation goal is met by its first product within the price.
+    browsing: bool = False
 
     @classmethod
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
@@ -53,7 +58,7 @@ class WebShopTask(GameTask[WebShopSpec]):
 
     def __init__(self, spec: WebShopSpec) -> None:
         super().__init__(spec)
-        self._shop = open_shop(locate(spec.env))
+        self._shop = open_shop(locate(spec.env), PAGE_SIZE if spec.browsing else 0)
 
     def make_env(self) -> WebShopEnv:
         return WebShopEnv(_shop=self._shop)
@@ -87,6 +92,11 @@ class WebShopTask(GameTask[WebShopSpec]):
             )
         if spec.instances == "ragen" and (len(shop.catalogue), len(shop.goals)) != _RAGEN_SHOP:
             logger.warning("%s: %s does not give RAGEN's goals, so scores do not compare with it.", spec.task, source)
+        if spec.browsing:
+            goals = {seed: shop.goals.goal(number) for seed, number in numbers.items()}
+            numbers = {seed: numbers[seed] for seed, goal in goals.items() if len(browsing.opened(shop, goal)) > 1}
+            if not numbers:
+                raise InputError(f"{spec.task}: none of its {len(goals)} goals needs browsing. Remove `browsing`.")
         return dict(itertools.islice(numbers.items(), spec.validation_size))
 
     def plan(self, game: GameEnvironment, instance: Instance) -> list[str]:
@@ -106,7 +116,17 @@ class WebShopTask(GameTask[WebShopSpec]):
         for name, (player, method) in players.items():
             plays = self._play(player, instances)
             baselines.append(Baseline(name, {key: fmean(play[key] for play in plays) for key in plays[0]}, method))
+        if self.spec.browsing:
+            baselines.append(self._browser(instances))
         return baselines
+
+    def _browser(self, instances: Sequence[Instance]) -> Baseline:
+        transcripts = []
+        for instance in instances:
+            episode = self.episode(instance)
+            transcripts.append(play_in_budget(episode, browsing.replies(episode, self._shop, parse_goal(instance))))
+        method = "opens the results in order until one fits, in the token budget; a word or symbol counts as one token"
+        return Baseline("browser", mean_costs(transcripts), method)
 
     def _play(self, player: Callable[[Shop, Goal], list[str]], instances: Sequence[Instance]) -> list[dict[str, float]]:
         """The scores of a scripted player who is held to the task's action limit."""

@@ -1,0 +1,75 @@
+"""The scripted players behind a question task's floors and ceilings."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from ragen_tasks.baselines.budget import TokenCounter, fewest_tokens, mean_costs, play_in_budget
+from ragen_tasks.envs.qa import guesses, reader
+from ragen_tasks.envs.qa.objectives import scores_of
+from ragen_tasks.envs.qa.settings import RagSettings
+from ragen_tasks.episode import Baseline, Bounds, Instance, Task, Transcript
+
+_GUESSERS = {
+    "last option": (guesses.last_option, "exact: no search; the last option of a choice, yes, or the question's names"),
+    "names": (guesses.names, "exact: no search; yes, or the question's names"),
+}
+_READER = "sees only its context, and answers at the last turn that fits; a word or symbol counts as one token"
+
+
+def bounds(task: Task[RagSettings], instance: Instance) -> Bounds:
+    """The floor is the guess of the last option. Joined synthetic questions have the reader as their ceiling."""
+    floor = guesses.guessed(guesses.last_option, instance, task.spec.normalization_of(instance))["em"] == 1
+    if not ("objectives" in instance and _is_synthetic(instance)):
+        return Bounds(float(floor))
+    _, scores = read(task, instance, _loses_turns(task))
+    return Bounds(float(floor), float(scores["em"] == 1))
+
+
+def baselines(task: Task[RagSettings], instances: Sequence[Instance]) -> list[Baseline]:
+    """Both guessers and, on synthetic questions, the reader."""
+    found = []
+    for name, (rule, method) in _GUESSERS.items():
+        scores = [guesses.guessed(rule, instance, task.spec.normalization_of(instance)) for instance in instances]
+        found.append(Baseline(name, _means(scores), method))
+    if all(map(_is_synthetic, instances)):
+        found.append(reader_baseline(task, instances, _loses_turns(task)))
+        if task.spec.memory == "window":
+            without = reader_baseline(task, instances, restates=False)
+            found.append(without._replace(name="reader, no notes", method="the same, but it restates nothing"))
+    return found
+
+
+def reader_baseline(
+    task: Task[RagSettings], instances: Sequence[Instance], restates: bool, count: TokenCounter = fewest_tokens
+) -> Baseline:
+    """The reader's scores and costs. With instances of several sizes, `em_nN` is its score on those of N questions."""
+    transcripts, scores = zip(*(read(task, instance, restates, count) for instance in instances), strict=True)
+    means = mean_costs(transcripts) | _means(scores)
+    for grade in dict.fromkeys(transcript.grade for transcript in transcripts if transcript.grade):
+        graded = [own for transcript, own in zip(transcripts, scores, strict=True) if transcript.grade == grade]
+        means[f"em_{grade}"] = _means(graded)["em"]
+    return Baseline("reader", means, _READER)
+
+
+def read(
+    task: Task[RagSettings], instance: Instance, restates: bool, count: TokenCounter = fewest_tokens
+) -> tuple[Transcript, dict[str, float]]:
+    """The reader's episode, and its scores had it concluded at the last turn that the budget allowed."""
+    episode = task.episode(instance)
+    transcript = play_in_budget(episode, reader.replies(episode, restates), count)
+    answer = reader.best_answer(transcript.context(len(transcript.turns) - 1)) if transcript.turns else None
+    return transcript, scores_of(answer, instance, task.spec.normalization_of(instance))
+
+
+def _loses_turns(task: Task[RagSettings]) -> bool:
+    """Whether turns leave the context unasked, so that the best play is to restate the findings in every reply."""
+    return task.spec.memory not in ("full", "stack")
+
+
+def _is_synthetic(instance: Instance) -> bool:
+    return all("path" in question for question in instance.get("objectives", [instance]))
+
+
+def _means(scores: Sequence[dict[str, float]]) -> dict[str, float]:
+    means = {name: fmean(own[name] for own in scores) for name in ("em", "f1")}
+    return {"success_rate": fmean(own["em"] == 1 for own in scores), **means}

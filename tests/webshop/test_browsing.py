@@ -1,0 +1,28 @@
+"""`browsing: true`, and the shopper who opens one result after another."""
+
+from ragen_tasks import load_task
+from ragen_tasks.envs.webshop import browsing
+from ragen_tasks.envs.webshop.env import parse_goal
+
+
+def test_only_the_order_of_the_first_page_changes():
+    ranked, unranked = (
+        load_task(name)._shop.index.search("canvas sneakers for school")
+        for name in ("ragen_webshop_mini", "memory_shop_full")
+    )
+    assert unranked != ranked and unranked == (*sorted(ranked[:10]), *ranked[10:])
+
+
+def test_every_goal_needs_a_second_look():
+    task = load_task("memory_shop_full")
+    opened = [browsing.opened(task._shop, parse_goal(instance)) for instance in task.instances("validation")]
+    assert len(opened) == 64 and min(map(len, opened)) == 2
+
+
+def test_browsing_overflows_only_the_full_history():
+    success = {}
+    for rule in ("full", "window", "rewrite", "stack"):
+        task = load_task(f"memory_shop_{rule}", validation_size=8)
+        players = {player.name: player.scores for player in task.baselines(task.instances("validation"))}
+        success[rule] = players["browser"]["success_rate"]
+    assert success.pop("full") <= 0.5 and set(success.values()) == {1}
