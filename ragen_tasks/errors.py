@@ -1,8 +1,10 @@
 """Errors that a user can mend."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -25,6 +27,13 @@ def needing_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise InputError(f"This needs {error.name}. Run: pip install 'ragen-agent-eval[{extra}]'") from None
+
+
+def raised_in_words(error: BaseException) -> str:
+    """An exception of users' code, with the file and line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -155,7 +155,8 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
         for key in MERGED_KEYS:
             if not isinstance(own.get(key, {}), Mapping):
                 raise InputError(f"{source}: `{key}` must hold keys and values, not {own[key]!r}.")
-        own = spec_class.locate_files(own, partial(_resolve, folder=folder))
+        resolve = partial(_resolve, folder=folder)
+        own = spec_class.locate_code(spec_class.locate_files(own, resolve), resolve)
         try:
             own = spec_class.supersede(own, merged)
         except ValueError as error:

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -17,9 +18,10 @@ def pytest_collection_modifyitems(items):
 
 
 def trained_once(train, tmp_path_factory):
-    """xdist's workers share the parent of their temporary folders."""
+    """xdist's workers share the parent of their temporary folders. RAGEN_TEST_MODELS keeps the models between runs."""
     own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / train.__name__
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = Path(os.environ.get("RAGEN_TEST_MODELS", shared)) / train.__name__
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             shutil.move(train(tmp_path_factory.mktemp("draft")), folder)

@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Episode, Message, Policy, Reply
+from ragen_tasks.episode.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import PLAIN_STOP, Prompt, encode_prompt
-from ragen_tasks.episode.formats.parsing import prefilled
+from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.seeds import derive_seed
 
@@ -34,6 +35,7 @@ class ServerPolicy(Policy):
         template_kwargs: Passed to the chat template.
         params: verl's sampling parameters.
         seed: Where given, each turn's seed is derived from these numbers.
+        decoder: Of the same tokenizer and template. It is slow to make, so episodes should share one.
     """
 
     def __init__(
@@ -43,14 +45,19 @@ class ServerPolicy(Policy):
         template_kwargs: Mapping[str, Any],
         params: Mapping[str, Any],
         seed: Sequence[int] | None = None,
+        decoder: ReplyDecoder | None = None,
     ) -> None:
         self._generate, self._tokenizer, self._template_kwargs = generate, tokenizer, template_kwargs
         self._params, self._seed = params, seed
+        self._decoder = decoder or ReplyDecoder(tokenizer, template_kwargs)
         #: One for each reply so far.
         self.calls: list[SampledCall] = []
 
-    def encode(self, messages: Sequence[Message]) -> Prompt:
-        return encode_prompt(messages, self._tokenizer, self._template_kwargs)
+    def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
+        return encode_prompt(messages, self._tokenizer, self._template_kwargs, tools=tools)
+
+    def as_history(self, reply: str, needs_reasoning: bool) -> str:
+        return self._decoder.as_history(reply, needs_reasoning)
 
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
         assert prompt.ids is not None and prompt.text is not None
@@ -59,7 +66,7 @@ class ServerPolicy(Policy):
         if is_plain:
             request["stop"] = [PLAIN_STOP]
         if self._seed is not None:
-            request["seed"] = derive_seed(*self._seed, len(self.calls))
+            request["seed"] = derive_seed(*self._seed, len(self.calls) if prompt.key is None else prompt.key)
         output = await self._generate(prompt.ids, request)
         if output.stop_reason == "aborted" or not output.token_ids:
             return Reply(failure=f"The rollout server gave no reply (stop reason: {output.stop_reason}).")
@@ -70,21 +77,18 @@ class ServerPolicy(Policy):
         self.calls.append(SampledCall(prompt.ids, ids, output.log_probs or [], known_versions))
 
         # The server reports a stop string, an end token and the token limit alike, so the tokens tell them apart.
-        text, ended = _decode(self._tokenizer, ids), len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
+        text, ended = self._decoder.decode(ids), len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
         if is_plain and PLAIN_STOP in text:
             text, ended = text.partition(PLAIN_STOP)[0], True
-        return Reply(prefilled(prompt.text) + text, reply_tokens=len(ids), cut=not ended)
+        return Reply(self._decoder.complete(prompt.text, text, not ended), reply_tokens=len(ids), cut=not ended)
 
 
 def check_tags(tokenizer: Any, tags: Sequence[str]) -> None:
     """Refuse a tokenizer that would drop one of these tags from a reply."""
+    decoder = ReplyDecoder(tokenizer, {})
     for tag in (f"<{slash}{name}>" for name in ("think", *tags) for slash in ("", "/")):
-        if tag not in (back := _decode(tokenizer, tokenizer.encode(tag, add_special_tokens=False))):
+        if tag not in (back := decoder.decode(tokenizer.encode(tag, add_special_tokens=False))):
             raise InputError(
                 f"The model's tokenizer decodes {tag} as {back!r}, so no action could be read. "
-                "Add tags to a tokenizer as ordinary tokens, not as special ones."
+                "Add it to the tokenizer as a token that is neither the end token nor the padding."
             )
-
-
-def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
-    return tokenizer.decode(ids, skip_special_tokens=True)

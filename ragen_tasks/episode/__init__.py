@@ -1,12 +1,14 @@
 """One episode, made of an environment, a memory and a format, and the loop that plays it."""
 
-from ragen_tasks.episode.environment import Environment, Opening, State, StepResult, Tool
+from ragen_tasks.episode.agent.session import Session
+from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
 from ragen_tasks.episode.episode import Episode
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.memory import Memory
 from ragen_tasks.episode.policy import Policy, Reply, Script
 from ragen_tasks.episode.rollout import rollout
 from ragen_tasks.episode.task import Baseline, Bounds, Instance, Split, Task
+from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Policy",
     "Reply",
     "Script",
+    "Session",
     "Split",
     "State",
     "StepResult",

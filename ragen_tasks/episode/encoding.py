@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from ragen_tasks.episode.transcript import Message
+from ragen_tasks.episode.template import template_of
+from ragen_tasks.episode.transcript import Message, ToolSchema
 from ragen_tasks.errors import InputError
 
 #: Where a model with no chat template starts to write the next user message itself.
@@ -18,10 +17,16 @@ class Prompt(NamedTuple):
     messages: Sequence[Message]
     text: str | None = None
     ids: list[int] | None = None
+    tools: Sequence[ToolSchema] = ()  # for native function calling
+    key: int | None = None  # of an agent's call, whose number depends on timing. Its seed is derived from this
 
 
 def encode_prompt(
-    messages: Sequence[Message], tokenizer: Any, template_kwargs: Mapping[str, Any], add_bos: bool | None = None
+    messages: Sequence[Message],
+    tokenizer: Any,
+    template_kwargs: Mapping[str, Any],
+    add_bos: bool | None = None,
+    tools: Sequence[ToolSchema] = (),
 ) -> Prompt:
     """Write a context with the tokenizer's chat template, or as plain text if it has none, and encode it.
 
@@ -33,23 +38,20 @@ def encode_prompt(
         template_kwargs: Passed to the chat template.
         add_bos: Whether the tokenizer adds its special tokens. By default only plain text gets them, since a template
             writes its own.
+        tools: Those that the model may call natively.
     """
     has_template = bool(tokenizer.chat_template)
-    if has_template:
-        try:
-            text = tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **template_kwargs
-            )
-        except TemplateError as error:
-            fix = " Leave the system message out." if messages[0]["role"] == "system" else ""
-            raise InputError(f"The model's chat template refuses the context: {error}.{fix}") from None
-    else:
-        text = plain_prompt(messages)
+    render = template_of(tokenizer, template_kwargs).render if has_template else plain_prompt
+    text = render(messages, tools)
     starts_with_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     add_special_tokens = not has_template if add_bos is None else add_bos and not starts_with_bos
-    return Prompt(messages, text, tokenizer.encode(text, add_special_tokens=add_special_tokens))
+    return Prompt(messages, text, tokenizer.encode(text, add_special_tokens=add_special_tokens), tools)
 
 
-def plain_prompt(messages: Sequence[Message]) -> str:
+def plain_prompt(messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
     """A conversation as plain text, for a model with no chat template."""
+    if tools:
+        raise InputError(
+            "Native tool calls need a chat template or a chat API, and this model has neither. Set `format: tags`."
+        )
     return "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in messages) + "Assistant:"

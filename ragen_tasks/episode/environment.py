@@ -4,31 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import StopReason, ToolCall, Transcript
-
-
-@dataclass(frozen=True)
-class Tool:
-    """One kind of action. It takes one text."""
-
-    name: str
-    parameter: str  # what the text is, such as "query"
-    description: str = ""  # follows the name in the prompt: "gets passages." Without one, the tool is not listed
-    aliases: tuple[str, ...] = ()
-    may_be_empty: bool = False
-    is_note: bool = False  # it only writes to the context, and never reaches the environment
-    is_final: bool = False  # it ends the episode
-    stands_alone: bool = False  # the reasoning before it does not stay in the context
-
-    # For a game's moves, of which a reply may hold several.
-    example: str | None = None
-    choices: tuple[str, ...] = ()  # none where the text is free
-    separator: str | None = None
-    max_calls: int = 1
-
-    def call(self, text: str) -> ToolCall:
-        """A call of this tool."""
-        return ToolCall(name=self.name, arguments={self.parameter: text})
 
 
 @dataclass(frozen=True)
@@ -39,6 +16,7 @@ class Opening:
     instructions: str = ""  # the task author's words, which are shown as they are
     rules: str = ""  # follows them. Like all other text of an environment, it is escaped
     question: str = ""  # follows the explanation of the format
+    essentials: dict[str, str] = field(default_factory=dict)  # texts that a `prompt_template` must show, by variable
     has_state: bool = False  # whether `Environment.state` gives one
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -56,6 +34,7 @@ class StepResult:
     """What came of the calls of one reply."""
 
     feedback: str = ""  # the observation starts with this, and ends with the state
+    results: list[str] = field(default_factory=list)  # in its place, an answer to each call, in their order
     calls: list[ToolCall] = field(default_factory=list)  # those that were tried, with their data
     actions: list[str] = field(default_factory=list)  # a short name for each call that was carried out
     reward: float = 0.0

@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ragen_tasks.episode.environment import Environment, Opening, State, StepResult, Tool
+from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
 from ragen_tasks.episode.formats import Format
+from ragen_tasks.episode.formats.base import Reading
 from ragen_tasks.episode.formats.parsing import parse_reply
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
+from ragen_tasks.episode.outcome import Outcome
+from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
+from ragen_tasks.episode.reasoning import after_reasoning, as_thought
+from ragen_tasks.episode.room import room_left, room_rule
 from ragen_tasks.episode.settings import EpisodeSettings
 from ragen_tasks.episode.text import valid_unicode
-from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn
+from ragen_tasks.episode.tool import Tool
+from ragen_tasks.episode.toolbox.toolbox import DONE, Toolbox, ToolProvider, check_names
+from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, map_texts
 from ragen_tasks.errors import ServerError
 from ragen_tasks.utils.threads import Slots, run_blocking
 
@@ -28,6 +36,17 @@ class TaskSlots(NamedTuple):
     running_calls: Slots
 
 
+class SharedParts(NamedTuple):
+    """What a task gives each of its episodes."""
+
+    new_memory: Callable[[Opening], Memory]
+    new_format: Callable[[Sequence[Tool]], Format]
+    slots: TaskSlots
+    tools: Sequence[ToolProvider]
+    outcome: Outcome | None
+    agent: Callable[[Any], Any] | None
+
+
 class Episode:
     """An environment, a memory and a format, and the transcript that they write. It does no model I/O.
 
@@ -42,15 +61,15 @@ class Episode:
     def __init__(
         self,
         settings: EpisodeSettings,
+        instance: dict[str, Any],
         transcript: Transcript,
         environment: Environment,
-        new_memory: Callable[[Opening], Memory],
-        new_format: Callable[[Sequence[Tool]], Format],
-        slots: TaskSlots,
+        parts: SharedParts,
     ) -> None:
-        self.settings, self.transcript, self.environment, self.slots = settings, transcript, environment, slots
-        self._new_memory, self._new_format = new_memory, new_format
-        self.is_started = self._is_released = False
+        self.settings, self.instance, self.transcript, self.environment = settings, instance, transcript, environment
+        self.slots, self.agent, self._parts = parts.slots, parts.agent, parts
+        self.toolbox = Toolbox([tools.for_episode(instance) for tools in parts.tools], settings.max_tool_chars)
+        self.is_started = self._is_released = self._answers_questions = False
 
     @property
     def done(self) -> bool:
@@ -90,56 +109,66 @@ class Episode:
         return self.environment.counts(self.transcript) | counts
 
     async def reset(self) -> None:
-        """Set the environment up, and write the prompt."""
+        """Set the environment and the tools up, and write the prompt."""
         opening = await self.environment.reset()
         _check_finite(opening.metrics)
-        self.memory = self._new_memory(opening)
-        tools = {tool.name: tool for tool in [*opening.tools, *self.memory.tools()]}
-        self.format = self._new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
+        built_in, own = opening.tools, await self.toolbox.open()
+        self.memory = self._parts.new_memory(replace(opening, tools=[*built_in, *own]))
+        check_names(own, [*built_in, *self.memory.tools()])
+        tools = {tool.name: tool for tool in [*built_in, *own, *self.memory.tools()]}
+        self.format = self._parts.new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
+        self._answers_questions = any(tool.is_final for tool in built_in)
 
-        explanation = ""
-        if self.settings.prompt == "full":
-            rules = _joined("\n", opening.instructions, self.format.escape(opening.rules))
-            explanation = _joined("\n", self.format.explain(rules), self.memory.rules())
-        preamble = _joined("\n\n", explanation, self.format.escape(opening.question))
         transcript = self.transcript
-        transcript.prompt = _joined("\n\n", preamble, self._shown(self.environment.state(0, is_over=False)))
-        transcript.history = self.memory.window(preamble)
-        transcript.tools = list(self.format.tools)
+        transcript.prompt = self._prompt(opening, self._shown(self.environment.state(0, is_over=False)))
+        transcript.history = self.memory.window(self._prompt(opening, state=""))
+        transcript.tools, transcript.tool_schemas = list(self.format.tools), self.format.schemas()
         transcript.metrics.update(opening.metrics)
         self.is_started = True
 
-    def read(self, reply: str | None) -> tuple[Turn, Sequence[ToolCall]]:
-        """Begin a turn: record the reply, and give the calls in it, for `act`."""
+    def read(self, reply: str | None) -> tuple[Turn, Reading]:
+        """Begin a turn: record the reply, and find the calls in it, for `act`."""
         if self.done:
             raise RuntimeError("This episode is over; check `done` before `step`.")
         reply = valid_unicode(reply or "")
-        kept, calls = self.format.read(reply)
-        turn = Turn(reply=reply, kept=kept, well_formed=bool(calls))
+        reading = self.format.read(self.format.with_think_tags(reply))
+        kept = reading.kept
+        if not self.format.keeps_reasoning:
+            kept = as_thought(kept) if self.memory.needs_notes else (after_reasoning(kept) or "").strip()
+        turn = Turn(reply=reply, kept=kept, well_formed=bool(reading.calls), written_calls=list(reading.written_calls))
         self.transcript.turns.append(turn)
-        return turn, calls
+        return turn, reading
 
-    async def act(self, turn: Turn, calls: Sequence[ToolCall]) -> None:
+    async def act(self, turn: Turn, reading: Reading) -> None:
         """Complete the turn that `read` began."""
-        played = len(self.transcript.turns)
+        played, calls = len(self.transcript.turns), reading.calls
         is_last_turn = played >= self.max_turns
         if calls and self.format.tools[calls[0].name].is_note:
             turn.memory_action, turn.note = calls[0].name, calls[0].text
-            result = StepResult(actions=[calls[0].name])
+            result = StepResult(actions=[calls[0].name], results=[""])
         else:
-            result = await self.environment.step(calls, is_last_turn)
+            result = await self._carry_out(calls, is_last_turn)
         self._record(turn, result)
 
         is_over = is_last_turn or result.stop_reason is not None
-        state = self.environment.state(played, is_over)
-        turn.observation = _joined("\n\n", self.format.escape(result.feedback), self._shown(state))
-        if state is None and turn.memory_action:
-            turn.observation = GO_AHEAD
-        elif state is None and not (calls or result.feedback):
-            turn.observation = self.format.reminder()
+        self._observe(turn, reading, result, self.environment.state(played, is_over))
         self._forget(turn)
         if is_over:
             self.end(result.stop_reason or StopReason.TURN_LIMIT)
+        elif self.settings.show_room:
+            turn.add_to_observation(room_left(self.transcript, self._capacity))
+
+    async def act_for_agent(self, turn: Turn, call: ToolCall) -> str:
+        """Carry out one call that an agent makes by itself, add it to `turn`, and give what answers it."""
+        result = await self._carry_out([call], is_last_turn=False)
+        self._record(turn, result)
+        played = min(len(self.transcript.turns), self.max_turns - 1)
+        state = self.environment.state(played, is_over=result.stop_reason is not None)
+        answer = self.format.escape(joined("\n\n", *result.results, result.feedback))
+        answer = joined("\n\n", answer, self._shown(state))
+        turn.observation = joined("\n\n", turn.observation, answer)
+        self.transcript.stop_reason = result.stop_reason  # `end` follows once the agent has returned
+        return answer
 
     def end(self, reason: StopReason, failure: str | None = None) -> None:
         """Record why the episode ended. One that was broken off is no success, whatever it had earned by then."""
@@ -152,11 +181,30 @@ class Episode:
             if self.memory.tools():
                 transcript.metrics["pops"] = float(sum(turn.popped > 0 for turn in transcript.turns))
 
+    async def grade(self) -> None:
+        """Let the task's own outcome, if it has one, replace the environment's rewards, once the episode has ended."""
+        transcript, outcome = self.transcript, self._parts.outcome
+        if outcome is None or transcript.stop_reason in (None, StopReason.FAILED):
+            return
+        try:
+            value = await outcome(transcript, self.instance)
+        except ServerError as error:
+            self.end(StopReason.FAILED, str(error))
+            return
+        for turn in transcript.turns:
+            turn.reward = value if turn is transcript.turns[-1] else 0.0
+        transcript.metrics["outcome"] = value
+        if self._answers_questions:  # a game keeps its own verdict
+            transcript.success = value >= 1 and transcript.stop_reason is not StopReason.CONTEXT_OVERFLOW
+
     async def release(self) -> None:
-        """Close the environment, if that has not been done."""
+        """Close the environment and the tools, if that has not been done."""
         if not self._is_released:
             self._is_released = True
-            await self.environment.close()
+            try:
+                await self.environment.close()
+            finally:
+                await self.toolbox.close()
 
     # The blocking interface. It has no time limit, and an environment's exceptions reach the caller.
 
@@ -172,11 +220,14 @@ class Episode:
         except ServerError as error:
             self.end(StopReason.FAILED, str(error))
         if self.done:
+            await self.grade()
             await self.release()
 
     def stop(self, reason: StopReason) -> None:
         """End the episode and close it, as when its context no longer fits."""
         self.end(reason)
+        if self._parts.outcome:
+            run_blocking(self.grade())
         self.close()
 
     def fail(self, cause: str) -> None:
@@ -189,11 +240,76 @@ class Episode:
         if not self._is_released:
             run_blocking(self.release())
 
+    @property
+    def _capacity(self) -> int:
+        return self.settings.max_context_tokens - self.settings.max_tokens
+
+    def _prompt(self, opening: Opening, state: str) -> str:
+        settings, syntax = self.settings, self.format
+        instructions = (settings.instructions or "").strip() or opening.instructions
+        rules, explanation = syntax.escape(opening.rules), ""
+        in_view = joined("\n", self.memory.rules(), room_rule(self._capacity) if settings.show_room else "")
+        if settings.prompt == "full":
+            explanation = joined("\n", syntax.explain(joined("\n", instructions, rules)), in_view)
+        default = joined("\n\n", explanation, syntax.escape(opening.question))
+        if settings.prompt_template is None:
+            return joined("\n\n", default, state)
+        essentials = {name: syntax.escape(text) for name, text in opening.essentials.items()}
+        parts = PromptParts(
+            default=default,
+            instructions=instructions,
+            rules=rules,
+            format=joined("\n", syntax.explain("").strip(), in_view),
+            question=essentials.get("question", ""),
+            passages=essentials.get("passages", ""),
+            state=state,
+            max_turns=settings.max_turns,
+            row=map_texts(self.instance.get("row", self.instance), syntax.escape),
+        )
+        return prompt_template(settings.prompt_template).render(parts, essentials, self.transcript.instance)
+
+    async def _carry_out(self, calls: Sequence[ToolCall], is_last_turn: bool) -> StepResult:
+        """The user's tools run one after another, and then the environment gets its calls. Each gets a result."""
+        own = [await self.toolbox.run(call) for call in calls if call.name in self.toolbox]
+        others = [call for call in calls if call.name not in self.toolbox]
+        result = await self.environment.step(others, is_last_turn) if others or not own else StepResult()
+        of_own, of_others = (str(call.data["result"]) for call in own), iter(result.results)
+        return replace(
+            result,
+            results=[next(of_own if call.name in self.toolbox else of_others, "") for call in calls],
+            calls=[*own, *result.calls],
+            actions=[*(call.name for call in own if not call.refused), *result.actions],
+        )
+
+    def _observe(self, turn: Turn, reading: Reading, result: StepResult, state: State | None) -> None:
+        """Write what answers the reply: each call's result, then the feedback and the state."""
+        results = [self.format.escape(text) for text in result.results]
+        ending = joined("\n\n", self.format.escape(result.feedback), self._shown(state))
+        if state is None and turn.memory_action:
+            ending = GO_AHEAD
+        if not turn.written_calls:
+            turn.observation = joined("\n\n", *results, ending)
+            if not (turn.observation or reading.calls or state):
+                turn.observation = self.format.reminder()
+            return
+        carried_out = [call for call in turn.written_calls if not call.result]
+        for call, text in zip(carried_out, results, strict=True):
+            call.result = text
+        turn.invalid_actions += len(turn.written_calls) - len(carried_out) + reading.unreadable_calls
+        unread = "One of your calls could not be read." if reading.unreadable_calls else ""
+        last = turn.written_calls[-1]
+        last.result = joined("\n\n", last.result, unread, ending)
+        for call in turn.written_calls:
+            call.result = call.result or DONE
+        turn.observation = joined("\n\n", *(call.result for call in turn.written_calls))
+
     def _record(self, turn: Turn, result: StepResult) -> None:
         _check_finite({"reward": result.reward, "penalty": result.penalty, **result.metrics})
-        turn.calls, turn.actions = result.calls, result.actions
-        turn.invalid_actions = sum(call.refused for call in result.calls)
-        turn.reward, turn.penalty = result.reward, result.penalty
+        turn.calls += result.calls
+        turn.actions += result.actions
+        turn.invalid_actions += sum(call.refused for call in result.calls)
+        turn.reward += result.reward
+        turn.penalty += result.penalty
         self.transcript.metrics.update(result.metrics)
         if result.success is not None:
             self.transcript.success = result.success
@@ -210,11 +326,8 @@ class Episode:
         if state is None:
             return ""
         text = self.format.escape(state.text)
-        return f"{text}\n{self.format.request(state.actions_allowed)}" if state.actions_allowed else text
-
-
-def _joined(separator: str, *texts: str) -> str:
-    return separator.join(filter(None, texts))
+        request = self.format.request(state.actions_allowed) if state.actions_allowed else ""
+        return f"{text}\n{request}" if request else text
 
 
 def _check_finite(figures: dict[str, float]) -> None:

@@ -1,7 +1,7 @@
 """Which earlier turns stay in the context.
 
-A new rule is a subclass of `Memory` and an entry in `MEMORIES`. Transcripts record what it removed, so replay, the
-viewer and the pop mask need to know nothing of it.
+A new rule is a subclass of `Memory`: an entry in `MEMORIES`, or `memory: file.py:Class`. Transcripts record what it
+removed, so replay, the viewer and the pop mask need to know nothing of it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,11 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, model_validator
 
-from ragen_tasks.episode.environment import Opening, Tool
+from ragen_tasks.episode.environment import Opening
+from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import Turn, Window
-from ragen_tasks.errors import InputError, Settings, suggest
+from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.utils.importing import class_named
 
 PopRule = Literal["stretch", "one"]
 
@@ -26,6 +28,11 @@ class MemorySettings(Settings):
     memory: str
     history: NonNegativeInt | None = None  # under `window`
     pop_rule: PopRule = "stretch"  # under `stack`
+
+    @property
+    def memory_class(self) -> type["Memory"]:
+        """The class that `memory` names."""
+        return class_named(self.memory, "memory", MEMORIES, Memory)
 
     @classmethod
     def default_memory(cls, keys: Mapping[str, Any]) -> str:
@@ -57,13 +64,12 @@ class MemorySettings(Settings):
 
     @model_validator(mode="after")
     def _fit_the_memory(self) -> "MemorySettings":
-        if self.memory not in MEMORIES:
-            raise ValueError(f"memory: there is no rule {self.memory!r}. {suggest(self.memory, MEMORIES)}")
-        if self.memory == "window" and self.history is None:
+        is_window, is_stack = issubclass(self.memory_class, WindowMemory), issubclass(self.memory_class, StackMemory)
+        if is_window and self.history is None:
             raise ValueError("`memory: window` needs `history`, the number of turns that stay in the context")
-        if self.memory != "window" and self.history is not None:
+        if not is_window and self.history is not None:
             raise ValueError(f"`history` is for `memory: window`, and memory is {self.memory}. Remove one of them")
-        if self.memory != "stack" and self.pop_rule != "stretch":
+        if not is_stack and self.pop_rule != "stretch":
             raise ValueError(f"`pop_rule` is for `memory: stack`, and memory is {self.memory}. Remove one of them")
         return self
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.episode import Episode
-from ragen_tasks.episode.transcript import Message
+from ragen_tasks.episode.transcript import Message, ToolSchema
 
 
 class Reply(NamedTuple):
@@ -30,9 +30,18 @@ class Policy(ABC):
     #: The most tokens that it holds, where that may be less than the task allows.
     context_limit: int | None = None
 
-    def encode(self, messages: Sequence[Message]) -> Prompt:
+    def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
         """The prompt for a context. With token ids, a context that is too long is never sent."""
-        return Prompt(messages)
+        return Prompt(messages, tools=tools)
+
+    def as_history(self, reply: str, needs_reasoning: bool) -> str:
+        """What the model will see of one of its earlier replies, since many chat templates erase reasoning.
+
+        Args:
+            reply: As the format keeps it.
+            needs_reasoning: The reply is pointless without its reasoning, so that must stay in view.
+        """
+        return reply
 
     @abstractmethod
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:

@@ -1,23 +1,17 @@
-"""The one loop that plays an episode. Time limits, failures, the context limit and token counts are handled here."""
+"""The one loop that plays an episode."""
 
-import asyncio
 import logging
-import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
-from ragen_tasks.episode.episode import Episode, RewardNotFinite
-from ragen_tasks.episode.policy import Policy, Reply, Script
+from ragen_tasks.episode.episode import Episode
+from ragen_tasks.episode.limits import EpisodeFailed, ask, count_tokens, guarded
+from ragen_tasks.episode.policy import Policy, Reply
 from ragen_tasks.episode.transcript import StopReason, Transcript
-from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.utils.threads import run_blocking
 
 logger = logging.getLogger(__name__)
-
-
-class _EnvironmentFailed(Exception):
-    """The environment raised, hung or gave no number."""
 
 
 async def rollout(episode: Episode, policy: Policy) -> Transcript:
@@ -31,78 +25,64 @@ async def rollout(episode: Episode, policy: Policy) -> Transcript:
         episode: From `Task.episode` or `Task.start`.
         policy: Whoever replies.
     """
-    async with episode.slots.open_episodes:
-        try:
-            if not episode.is_started:
-                await _guarded(episode, "reset", episode.reset)
-            while not episode.done and (reply := await _next_reply(episode, policy)):
-                await _play_turn(episode, reply, policy)
-        except _EnvironmentFailed as failure:
-            episode.end(StopReason.FAILED, str(failure))
-        finally:
-            try:
-                await _guarded(episode, "close", episode.release)
-            except _EnvironmentFailed as failure:  # the episode's result stands
-                logger.warning("%s: %s", episode.transcript.name, failure)
+    async with _opened(episode):
+        if episode.is_started and episode.agent:
+            from ragen_tasks.episode.agent.run import AgentRun  # its server takes a while to import
+
+            await AgentRun(episode, policy).play()
+        elif episode.is_started:
+            await _play_turns(episode, policy)
+        await episode.grade()
     return episode.transcript
 
 
 def preview(episode: Episode) -> Transcript:
     """Reset an episode and close it, for its prompt. That is empty if the environment fails."""
-    return run_blocking(rollout(episode, Script([])))
+
+    async def open_and_close() -> Transcript:
+        async with _opened(episode):
+            return episode.transcript
+
+    return run_blocking(open_and_close())
 
 
-async def _next_reply(episode: Episode, policy: Policy) -> Reply | None:
-    prompt = policy.encode(episode.messages())
-    if prompt.ids is None:
-        return await policy.reply(prompt, episode)
-    if _overflows(len(prompt.ids), episode, policy):
-        return Reply(overflow=True)
-    reply = await policy.reply(prompt, episode)
-    return reply and reply._replace(prompt_tokens=len(prompt.ids))
+@asynccontextmanager
+async def _opened(episode: Episode) -> AsyncIterator[None]:
+    """Reset the episode, and close it afterwards. A failure, in the reset too, ends it and is not passed on."""
+    async with episode.slots.open_episodes:
+        try:
+            try:
+                if not episode.is_started:
+                    await guarded(episode, "reset", episode.reset)
+            except EpisodeFailed as failure:
+                episode.end(StopReason.FAILED, str(failure))
+            yield
+        except EpisodeFailed as failure:
+            episode.end(StopReason.FAILED, str(failure))
+        finally:
+            try:
+                await guarded(episode, "close", episode.release)
+            except EpisodeFailed as failure:  # the episode's result stands
+                logger.warning("%s: %s", episode.transcript.name, failure)
+
+
+async def _play_turns(episode: Episode, policy: Policy) -> None:
+    while not episode.done:
+        reply = await ask(episode, policy, policy.encode(episode.messages(), episode.transcript.tool_schemas))
+        if reply is None:
+            return
+        if reply.failure:
+            episode.end(StopReason.FAILED, reply.failure)
+        elif reply.overflow:
+            episode.end(StopReason.CONTEXT_OVERFLOW)
+        else:
+            await _play_turn(episode, reply, policy)
 
 
 async def _play_turn(episode: Episode, reply: Reply, policy: Policy) -> None:
-    if reply.failure:
-        episode.end(StopReason.FAILED, reply.failure)
-        return
-    if reply.overflow or _overflows(reply.prompt_tokens, episode, policy):  # a chat API tells the length only now
-        episode.end(StopReason.CONTEXT_OVERFLOW)
-        return
-    turn, calls = episode.read(reply.text)
-    turn.prompt_tokens, turn.reply_tokens = reply.prompt_tokens, reply.reply_tokens
-    turn.cut, turn.entropy = reply.cut, reply.entropy
-    await _guarded(episode, "step", partial(episode.act, turn, calls))
-
-
-def _overflows(prompt_tokens: int | None, episode: Episode, policy: Policy) -> bool:
-    """Whether a prompt is known to leave no room for a complete reply."""
-    settings = episode.settings
-    limit = min(settings.max_context_tokens, policy.context_limit or settings.max_context_tokens)
-    return prompt_tokens is not None and prompt_tokens + settings.max_tokens > limit
-
-
-async def _guarded(episode: Episode, name: str, call: Callable[[], Awaitable[None]]) -> None:
-    """Make one call of the environment. Its time counts from the moment that it may start."""
-    timeout = episode.settings.step_timeout
-    async with episode.slots.running_calls:
-        task = asyncio.ensure_future(call())
-        try:
-            # Not `wait_for`, whose error looks like a timeout that the environment raised itself.
-            in_time, _ = await asyncio.wait([task], timeout=timeout)
-        finally:
-            task.cancel()
-    if not in_time:
-        raise _EnvironmentFailed(f"the environment's {name} gave no answer in {timeout:g} s (step_timeout)")
-    try:
-        task.result()
-    except InputError:
-        raise
-    except (ServerError, RewardNotFinite) as error:
-        raise _EnvironmentFailed(str(error)) from error
-    except (Exception, asyncio.CancelledError) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(frame.filename).name}, line {frame.lineno}"
-        raise _EnvironmentFailed(
-            f"the environment's {name} raised {type(error).__name__}: {error} ({place})"
-        ) from error
+    turn, reading = episode.read(reply.text)
+    count_tokens(turn, reply)
+    tool_calls = sum(call.name in episode.toolbox for call in reading.calls)
+    await guarded(episode, "step", partial(episode.act, turn, reading), tool_calls)
+    needs_reasoning = turn.memory_action == "think" or episode.memory.needs_notes
+    turn.kept = policy.as_history(turn.kept, needs_reasoning)

@@ -8,13 +8,21 @@ from pathlib import Path
 from random import Random
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from ragen_tasks.episode.environment import Environment, Opening, Tool
-from ragen_tasks.episode.episode import Episode, TaskSlots
-from ragen_tasks.episode.formats import FORMATS, Format
-from ragen_tasks.episode.memory import MEMORIES, Memory
-from ragen_tasks.episode.settings import EpisodeSettings
-from ragen_tasks.episode.transcript import Transcript
+from ragen_tasks.episode.environment import Environment, Opening
+from ragen_tasks.episode.episode import Episode, SharedParts, TaskSlots
+from ragen_tasks.episode.examples import as_messages
+from ragen_tasks.episode.formats import Format
+from ragen_tasks.episode.memory import Memory
+from ragen_tasks.episode.outcome import FunctionOutcome, Outcome
+from ragen_tasks.episode.policy import Script
+from ragen_tasks.episode.rollout import rollout as play
+from ragen_tasks.episode.settings import DEFAULT_TIMEOUT, EpisodeSettings
+from ragen_tasks.episode.text import without_markers
+from ragen_tasks.episode.tool import Tool
+from ragen_tasks.episode.toolbox.toolbox import load_tools
+from ragen_tasks.episode.transcript import Message, Transcript
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.importing import load_function
 from ragen_tasks.utils.threads import Slots, gather, run_blocking
 
 Instance = dict[str, Any]  # plain JSON, with a string under "id"
@@ -37,6 +45,9 @@ class Baseline(NamedTuple):
 
 
 S = TypeVar("S", bound=EpisodeSettings)
+
+_TRIES_PER_EXAMPLE = 20
+_MAX_OPEN_AGENTS = 128  # each has a thread and some sockets
 
 
 class Task(ABC, Generic[S]):
@@ -66,32 +77,44 @@ class Task(ABC, Generic[S]):
 
     def new_memory(self, opening: Opening) -> Memory:
         """The memory of one episode."""
-        return MEMORIES[self.spec.memory](self.spec, opening)
+        return self.spec.memory_class(self.spec, opening)
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
         """The format of one episode."""
-        return FORMATS[self.spec.format](tools)
+        return self.spec.format_class(tools)
+
+    def new_outcome(self) -> Outcome | None:
+        """What scores each episode at its end. None where the environment's rewards do."""
+        reference = self.spec.outcome_function
+        return FunctionOutcome(reference, self.spec.step_timeout or DEFAULT_TIMEOUT) if reference else None
 
     def episode(self, instance: Instance, rollout: int = 0) -> Episode:
         """An episode for `rollout` to start and play. Rollouts of one instance differ in their randomness."""
-        spec = self.spec
+        episode = self._episode(instance, rollout, self._parts)
+        episode.transcript.examples = self.examples
+        return episode
+
+    def _episode(self, instance: Instance, rollout: int, parts: SharedParts) -> Episode:
+        spec, system = self.spec, self.spec.system
+        if system is None and isinstance(instance.get("system"), str):
+            system = without_markers(instance["system"], keep=["think", "tool_call", "tool_response"])
         transcript = Transcript(
             task=spec.task,
             kind=spec.kind,
             instance=instance["id"],
             rollout=rollout,
             grade=self.grade(instance),
+            system=system or None,
             prompt="",
         )
-        environment = self.new_environment(instance, rollout)
-        return Episode(spec, transcript, environment, self.new_memory, self.new_format, self._slots)
+        return Episode(spec, instance, transcript, self.new_environment(instance, rollout), parts)
 
     def start(self, instance: Instance, rollout: int = 0) -> Episode:
         """An episode that is ready for its first reply, for a loop that blocks."""
         episode = self.episode(instance, rollout)
 
         async def reset() -> None:
-            async with self._slots.running_calls:
+            async with episode.slots.running_calls:
                 await episode.reset()
 
         try:
@@ -106,9 +129,45 @@ class Task(ABC, Generic[S]):
         turns = list(zip(episodes, replies, strict=True))
         run_blocking(gather(episode.take_turn(reply) for episode, reply in turns))
 
+    @property
+    def open_episodes(self) -> int | None:
+        """How many episodes are played at once at most, if there is a limit."""
+        if self.spec.agent:
+            return min(self.max_open_episodes or _MAX_OPEN_AGENTS, _MAX_OPEN_AGENTS)
+        return self.max_open_episodes
+
     @cached_property
-    def _slots(self) -> TaskSlots:
-        return TaskSlots(Slots(self.max_open_episodes), Slots(self.max_running_calls))
+    def examples(self) -> list[Message]:
+        """The teacher's first `num_fewshot` successful episodes on training instances."""
+        wanted, won = self.spec.num_fewshot, list[Transcript]()
+        if not wanted:
+            return []
+        try:
+            for instance in self.instances("train")[: wanted * _TRIES_PER_EXAMPLE]:
+                episode = self._episode(instance, 0, self._parts._replace(outcome=None))
+                teacher = Script(self._lesson(episode, instance))
+                if run_blocking(play(episode, teacher)).success:
+                    won.append(episode.transcript)
+                if len(won) == wanted:
+                    return as_messages(won)
+        except InputError as error:
+            raise InputError(f"num_fewshot needs a teacher and training instances. {error}") from None
+        raise InputError(f"num_fewshot is {wanted}, but the teacher won {len(won)} of the training instances tried.")
+
+    def _lesson(self, episode: Episode, instance: Instance) -> Iterator[str]:
+        yield from self.teacher(episode, instance, Random(instance["id"]), 0)  # which needs the episode started
+
+    @cached_property
+    def _parts(self) -> SharedParts:
+        agent = self.spec.agent
+        return SharedParts(
+            new_memory=self.new_memory,
+            new_format=self.new_format,
+            slots=TaskSlots(Slots(self.open_episodes), Slots(self.max_running_calls)),
+            tools=[load_tools(entry, self.spec.tool_timeout) for entry in self.spec.tools],
+            outcome=self.new_outcome(),
+            agent=load_function(agent, "agent", "session") if agent else None,
+        )
 
     def grade(self, instance: Instance) -> str | None:
         """The instance's difficulty, in a graded set."""

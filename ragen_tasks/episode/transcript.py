@@ -1,12 +1,13 @@
 """The record of an episode. Its JSON is a stored format: raise `format_version` when old files need migrating."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, JsonValue
 
-Message = dict[str, str]  # "role" and "content"
+Message = dict[str, Any]  # "role" and "content", and under native function calling OpenAI's other keys
+ToolSchema = dict[str, Any]  # as in OpenAI's `tools`
 
 
 class StopReason(str, Enum):
@@ -38,6 +39,27 @@ class ToolCall(BaseModel):
         return not self.refused and self.data.get("effective") is not False
 
 
+class WrittenCall(BaseModel):
+    """A native function call as it stands in the context, with the message that answers it."""
+
+    name: str
+    arguments: dict[str, JsonValue]
+    result: str = ""
+
+
+class AgentCall(BaseModel):
+    """An agent's request, and the message that answered it. An episode's requests form a tree.
+
+    The context is the first `shared` messages of the parent's context and answer, followed by `messages`.
+    """
+
+    parent: int | None = None  # the earlier turn with which it shares the most
+    shared: int = 0
+    messages: list[Message]
+    tools: list[ToolSchema] | None = None  # None stands for the parent's
+    answer: Message
+
+
 class Turn(BaseModel):
     """One reply and what came of it."""
 
@@ -46,6 +68,8 @@ class Turn(BaseModel):
     well_formed: bool
     actions: list[str] = []  # those that were carried out: a game's moves, or the name of the tool
     calls: list[ToolCall] = []  # those that reached the environment. Release 0.1.0 recorded none
+    written_calls: list[WrittenCall] = []  # under native function calling. `observation` joins their results
+    agent_call: AgentCall | None = None  # where the user's agent wrote the context
     memory_action: str | None = None  # the tool of a reply that only writes to the context, such as "summary"
     note: str | None = None  # what it wrote
     observation: str = ""  # the user message that answers the reply; empty after a conclusion
@@ -68,6 +92,24 @@ class Turn(BaseModel):
         if self.memory_action:
             return []
         return [f"{call.name} {call.text}" for call in self.calls if not call.refused] if self.calls else self.actions
+
+    def add_to_observation(self, text: str) -> None:
+        """End what answers the reply with one more paragraph."""
+        self.observation = f"{self.observation}\n\n{text}" if self.observation else text
+        if self.written_calls:
+            self.written_calls[-1].result += f"\n\n{text}"
+
+    def messages(self, number: int) -> list[Message]:
+        """The turn as it stands in a context. `number` is its own, and names its calls."""
+        if not self.written_calls:
+            reply = self.kept if self.kept.strip() else "(no reply)"  # some chat APIs refuse an empty message
+            return [{"role": "assistant", "content": reply}, {"role": "user", "content": self.observation}]
+        calls, results = [], []
+        for place, call in enumerate(self.written_calls):
+            name = f"c{number:04d}{place:04d}"  # Mistral's ids have nine letters or digits
+            calls.append({"id": name, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+            results.append({"role": "tool", "tool_call_id": name, "content": call.result})
+        return [{"role": "assistant", "content": self.kept, "tool_calls": calls}, *results]
 
 
 class Check(BaseModel):
@@ -96,8 +138,10 @@ class Transcript(BaseModel):
     rollout: int
     grade: str | None = None  # the instance's difficulty, in a graded set
     system: str | None = None
+    examples: list[Message] = []  # a teacher's episodes, which stand before the prompt
     prompt: str
     tools: list[str] = []  # the names of those that the model could call
+    tool_schemas: list[ToolSchema] = []  # what it was told of them, under native function calling
     history: Window | None = None
     turns: list[Turn] = []
     stop_reason: StopReason | None = None
@@ -131,18 +175,39 @@ class Transcript(BaseModel):
         return [self.turns[number] for number in self.in_view(after)]
 
     def context(self, after: int | None = None) -> list[Message]:
-        """What the model sees after that many turns; by default, now."""
+        """What the model sees after that many turns; by default, now. Under an agent, that is its next request."""
+        if self.turns and self.turns[0].agent_call:
+            number = len(self.turns) if after is None else after
+            return self._path(number)[:-1] if number < len(self.turns) else self._path(len(self.turns) - 1)
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        opening, turns, played = self.prompt, self.stack(after), self.turns[:after]
+        opening, numbers, played = self.prompt, self.in_view(after), self.turns[:after]
         if self.history and (oldest := len(played) - self.history.turns) > 0:
             opening = "\n\n".join(filter(None, [self.history.preamble, played[oldest - 1].observation]))
-            turns = played[oldest:]
-        messages.append({"role": "user", "content": opening})
-        for turn in turns:
-            # Some chat APIs refuse an empty message.
-            messages.append({"role": "assistant", "content": turn.kept if turn.kept.strip() else "(no reply)"})
-            messages.append({"role": "user", "content": turn.observation})
+            numbers = list(range(oldest, len(played)))
+        messages += [*self.examples, {"role": "user", "content": opening}]
+        for number in numbers:
+            messages += self.turns[number].messages(number)
         return messages
+
+    def _path(self, number: int) -> list[Message]:
+        """The context of one of an agent's calls, and its answer."""
+        calls, call = [], self.turns[number].agent_call
+        while call:
+            calls.append(call)
+            call = None if call.parent is None else self.turns[call.parent].agent_call
+        messages: list[Message] = []
+        for call in reversed(calls):
+            messages[call.shared :] = [*call.messages, call.answer]
+        return messages
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Plain JSON with each of its texts changed, keys too."""
+    if isinstance(value, dict):
+        return {map_texts(key, change): map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def failures_in_words(failed: Sequence[Transcript], most: int = 5) -> str:

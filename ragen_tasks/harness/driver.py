@@ -9,6 +9,7 @@ from lm_eval.api.model import LM
 
 from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.harness.backends import Backend
 from ragen_tasks.harness.preflight import advise_on_length, prepare
 from ragen_tasks.harness.ranks import from_all_ranks
@@ -31,14 +32,18 @@ class _Play(Policy):
         self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
         self._place, self._backend, self._schedule = place, backend, schedule
 
-    def encode(self, messages: Sequence[Message]) -> Prompt:
-        so_far = self.episode.transcript
-        seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, len(so_far.turns))
-        self._call = self._backend.call(messages, seed)
-        return Prompt(messages, ids=self._call.prompt_ids)
+    def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
+        self._call = self._backend.call(messages, 0, tools)  # `reply` follows at once, and gives it its seed
+        return Prompt(messages, ids=self._call.prompt_ids, tools=tools)
+
+    def as_history(self, reply: str, needs_reasoning: bool) -> str:
+        return self._backend.as_history(reply, needs_reasoning)
 
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
-        reply = await self._schedule.ask(PendingCall(self._place, episode.transcript, self._call))
+        so_far = episode.transcript
+        number = len(so_far.turns) if prompt.key is None else None
+        seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, prompt.key or number)
+        reply = await self._schedule.ask(PendingCall(self._place, so_far, number, self._call._replace(seed=seed)))
         self.calls += 1
         if self.request.run.spec.grad_norm:
             self.sampled.append((prompt.ids or [], reply.ids or []))
@@ -70,9 +75,10 @@ setattr(LM, REQUEST_TYPE, play_episodes)
 
 
 def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> list[_Play]:
-    callers = min(run.task.max_open_episodes or len(requests), len(requests))
+    callers = min(run.task.open_episodes or len(requests), len(requests))
     watch = Watch(run.spec, backend, len(requests))
-    schedule, waiting, plays = open_schedule(backend, watch, callers), enumerate(requests), []
+    schedule = open_schedule(backend, watch, None if run.spec.agent else callers)
+    waiting, plays = enumerate(requests), []
 
     async def play_one_after_another() -> None:
         for place, request in waiting:
@@ -114,7 +120,7 @@ def _count_tokens(run: Run, lm: LM, plays: Sequence[_Play]) -> TokenTotals:
 def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
     """Work out what needs the model or all ranks, neither of which lm-eval gives a task when it asks for scores."""
     groups = _by_instance(plays)
-    if run.is_scored:
+    if run.is_scored and not run.spec.agent:  # a floor is played by scripted replies
         run.find_bounds([group[0].request.instance for group in groups])
     if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
         run.record["token_entropy_method"] = backend.entropy_method

@@ -20,17 +20,17 @@ class CallCache:
         strips = getattr(backend.lm, "think_end_token", None)
         self._model = None if self._db is None else [backend.identity(), backend.kwargs, strips]
 
-    def _key(self, episode: Transcript, call: Call) -> str:
+    def _key(self, episode: Transcript, number: int | None, call: Call) -> str:
         """The prompt stands for the task's settings. So a run with more rollouts or instances reuses a smaller one."""
-        parts = [self._model, episode.instance, episode.rollout, len(episode.turns), call.seed, call.prompt]
+        parts = [self._model, episode.instance, episode.rollout, number, call.seed, call.prompt, *call.tools]
         return f"{FORMAT}:{hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()}"
 
-    def get(self, episode: Transcript, call: Call) -> Reply | None:
-        stored = None if self._db is None else self._db.get(self._key(episode, call))
+    def get(self, episode: Transcript, number: int | None, call: Call) -> Reply | None:
+        stored = None if self._db is None else self._db.get(self._key(episode, number, call))
         return None if stored is None else Reply(**json.loads(stored))
 
-    def put(self, episode: Transcript, call: Call, reply: Reply) -> None:
+    def put(self, episode: Transcript, number: int | None, call: Call, reply: Reply) -> None:
         """A refusal is not kept: it cost nothing, and the server may be mended."""
         if self._db is not None and reply.failure is None and not reply.overflow:
-            self._db[self._key(episode, call)] = json.dumps(reply._asdict())
+            self._db[self._key(episode, number, call)] = json.dumps(reply._asdict())
             self._db.commit()  # waits until it is written

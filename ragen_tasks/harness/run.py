@@ -8,6 +8,7 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from ragen_tasks.episode import Bounds, Episode, Task, Transcript
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.metrics import instance_scores, macro_terms
 from ragen_tasks.spec import TaskSpec
 from ragen_tasks.utils.secrets import with_public_urls
@@ -74,5 +75,5 @@ class EpisodeRequest(Instance):
     def episode(self) -> Episode:
         """The one to play."""
         episode: Episode = self.run.task.episode(self.instance, self.idx)
-        episode.transcript.system = self.run.system
+        episode.transcript.system = joined("\n\n", self.run.system or "", episode.transcript.system or "") or None
         return episode

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ragen_tasks.episode import Reply, Transcript
 from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
+from ragen_tasks.harness.backends.base import SAVE_EVERY
 from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.watch import Watch
@@ -21,6 +22,7 @@ class PendingCall(NamedTuple):
 
     place: int  # of its episode among the run's
     transcript: Transcript
+    number: int | None  # of its turn. That of an agent's call depends on timing, so it has none
     call: Call
 
 
@@ -49,10 +51,10 @@ class Schedule(ABC):
         return reply
 
     def _stored(self, pending: PendingCall) -> Reply | None:
-        return self._cache.get(pending.transcript, pending.call)
+        return self._cache.get(pending.transcript, pending.number, pending.call)
 
     def _keep(self, pending: PendingCall, reply: Reply) -> Reply:
-        self._cache.put(pending.transcript, pending.call, reply)
+        self._cache.put(pending.transcript, pending.number, pending.call, reply)
         self._watch.replied(reply)
         return reply
 
@@ -90,12 +92,18 @@ class InRounds(Schedule):
     """For a local model: one batch holds the next call of every open episode.
 
     A sample can depend on the others in its batch. So a round waits for all `callers`, and timing decides nothing.
+    Agents make any number of calls at once, so no round can wait for them. With `callers` None, a round holds the
+    calls that have arrived, or a single one where samples would depend on their batch.
     """
 
-    def __init__(self, backend: Backend, watch: Watch, callers: int) -> None:
+    def __init__(self, backend: Backend, watch: Watch, callers: int | None) -> None:
         super().__init__(backend, watch)
         self._backend = backend
-        self._batcher: Batcher[PendingCall, Reply] = Batcher(self._round, max_size=callers, members=callers)
+        self._batcher: Batcher[PendingCall, Reply]
+        if callers is None:
+            self._batcher = Batcher(self._round, 1 if backend.samples_by_batch else SAVE_EVERY, patience=0.005)
+        else:
+            self._batcher = Batcher(self._round, max_size=callers, members=callers)
 
     async def ask(self, pending: PendingCall) -> Reply:
         return await self._batcher.submit(pending)
@@ -109,19 +117,19 @@ class InRounds(Schedule):
             list(self._backend.generate([]))
 
     async def _round(self, calls: list[PendingCall]) -> list[Reply]:
-        replies = await on_calling_thread(partial(self._answer, sorted(calls, key=lambda pending: pending.place)))
-        return [replies[pending.place] for pending in calls]
+        return await on_calling_thread(partial(self._answer, calls))
 
-    def _answer(self, calls: list[PendingCall]) -> dict[int, Reply]:
+    def _answer(self, calls: list[PendingCall]) -> list[Reply]:
         from_all_ranks(self._backend.lm, True)  # see `finish`
-        replies = {pending.place: reply for pending in calls if (reply := self._cached(pending))}
-        new = [pending for pending in calls if pending.place not in replies]
-        with closing(self._backend.generate([pending.call for pending in new])) as arriving:
+        in_order = sorted(range(len(calls)), key=lambda at: calls[at].place)
+        replies = {at: reply for at in in_order if (reply := self._cached(calls[at]))}
+        new = [at for at in in_order if at not in replies]
+        with closing(self._backend.generate([calls[at].call for at in new])) as arriving:
             for index, reply in arriving:
-                replies[new[index].place] = self._keep(new[index], reply)
-        return replies
+                replies[new[index]] = self._keep(calls[new[index]], reply)
+        return [replies[at] for at in range(len(calls))]
 
 
-def open_schedule(backend: Backend, watch: Watch, callers: int) -> Schedule:
+def open_schedule(backend: Backend, watch: Watch, callers: int | None) -> Schedule:
     """The schedule that suits a backend, for so many coroutines that each play one episode at a time."""
     return OneByOne(backend, watch) if isinstance(backend, ApiBackend) else InRounds(backend, watch, callers)

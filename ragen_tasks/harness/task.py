@@ -16,6 +16,7 @@ from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.settings import changed_settings, run_digest, specs_of
 from ragen_tasks.metrics import macro_average
+from ragen_tasks.spec import TaskSpec
 
 _LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")
 
@@ -31,7 +32,7 @@ class MultiTurnTask(ConfigurableTask):
                 "task": config["task"],
                 "task_alias": config.get("task_alias"),
                 "test_split": "validation",
-                "num_fewshot": 0,
+                "num_fewshot": self.spec.num_fewshot or None,  # with 0, lm-eval would ignore --num_fewshot
                 "output_type": "generate_until",  # --gen_kwargs reaches only tasks of this type
                 "generation_kwargs": generation_kwargs(self.spec),
                 "process_results": self.process_results.__qualname__,  # so that no metric is looked up by name
@@ -44,6 +45,7 @@ class MultiTurnTask(ConfigurableTask):
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         self.playable = self.spec.open()
+        _ = self.playable.examples  # before the validation set is read, since `resources` describes the latest
         self._prompts: dict[str, str] = {}
         # lm-eval's task hash covers the documents, so the digest makes it cover the settings.
         digest = self._digest = run_digest(self.spec)
@@ -57,11 +59,16 @@ class MultiTurnTask(ConfigurableTask):
         if key == "generation_kwargs":
             spec = self.spec.parse({**dict(self.spec), **sampling_overrides(value)}, "--gen_kwargs")
             value = {**value, **generation_kwargs(spec)}
-            if spec != self.spec:
-                self.spec = spec
-                self.download()
-                self.doc_to_text(self.eval_docs[0])
+            self._change_to(spec)
+        elif key == "num_fewshot":
+            self._change_to(self.spec.parse({**dict(self.spec), key: value}, "--num_fewshot"))
         super().set_config(key, value, update)
+
+    def _change_to(self, spec: TaskSpec) -> None:
+        if spec != self.spec:
+            self.spec = spec
+            self.download()
+            self.doc_to_text(self.eval_docs[0])
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
         """Keep the one part of --seed that lm-eval tells a task."""

@@ -18,7 +18,7 @@ def stored(transcript: Transcript) -> StoredEpisode:
     turns = [
         StoredTurn(
             observation=short_hash(turn.observation, 8),
-            context=short_hash(transcript.context(number), 8),
+            context=_context_hash(transcript, number),
             **{key: getattr(turn, key) for key in ("reply", "reward", "penalty", *_OF_THE_CALL)},
         )
         for number, turn in enumerate(transcript.turns, start=1)
@@ -33,6 +33,12 @@ def stored(transcript: Transcript) -> StoredEpisode:
         checksum="",
     )
     return episode.model_copy(update={"checksum": checksum(episode)})
+
+
+def _context_hash(transcript: Transcript, after: int) -> str:
+    """It leaves the earlier replies' text out, since the model's chat template decides what stays of that."""
+    shown = [message for message in transcript.context(after) if message["role"] != "assistant"]
+    return short_hash([transcript.in_view(after), shown], 8)
 
 
 def checksum(episode: StoredEpisode) -> str:
@@ -85,8 +91,7 @@ async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transc
         expect(f"turn {number}: the reward", recorded.reward, turn.reward)
         expect(f"turn {number}: the penalty", recorded.penalty, turn.penalty)
         if recorded.context is not None:
-            context = short_hash(transcript.context(number), 8)
-            expect(f"turn {number}: the hash of the next context", recorded.context, context)
+            expect(f"turn {number}: the hash of the next context", recorded.context, _context_hash(transcript, number))
     ending = transcript.stop_reason.value if transcript.stop_reason else "an open episode"
     expect("the ending", record.stop_reason.value, ending)
     expect("success", record.success, transcript.success)

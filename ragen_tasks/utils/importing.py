@@ -2,16 +2,19 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from threading import RLock
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.utils.seeds import derive_seed
+
+T = TypeVar("T")
 
 _importing = RLock()  # a file is run once, whichever threads ask for it
 
@@ -26,6 +29,29 @@ def load_object(reference: str, key: str) -> Any:
         own = [found for found, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, own)}")
     return getattr(module, name)
+
+
+def load_function(reference: str, key: str, *parameters: str) -> Callable[..., Any]:
+    """The function that `reference` names, which must take these parameters by position."""
+    function = load_object(reference, key)
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        name = reference.rpartition(":")[2]
+        raise InputError(f"{key}: {reference} must be a function {name}({', '.join(parameters)}).") from None
+    return function
+
+
+def class_named(name: str, key: str, built_in: Mapping[str, type[T]], base: type[T]) -> type[T]:
+    """One of the `built_in` classes, or the user's subclass of `base` that `name` refers to."""
+    if name in built_in:
+        return built_in[name]
+    if ":" not in name:
+        raise InputError(f"{key}: there is no {key} {name!r}. {suggest(name, built_in)}")
+    found = load_object(name, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{key}: {name} must be a subclass of {base.__name__}, from ragen_tasks.episode.")
+    return found
 
 
 def import_module(where: str, key: str) -> ModuleType:
@@ -62,9 +88,10 @@ def file_of(reference: Any) -> str | None:
 def _run_file(file: str, modified: int) -> ModuleType:
     """An edited file is run again, as in a notebook that opens its task anew."""
     spec = importlib.util.spec_from_file_location(f"_ragen_user_{derive_seed(file)}", file)
-    assert spec and spec.loader  # a .py file always has them
+    assert spec  # a .py file always has one
     if (folder := str(Path(file).parent)) not in sys.path:
         sys.path.append(folder)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not by the loader, whose cached bytecode misses an edit that keeps the size and falls in the same second.
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import inspect
 import os
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -29,6 +30,11 @@ class Worker:
         self._thread = Thread(target=self._serve, daemon=True)
         self._thread.start()
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether the thread has not ended. After that, another may have its id."""
+        return self._thread.is_alive()
+
     def submit(self, call: Callable[[], T]) -> Future[T]:
         """Run `call` after those that were submitted before."""
         future: Future[T] = Future()
@@ -52,6 +58,45 @@ class Worker:
         with suppress(SystemExit):  # an interruption that came between two calls
             for call, future in iter(self._jobs.get, None):
                 _settle(future, call, caught=BaseException)
+
+
+class TookTooLong(Exception):
+    """A call was given up on. Unlike a `TimeoutError`, the call cannot have raised it."""
+
+
+class Caller:
+    """Calls users' code, be it blocking or async. Blocking calls all run on one thread, which no other code uses."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    async def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
+        """What it returns, awaited if need be. Past `timeout` seconds it is interrupted, with `TookTooLong`."""
+        task = asyncio.ensure_future(self._call(function))
+        try:
+            in_time, _ = await asyncio.wait([task], timeout=timeout)
+        finally:
+            task.cancel()
+        if not in_time:
+            await asyncio.sleep(0)  # lets the task give its thread up
+            raise TookTooLong
+        return task.result()
+
+    def stop(self) -> None:
+        """Let the thread end."""
+        if self._worker:
+            self._worker.stop()
+        self._worker = None
+
+    async def _call(self, function: Callable[[], Any]) -> Any:
+        worker = self._worker = self._worker or Worker()
+        try:
+            result = await worker.run(function)
+        except asyncio.CancelledError:  # the thread may be blocked for good, so later calls get another
+            worker.interrupt()
+            self.stop()
+            raise
+        return await result if inspect.isawaitable(result) else result
 
 
 def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> None:
@@ -112,6 +157,11 @@ async def on_calling_thread(call: Callable[[], T]) -> T:
     future: Future[T] = Future()
     jobs.put((call, future))
     return await asyncio.wrap_future(future)
+
+
+async def on_background_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the one event loop that lasts as long as the process, for a connection that does too."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _background_loop()))
 
 
 @cache

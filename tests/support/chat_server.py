@@ -7,7 +7,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from typing import NamedTuple
 
-ANTHROPIC_KEYS = {"model", "messages", "system", "max_tokens", "temperature", "stop_sequences", "thinking", "top_p"}
+ANTHROPIC_KEYS = {
+    "model",
+    "messages",
+    "system",
+    "max_tokens",
+    "temperature",
+    "stop_sequences",
+    "thinking",
+    "top_p",
+    "tools",
+}
 
 
 class Raw(NamedTuple):
@@ -45,7 +55,7 @@ def anthropic_response(body, policy):
     stops = body["stop_sequences"]
     if set(body) - ANTHROPIC_KEYS or not all(isinstance(stop, str) and stop.strip() for stop in stops):
         return Raw(400, {"type": "error", "error": {"type": "invalid_request_error", "message": str(body)}})
-    messages = [{"role": message["role"], "content": message["content"][0]["text"]} for message in body["messages"]]
+    messages = [{"role": message["role"], "content": message["content"][0].get("text")} for message in body["messages"]]
     reply = policy({**body, "messages": messages})
     if isinstance(reply, Raw):
         return reply

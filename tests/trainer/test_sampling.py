@@ -81,5 +81,7 @@ def test_a_server_that_gives_nothing_is_a_failure_and_not_a_reply(tokenizer):
 
 def test_tags_that_decoding_would_drop_are_refused(tokenizer):
     tokenizer.add_special_tokens({"extra_special_tokens": ["</search>"]})
+    check_tags(tokenizer, ["search"])
+    tokenizer.eos_token = "</search>"
     with pytest.raises(InputError, match="decodes </search> as ''"):
         check_tags(tokenizer, ["search"])

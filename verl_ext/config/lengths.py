@@ -1,6 +1,5 @@
 """How long a packed row can get."""
 
-from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.spec import TaskSpec
 
 #: A generous allowance for the chat markers around one reply and its answer.
@@ -14,10 +13,13 @@ def longest_response(spec: TaskSpec) -> int:
     earlier reply as it was sampled. If turns leave only from the top, a turn adds its reply as sampled, that reply
     again where it survives, and an observation, counted at one token a character.
     """
-    earlier_turns, edits = spec.max_turns - 1, MEMORIES[spec.memory].edits
+    earlier_turns, edits = spec.max_turns - 1, spec.memory_class.edits
+    is_one_action = not spec.tools and spec.format == "tags"  # and so one observation of a known size
     bounds = [spec.max_tokens + earlier_turns * spec.max_context_tokens]
+    if spec.agent:  # no two of its calls need share a token
+        return spec.max_turns * spec.max_context_tokens
     if edits == "nowhere":
         bounds.append(spec.max_context_tokens + earlier_turns * (spec.max_tokens + _MARKER_TOKENS))
-    if edits != "anywhere" and (observation := spec.longest_observation()):
+    if edits != "anywhere" and is_one_action and (observation := spec.longest_observation()):
         bounds.append(spec.max_tokens + earlier_turns * (2 * spec.max_tokens + observation + _MARKER_TOKENS))
     return min(bounds)

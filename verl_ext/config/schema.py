@@ -25,6 +25,10 @@ _TASK_KEYS = {
     "outcome",
     "judge",
     "tools",
+    "tool_timeout",
+    "max_tool_chars",
+    "num_fewshot",
+    "show_room",
     "agent",
 }
 
@@ -51,6 +55,7 @@ class ExtSettings(Settings):
     hang_seconds: float = Field(gt=0)
     transcript_freq: int
     stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
+    think_end_token: str | int | None = None
     bi_level_gae: bool
     turn_gamma: float = Field(ge=0, le=1)
     rewards: RewardSettings
@@ -71,6 +76,10 @@ class ExtSettings(Settings):
     outcome: str | None = None
     judge: dict[str, Any] | None = None
     tools: list[Any] | None = None
+    tool_timeout: float | None = None
+    max_tool_chars: int | None = None
+    num_fewshot: int | None = None
+    show_room: bool | None = None
     agent: str | None = None
     env: dict[str, Any]
 
@@ -93,6 +102,8 @@ class ExtSettings(Settings):
         """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
         keys = self.model_dump(include=_TASK_KEYS, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
+        if self.outcome:  # a recipe may set the alias
+            env.pop("outcome", None)
         envs = [env] * len(self.tasks)
         if env and len(self.tasks) > 1:
             known = [load_spec(task).model_dump().get("env", {}) for task in self.tasks]

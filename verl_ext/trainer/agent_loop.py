@@ -13,6 +13,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Transcript, rollout
+from ragen_tasks.episode.decoding import ReplyDecoder
 from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.config.schema import ExtSettings
@@ -39,6 +40,7 @@ class _Worker:
         # Finished episodes are rated together, while the others play on.
         self.scorer = Batcher(Scorer(ext.rewards, ext.hang_seconds).score, max_size=1024)
         self.template_kwargs = dict(config.data.apply_chat_template_kwargs)
+        self.decoder = ReplyDecoder(tokenizer, self.template_kwargs, ext.think_end_token)
         self.verl_reward = VerlReward(config, tokenizer, ext.hang_seconds) if has_verl_reward(config) else None
         self.rollouts = server.n
         # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
@@ -103,7 +105,7 @@ class EpisodeLoop(AgentLoopBase):
             )
 
         seed = None if shared.seed is None else [shared.seed, step, int(row["index"]), sample]
-        policy = ServerPolicy(generate, self.tokenizer, shared.template_kwargs, params, seed)
+        policy = ServerPolicy(generate, self.tokenizer, shared.template_kwargs, params, seed, shared.decoder)
         # In training, an instance that comes round again meets new randomness.
         number = sample + step * shared.rollouts if row.get("training") else sample
         episode = shared.tasks[row["data_source"]].episode(instance, number)
@@ -126,13 +128,15 @@ class EpisodeLoop(AgentLoopBase):
         self, episode: Episode, instance: Instance, calls: list[SampledCall], row: dict[str, Any]
     ) -> PackedOutput:
         transcript = episode.transcript
+        if not calls and episode.agent and transcript.stop_reason is not StopReason.CONTEXT_OVERFLOW:
+            raise ValueError("The agent sent no request to session.base_url, so there is nothing to train.")
         if not calls:
             raise ValueError(f"Instance {transcript.instance!r} does not fit in ext.max_context_tokens.")
         figures = {**transcript.metrics, "success_rate": float(transcript.success), "acc": float(transcript.success)}
         if self._shared.verl_reward:
             figures |= await self._shared.verl_reward.apply(transcript, instance, calls)
         figures.setdefault("score", transcript.score)
-        output = packed_output(calls, transcript.score, {"reward_extra_info": figures}, keep_order=True)
+        output = packed_output(calls, transcript.score, {"reward_extra_info": figures}, keep_order=not episode.agent)
         if (length := output.placement.packed_tokens) > self._shared.longest_row:
             needed = len(output.response_ids)
             raise ValueError(f"A row has {length} tokens. Raise data.max_response_length to {needed}.")

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_co
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.encoding import encode_prompt
-from ragen_tasks.episode.formats.parsing import END_THINK, prefilled
+from ragen_tasks.episode.reasoning import END_THINK, prefilled
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack
@@ -39,7 +39,7 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     """The turns that are within the task's token limits, as the trainer would pack them; and whether all are."""
     calls = []
     for number, turn in enumerate(transcript.turns):
-        prompt = encode_prompt(transcript.context(number), tokenizer, {})
+        prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.tool_schemas)
         assert prompt.text is not None and prompt.ids is not None
         text = (END_THINK if prefilled(prompt.text) else "") + turn.reply
         reply = tokenizer.encode(text, add_special_tokens=False)

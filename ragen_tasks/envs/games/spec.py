@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from pydantic import NonPositiveFloat, PositiveInt, model_validator
 
-from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.spec import TaskSpec, counted
 
 
@@ -23,7 +22,7 @@ class GameSpec(TaskSpec):
 
     @model_validator(mode="after")
     def _allow_notes(self) -> "GameSpec":
-        if self.memory in MEMORIES and MEMORIES[self.memory].needs_notes and (not self.think or self.format == "raw"):
+        if self.memory_class.needs_notes and (not self.think or self.format == "raw"):
             raise ValueError(
                 f"under `memory: {self.memory}` a reply must restate what it needs, and this task asks for actions "
                 "alone. Set `think: true` and `format: tags`"

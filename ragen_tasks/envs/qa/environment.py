@@ -16,6 +16,7 @@ from ragen_tasks.episode.transcript import Check
 from ragen_tasks.metrics import of_source
 from ragen_tasks.retrieval import Passage
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
+from ragen_tasks.utils.threads import gather
 
 Search = Callable[[str], Awaitable[list[Passage]]]
 
@@ -25,6 +26,8 @@ CONCLUSION = Tool(
     "conclusion", "answer", "gives the final answer, in as few words as possible.", aliases=("answer",), is_final=True
 )
 
+_BY_SOURCE = ("em", "f1", "contains")
+
 
 class QuestionEnvironment(Environment):
     """Answer a question, with search or, as a baseline, without.
@@ -33,9 +36,9 @@ class QuestionEnvironment(Environment):
 
     Observation: the passages that a search found. There is no state.
 
-    Rewards: the conclusion's exact match or F1, and nothing before.
+    Rewards: the conclusion's `outcome`, and nothing before.
 
-    Ending: at the conclusion. An exact match is a success.
+    Ending: at the conclusion. An exact match is a success, or under `outcome: contains`, a gold answer inside it.
     """
 
     def __init__(self, spec: RagSettings, instance: Instance, search: Search | None) -> None:
@@ -56,31 +59,31 @@ class QuestionEnvironment(Environment):
         else:
             tools = [replace(THINK, description=""), CONCLUSION]
             given = f"Passages that may help:\n{self._given.text}\n\n" if self._given else ""
-            rules = f"{given}Answer {asked} in as few words as possible.{form}"
-        if spec.prompt == "short":
-            return Opening(tools, question=f"{self._given.text}\n{question}" if self._given else question)
-        return Opening(tools, rules=rules, question=f"Question: {question}")
+            how = f"at most {spec.max_turns} replies" if spec.tools else "as few words as possible"
+            rules = f"{given}Answer {asked} in {how}.{form}"
+        essentials = {"passages": self._given.text, "question": question} if self._given else {"question": question}
+        shown = "\n".join(essentials.values()) if spec.prompt == "short" else f"Question: {question}"
+        return Opening(tools, rules=rules, question=shown, essentials=essentials)
 
     async def step(self, calls: Sequence[ToolCall], is_last_turn: bool) -> StepResult:
-        if not calls:
-            return StepResult()
-        [call] = calls
-        result = StepResult(calls=[call], actions=[call.name])
-        if call.name == CONCLUSION.name:
-            scores = self._scores(call.text)
-            result.answer, result.stop_reason = call.text, StopReason.FINISHED
-            result.reward, result.success = scores[self._spec.env.outcome], scores["em"] == 1
+        result = StepResult(calls=list(calls), actions=[call.name for call in calls])
+        if calls and calls[0].name == CONCLUSION.name:
+            scores, outcome = self._scores(calls[0].text), self._spec.outcome
+            result.answer, result.stop_reason = calls[0].text, StopReason.FINISHED
+            result.reward = scores.get(outcome, 0.0)  # a judge or a function scores the episode later
+            result.success = scores["contains" if outcome == "contains" else "em"] == 1
         elif not is_last_turn:
-            found = await self._find(call.text)
-            passages: list[Any] = [list(passage) for passage in found.passages]
-            result.feedback, call.data = found.text, {"passages": passages}
+            for call, found in zip(calls, await gather(self._find(call.text) for call in calls), strict=True):
+                passages: list[Any] = [list(passage) for passage in found.passages]
+                call.data = {"passages": passages}
+                result.results.append(found.text)
         return result
 
     def finish(self, transcript: Transcript) -> None:
         scores = self._scores(transcript.answer)
         transcript.metrics |= {
             **scores,
-            **of_source(self._instance.get("source"), {name: scores[name] for name in ("em", "f1")}),
+            **of_source(self._instance.get("source"), {name: scores[name] for name in _BY_SOURCE if name in scores}),
             "searches": float(self._searches(transcript)),
             "pops": float(sum(turn.popped > 0 for turn in transcript.turns)),
         }
@@ -110,7 +113,8 @@ class QuestionEnvironment(Environment):
 
     def _scores(self, answer: str | None) -> dict[str, float]:
         scores = scores_of(answer, self._instance, self._spec.normalization_of(self._instance))
-        return {name: score for name, score in scores.items() if name != "contains"}
+        return {name: score for name, score in scores.items() if name != "contains" or name == self._spec.outcome}
 
     def _searches(self, transcript: Transcript) -> int:
-        return sum(SEARCH.name in turn.actions for turn in transcript.turns) + (self._given is not None)
+        searches = sum(turn.actions.count(SEARCH.name) for turn in transcript.turns)
+        return searches + (self._given is not None)

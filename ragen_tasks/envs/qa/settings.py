@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, model_validator
 
 from ragen_tasks.envs.qa.columns import ColumnSettings
+from ragen_tasks.envs.qa.judge import JudgeSettings
 from ragen_tasks.envs.qa.outcome import Normalization
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.memory import PopRule
@@ -33,9 +34,9 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     top_k: int = Field(3, ge=1, le=20)
     max_result_chars: int = Field(1500, ge=100)
     mode: Literal["agent", "plain_rag", "no_retrieval"] = "agent"
-    outcome: Literal["em", "f1"] = "em"
 
-    # Aliases of the task's `memory` and `pop_rule`. They always agree with those.
+    # Aliases of the task's `outcome`, `memory` and `pop_rule`. They always agree with those.
+    outcome: str = "em"
     memory_actions: bool = True
     pop_rule: PopRule = "stretch"
 
@@ -68,8 +69,11 @@ class RagSettings(TaskSpec):
     path_keys = ("questions", "train_questions", "corpus", "index")
     loss_label = "Wrong answer"
     bound_labels = ("guessing from the question", "a scripted reader")
+    built_in_outcomes = ("em", "f1", "contains", "judge")
 
     env: RagEnv
+    outcome: str = "em"
+    judge: JudgeSettings | None = None
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
 
     @classmethod
@@ -79,8 +83,11 @@ class RagSettings(TaskSpec):
     @classmethod
     def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
         env, keys = keys.get("env", {}), dict(keys)
-        if "pop_rule" in env and keys.setdefault("pop_rule", env["pop_rule"]) != env["pop_rule"]:
-            raise ValueError("env.pop_rule is another name for `pop_rule`, and they differ. Remove it.")
+        for key in ("pop_rule", "outcome"):
+            if key in env and keys.setdefault(key, env[key]) != env[key]:
+                raise ValueError(f"env.{key} is another name for `{key}`, and they differ. Remove it.")
+        if keys.get("outcome", "judge") != "judge":
+            keys.setdefault("judge", None)
         if "memory_actions" in env:
             has_stack = _as_bool(env["memory_actions"])
             if "memory" not in keys:
@@ -98,7 +105,20 @@ class RagSettings(TaskSpec):
         has_stack, pop_rule = keys["memory"] == "stack", keys.get("pop_rule", "stretch")
         if not has_stack and pop_rule == env.get("pop_rule"):  # the alias has always been accepted with no stack
             pop_rule = "stretch"
-        return {**keys, "pop_rule": pop_rule, "env": {**env, "memory_actions": has_stack, "pop_rule": pop_rule}}
+        settled = {"pop_rule": pop_rule, "outcome": keys.get("outcome") or env.get("outcome", "em")}
+        return {**keys, **settled, "env": {**env, **settled, "memory_actions": has_stack}}
+
+    @model_validator(mode="after")
+    def _take_effect(self) -> "RagSettings":
+        if self.outcome == "judge" and self.judge is None:
+            raise ValueError("`outcome: judge` needs `judge: {url: http://localhost:8000/v1, model: NAME}`")
+        if self.outcome != "judge" and self.judge:
+            raise ValueError(f"`judge` is for `outcome: judge`, and outcome is {self.outcome}. Remove one of them")
+        if self.outcome == "judge" and self.env.objectives:
+            raise ValueError("the judge grades one answer, and env.objectives asks for several. Remove one of them")
+        if self.instructions and self.prompt == "short" and self.prompt_template is None:
+            raise ValueError("`prompt: short` shows no `instructions`. Remove one of them")
+        return self
 
     @classmethod
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:

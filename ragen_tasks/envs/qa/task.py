@@ -12,6 +12,7 @@ from typing import Any
 from ragen_tasks.envs.qa import baselines, hub, reader
 from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
+from ragen_tasks.envs.qa.judge import JudgeOutcome
 from ragen_tasks.envs.qa.objectives import in_groups, joined
 from ragen_tasks.envs.qa.questions import USUAL_COLUMNS, open_corpus, pooled_corpus, read_question_file
 from ragen_tasks.envs.qa.searcher import Searcher
@@ -20,6 +21,7 @@ from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
 from ragen_tasks.episode import Baseline, Bounds, Episode, Instance, Split, Task
 from ragen_tasks.episode.memory import MEMORIES
+from ragen_tasks.episode.outcome import Outcome
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import (
     BM25Retriever,
@@ -116,6 +118,9 @@ class RagTask(Task[RagSettings]):
 
     def new_environment(self, instance: Instance, rollout: int) -> QuestionEnvironment:
         return QuestionEnvironment(self.spec, instance, self.search_for(instance))
+
+    def new_outcome(self) -> Outcome | None:
+        return JudgeOutcome(self.spec.judge) if self.spec.judge else super().new_outcome()
 
     def search_for(self, instance: Instance) -> Search | None:
         """The search over an instance's corpus. None in a task without retrieval."""

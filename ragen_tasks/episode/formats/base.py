@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ragen_tasks.episode.environment import Tool
+from ragen_tasks.episode.reasoning import with_think_tags
 from ragen_tasks.episode.text import as_text, without_markers
-from ragen_tasks.episode.transcript import Message, ToolCall, Transcript
+from ragen_tasks.episode.tool import Tool
+from ragen_tasks.episode.transcript import Message, ToolCall, ToolSchema, Transcript, WrittenCall
 
 
 class Reading(NamedTuple):
@@ -14,6 +15,8 @@ class Reading(NamedTuple):
 
     kept: str  # the part that stays in the context, escaped
     calls: Sequence[ToolCall] = ()  # none if the reply is malformed
+    written_calls: Sequence[WrittenCall] = ()  # under native function calling. Those not in `calls` have a result
+    unreadable_calls: int = 0
 
 
 class Format(ABC):
@@ -27,6 +30,8 @@ class Format(ABC):
 
     #: The tags that hold an action.
     tags: tuple[str, ...] = ()
+    #: Whether reasoning stays in the context, as far as the format decides that.
+    keeps_reasoning = True
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         self.tools = {tool.name: tool for tool in tools}
@@ -54,6 +59,14 @@ class Format(ABC):
     def write(self, tool: str, *texts: str) -> str:
         """The reply that calls `tool` once for each text. Teachers and people reply through this."""
 
+    def with_think_tags(self, reply: str) -> str:
+        """A reply as `read` gets it. Tasks whose versions fix their rules leave other marks to the policy."""
+        return reply if self._escape_every_tag else with_think_tags(reply)
+
+    def schemas(self) -> list[ToolSchema]:
+        """The tools that go to the model beside its messages."""
+        return []
+
     def messages(self, transcript: Transcript) -> list[Message]:
         """What the model sees now."""
         return transcript.context()
@@ -65,6 +78,8 @@ class Format(ABC):
     @staticmethod
     def _calls(tool: Tool, body: str) -> list[ToolCall]:
         """The calls that a tool's text stands for. Those past its limit are dropped."""
+        if tool.schema is not None:
+            return [tool.call(body.strip())]
         parts = [part.strip() for part in (body.split(tool.separator) if tool.separator else [body])]
         texts = [part for part in parts if part or tool.may_be_empty]
         return [tool.call(text) for text in texts[: tool.max_calls]]

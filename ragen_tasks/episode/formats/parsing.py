@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
+from ragen_tasks.episode.reasoning import END_THINK, THINK
 
 
 class Block(NamedTuple):
@@ -38,7 +38,7 @@ def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
         at = closed + len(END_THINK)
         thought = Block("think", reply[:closed].strip(), 0, at)
 
-    opening_tag = re.compile(f"<(think|{'|'.join(tags)})>")
+    opening_tag = re.compile(f"<(think|{'|'.join(map(re.escape, tags))})>")
     while opened := opening_tag.search(reply, at):
         tag = opened[1]
         closed = reply.find(f"</{tag}>", opened.end())
@@ -53,8 +53,3 @@ def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
             return Parsed(block=block)
         thought = thought or block
     return Parsed(thought=thought, ends_in_thought=not (has_prose or reply[at:].strip()))
-
-
-def prefilled(prompt: str) -> str:
-    """The opening think tag, if a chat template wrote it on the model's behalf. The reply continues it."""
-    return THINK if prompt.rstrip().endswith(THINK) else ""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ragen_tasks.episode.environment import Tool
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
-from ragen_tasks.episode.formats.parsing import END_THINK, THINK
+from ragen_tasks.episode.reasoning import after_reasoning
+from ragen_tasks.episode.tool import Tool
 from ragen_tasks.errors import InputError
 
 
@@ -30,8 +30,8 @@ class RawFormat(Format):
         return "That reply was empty. Try again."
 
     def read(self, reply: str) -> Reading:
-        said = reply.rpartition(END_THINK)[2]
-        calls = [] if THINK in said else self._calls(self.main_tool, said)  # reasoning that never ended is no action
+        said = after_reasoning(reply)
+        calls = [] if said is None else self._calls(self.main_tool, said)
         return Reading(self.escape(reply, keep=["think"]), calls)
 
     def write(self, tool: str, *texts: str) -> str:

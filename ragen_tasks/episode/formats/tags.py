@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ragen_tasks.episode.environment import Tool
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
 from ragen_tasks.episode.formats.parsing import Block, Parsed, parse_reply
+from ragen_tasks.episode.tool import Tool
 
 
 class TagsFormat(Format):
@@ -17,7 +17,7 @@ class TagsFormat(Format):
 
     def explain(self, rules: str) -> str:
         main, listed = self.main_tool, [tool for tool in self.tools.values() if tool.description]
-        menu = [f"{self._example(tool)} {tool.description}" for tool in listed]
+        menu = [f"{self._example(tool)} {tool.description}{tool.argument_notes}" for tool in listed]
         if main.example is not None:
             reasoning = "<think>your reasoning</think>" if self._think else ""
             lines = [rules, f"Reply in this form: {reasoning}{self._example(main)}"]
@@ -25,13 +25,13 @@ class TagsFormat(Format):
                 lines += ["Or spend a turn, and none of your actions, on one of these:", *menu]
             return "\n".join(filter(None, lines))
         if listed == [main]:
-            return f"{rules.removesuffix('.')}, in this form: {self._example(main)}"
+            return f"{rules.removesuffix('.') or 'Reply'}, in this form: {self._example(main)}"
         return "\n".join([f"{rules} Each reply is one action:", *menu])
 
     def request(self, actions: int) -> str:
         start = "Think inside <think></think>, then give" if self._think else "Without any reasoning, give"
         name = self.main_tool.name
-        notes = [f"<{tool.name}>" for tool in self.tools.values() if tool.is_note]
+        notes = [f"<{tool.name}>" for tool in self.tools.values() if tool.is_note or tool.schema is not None]
         otherwise = f" Or use one of {', '.join(notes)}." if notes else ""
         return f"{start} {up_to(actions)} inside <{name}></{name}>.{otherwise}"
 
@@ -60,4 +60,4 @@ class TagsFormat(Format):
         return parsed.block
 
     def _example(self, tool: Tool) -> str:
-        return self.write(tool.name, tool.example or tool.parameter)
+        return self.write(tool.name, tool.example or tool.placeholder)

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,8 +10,10 @@ from weakref import WeakKeyDictionary
 from lm_eval.api.model import LM
 from tenacity import AsyncRetrying
 
+from ragen_tasks.episode.transcript import Message, ToolSchema
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
 from ragen_tasks.harness.backends.protocols import is_short, read_response
+from ragen_tasks.harness.backends.tool_calls import anthropic_keys, openai_keys
 from ragen_tasks.harness.backends.transport import open_transport
 from ragen_tasks.utils.completions import DROPPED, Endpoint, is_overflow, is_unfinished, largest_token_count
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
@@ -92,6 +94,8 @@ class ApiBackend(Backend):
         seed = {"seed": derive_seed(lm._seed, call.seed)} if self._takes_seed else {}
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
         payload = self._payload(lm.create_message([prompt]), {**self.kwargs, **seed})
+        if self.prompt_format == "messages":
+            payload |= self._tool_keys(lm.create_message([prompt]), call.tools)
         response, imposed = await self._endpoint.complete(payload, partial(self.transport.send, prompt))
         if is_overflow(response):
             return self._overflow(largest_token_count(response) >= self._task_limit, self._server.cause(response))
@@ -109,6 +113,12 @@ class ApiBackend(Backend):
             reply = reply._replace(reply_tokens=len(ids))
         text = self._whole_reply(call, reply.text, reply.cut)
         return reply._replace(text=text, prompt_tokens=prompt_tokens, imposed=imposed)
+
+    def _tool_keys(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> dict[str, Any]:
+        """lm-eval's payloads have no place for native calls."""
+        if not tools and not any("tool_calls" in message for message in messages):
+            return {}
+        return (anthropic_keys if "AnthropicChat" in families(self.lm) else openai_keys)(messages, tools)
 
     def _read(self, response: Response) -> Reply:
         try:

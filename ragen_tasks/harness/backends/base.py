@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 
 from ragen_tasks.episode import Message, Reply
+from ragen_tasks.episode.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, plain_prompt
-from ragen_tasks.episode.formats.parsing import END_THINK, THINK, prefilled
+from ragen_tasks.episode.transcript import ToolSchema
+from ragen_tasks.errors import InputError
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES
 from ragen_tasks.harness.ranks import from_all_ranks
 
@@ -23,6 +24,7 @@ class Call(NamedTuple):
     prompt: Any  # text, or lm-eval's wrapper for a list of messages
     prompt_ids: list[int] | None  # where the backend has a tokenizer
     seed: int
+    tools: Sequence[ToolSchema] = ()  # for a chat API. Elsewhere the prompt holds them
 
 
 Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
@@ -64,8 +66,8 @@ class Backend:
             # Otherwise transformers' top-k of 50 and the checkpoint's generation config would shape the samples.
             unshaped = {"top_k": 0, "top_p": 1.0} if self.kwargs["do_sample"] else {}
             self.kwargs = {"repetition_penalty": 1.0, **unshaped, **self.kwargs}
-        end = getattr(lm, "think_end_token", None)
-        self._think_end: str | None = lm.tokenizer.decode([end]) if isinstance(end, int) else end
+        tokenizer = lm.tokenizer if self._tokenizes else None
+        self._decoder = ReplyDecoder(tokenizer, self._template_kwargs(), getattr(lm, "think_end_token", None))
 
     def _prompt_format(self) -> PromptFormat:
         lm = self.lm
@@ -91,14 +93,29 @@ class Backend:
         """The one that is really used."""
         return self.kwargs["temperature"]
 
-    def call(self, messages: Sequence[Message], seed: int) -> Call:
+    @property
+    def samples_by_batch(self) -> bool:
+        """Whether a sample depends on the other calls of its batch, which share a random generator."""
+        return "HFLM" in families(self.lm) and bool(self.kwargs["do_sample"])
+
+    def call(self, messages: Sequence[Message], seed: int, tools: Sequence[ToolSchema] = ()) -> Call:
         """The call for a context. It is encoded as in training, unless the backend has a way of its own."""
         lm = self.lm
         if self._tokenizes and self._has_stock_template:
-            encoded = encode_prompt(messages, lm.tokenizer, self._template_kwargs(), getattr(lm, "add_bos_token", None))
+            add_bos = getattr(lm, "add_bos_token", None)
+            encoded = encode_prompt(messages, lm.tokenizer, self._template_kwargs(), add_bos, tools)
             return Call(encoded.text, encoded.ids, seed)
+        if tools and self.prompt_format != "messages":
+            raise InputError(
+                f"Native tool calls need a chat API or the model's own chat template, and {type(lm).__name__} offers "
+                "neither here. Use hf, vllm or local-chat-completions, or set `format: tags`."
+            )
         prompt = plain_prompt(messages) if self.prompt_format == "plain" else lm.apply_chat_template(list(messages))
-        return Call(prompt, self._encode(prompt), seed)
+        return Call(prompt, self._encode(prompt), seed, tools)
+
+    def as_history(self, reply: str, needs_reasoning: bool) -> str:
+        """See `Policy.as_history`."""
+        return reply if self.prompt_format == "plain" else self._decoder.as_history(reply, needs_reasoning)
 
     def _template_kwargs(self) -> dict[str, Any]:
         """What --model_args asks of the chat template."""
@@ -111,14 +128,7 @@ class Backend:
         return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None
 
     def decode(self, ids: list[int]) -> str:
-        return self.lm.tokenizer.decode(ids, skip_special_tokens=self._skips_special_tokens)
-
-    @cached_property
-    def _skips_special_tokens(self) -> bool:
-        """Replies are decoded without special tokens, as in training, unless a tag that we need is one."""
-        tokenizer, tags = self.lm.tokenizer, (END_THINK, "</answer>", self._think_end or "")
-        spelt = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
-        return all(tokenizer.decode(ids, skip_special_tokens=True) == tokenizer.decode(ids) for ids in spelt)
+        return self._decoder.decode(ids)
 
     def overflows(self, prompt_tokens: int | None) -> bool:
         """Whether a prompt is known to leave no room for a whole reply."""
@@ -141,20 +151,11 @@ class Backend:
 
     def _from_text(self, call: Call, text: str) -> Reply:
         prompt_tokens = None if call.prompt_ids is None else len(call.prompt_ids)
-        if self._think_end:  # the reasoning is gone, and its length with it
+        if self._decoder.think_end:  # the reasoning is gone, and its length with it
             return Reply(text, prompt_tokens)
         ids = self._encode(text)
         tokens, cut = (None, None) if ids is None else (len(ids), len(ids) >= self.max_tokens)
         return Reply(self._whole_reply(call, text, cut), prompt_tokens, tokens, cut)
 
     def _whole_reply(self, call: Call, text: str, cut: bool | None) -> str:
-        """What the episode gets of the raw `text`.
-
-        Finished reasoning is stripped under `think_end_token`. Reasoning that the prompt opened gets its tag back, so
-        that an answer inside it is not taken for one.
-        """
-        if self._think_end and self._think_end in text:
-            return text.rpartition(self._think_end)[2].lstrip()
-        if self._think_end and cut and not text.lstrip().startswith(THINK):  # a server may have opened it, unseen
-            return THINK + text
-        return (prefilled(call.prompt) if isinstance(call.prompt, str) else "") + text
+        return self._decoder.complete(call.prompt if isinstance(call.prompt, str) else None, text, cut)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.harness.backends.base import Reply
 from ragen_tasks.metrics import coarse_entropy
 from ragen_tasks.results.marks import count_slack
@@ -32,13 +34,20 @@ def _openai(body: dict[str, Any]) -> Reply:
     steps = _top_logprobs(choice.get("logprobs") or {})
     tokens = _count(usage.get("completion_tokens", len(steps) or None))
     return Reply(
-        text=_text(choice["message"].get("content") if "message" in choice else choice["text"]),
+        text=_message_text(choice["message"]) if "message" in choice else _text(choice["text"]),
         prompt_tokens=_count(usage.get("prompt_tokens")),
         reply_tokens=tokens,
         cut=None if finish is None else finish in ("length", "model_length"),
         # Hidden reasoning counts as tokens but has no log-probabilities, so its share is the mean of the others'.
         entropy=sum(map(coarse_entropy, steps)) / len(steps) * (tokens or len(steps)) if steps and all(steps) else None,
     )
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    """Native calls are written into the text, so that episodes, caches and transcripts have one form of a reply."""
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [write_call(function["name"], function.get("arguments") or {}) for function in functions]
+    return joined("\n", _text(message.get("content")), *calls)
 
 
 def _count(value: Any) -> int | None:
@@ -60,10 +69,12 @@ def _anthropic(body: dict[str, Any]) -> Reply:
     stop, usage = body.get("stop_reason"), body.get("usage") or {}
     if stop == "refusal":
         raise ValueError(stop)
+    blocks = list(body["content"])
+    calls = [write_call(block["name"], block["input"]) for block in blocks if block.get("type") == "tool_use"]
     # Cached tokens are counted apart.
     read = [_count(count) or 0 for name, count in usage.items() if name.endswith("input_tokens")]
     return Reply(
-        text=_text(list(body["content"])),
+        text=joined("\n", _text(blocks), *calls),
         prompt_tokens=sum(read) if read else None,
         reply_tokens=_count(usage.get("output_tokens")),
         cut=None if stop is None else stop in ("max_tokens", "model_context_window_exceeded"),

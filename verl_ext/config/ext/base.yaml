@@ -7,6 +7,7 @@ defaults:
 
 ext:
   transcript_freq: 10
+  think_end_token: null  # as in lm-eval: all of a reply up to this text or id is reasoning
   bi_level_gae: false
   turn_gamma: 0.95
   # null keeps the task's own value.
@@ -24,6 +25,10 @@ ext:
   outcome: null
   judge: null
   tools: null
+  tool_timeout: null
+  max_tool_chars: null
+  num_fewshot: null
+  show_room: null
   agent: null
   env: {}
   rewards:

@@ -114,7 +114,8 @@ def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instance
         check_tags(tokenizer, episode.tags)
 
     def length(episode: Episode) -> int:
-        return len(encode_prompt(episode.messages(), tokenizer, config.data.apply_chat_template_kwargs).ids or ())
+        kwargs, tools = config.data.apply_chat_template_kwargs, episode.transcript.tool_schemas
+        return len(encode_prompt(episode.messages(), tokenizer, kwargs, tools=tools).ids or ())
 
     prompt, instance = max((length(episode), episode.transcript.instance) for episode in started)
     if prompt > min(config.data.max_prompt_length, spec.max_context_tokens - spec.max_tokens):

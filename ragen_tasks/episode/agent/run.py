@@ -1,0 +1,222 @@
+"""One episode under the user's agent."""
+
+import asyncio
+import contextvars
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from ragen_tasks.episode.agent.endpoint import serving
+from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
+from ragen_tasks.episode.agent.session import Session, as_function
+from ragen_tasks.episode.agent.thread import AgentThread
+from ragen_tasks.episode.agent.tree import CallTree
+from ragen_tasks.episode.episode import Episode
+from ragen_tasks.episode.formats.tool_calls import MAX_PARALLEL_CALLS
+from ragen_tasks.episode.limits import EpisodeFailed, ask, count_tokens, guarded
+from ragen_tasks.episode.policy import Policy
+from ragen_tasks.episode.settings import DEFAULT_TIMEOUT
+from ragen_tasks.episode.text import valid_unicode
+from ragen_tasks.episode.tool import Tool
+from ragen_tasks.episode.transcript import StopReason, ToolCall, Turn
+from ragen_tasks.errors import InputError, raised_in_words
+from ragen_tasks.utils.seeds import derive_seed
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class _NoMoreReplies(Exception):
+    """The policy leaves the episode unfinished."""
+
+
+class AgentRun:
+    """Serves the agent's requests and tool calls within the task's limits, and records each request as a turn."""
+
+    def __init__(self, episode: Episode, policy: Policy) -> None:
+        self._episode, self._policy, self._tree = episode, policy, CallTree()
+        self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._tools = [tool for tool in episode.format.tools.values() if not (tool.is_note or tool.is_final)]
+        self._before_any_request = Turn(reply="", kept="", well_formed=True, prompt_tokens=0, reply_tokens=0)
+
+        self._requests, self._tool_calls = 0, Counter[str]()
+        self._times_asked = Counter[str]()
+        self._one_at_a_time = asyncio.Lock()  # for the environment
+        self._serving: set[asyncio.Task[Any]] = set()
+        self._idle_since, self._is_closed = time.monotonic(), False
+        #: The limit that the latest request met, if it met one.
+        self._limit: StopReason | None = None
+        #: Gets the error that ends the episode, whatever the agent makes of it.
+        self._broken: asyncio.Future[Exception] = self._loop.create_future()
+
+    async def play(self) -> None:
+        """Run the agent, and end the episode with what it returns."""
+        episode = self._episode
+        assert episode.agent
+        async with serving(self._complete) as (base_url, key):
+            session = Session(
+                prompt=episode.transcript.prompt,
+                base_url=base_url,
+                api_key=key,
+                model=MODEL,
+                tools={tool.name: as_function(tool, self._call_from_the_agent) for tool in self._tools},
+                tool_schemas=[tool.function_schema() for tool in self._tools],
+            )
+            agent = AgentThread(partial(episode.agent, session))
+            try:
+                await self._wait_for(agent.result)
+            finally:
+                self._is_closed = True
+                agent.stop()
+                for task in self._serving:
+                    task.cancel()
+        if not self._broken.done():
+            await self._conclude(agent.result)
+        elif not isinstance(self._broken.result(), _NoMoreReplies):
+            raise self._broken.result()
+
+    async def _wait_for(self, result: asyncio.Future[Any]) -> None:
+        """Only the agent's own time counts towards its limit, since the policy's depends on other episodes."""
+        limit = self._episode.settings.step_timeout or DEFAULT_TIMEOUT
+        while not (result.done() or self._broken.done()):
+            left = limit if self._serving else self._idle_since + limit - time.monotonic()
+            if left <= 0:
+                raise EpisodeFailed(f"the agent made no call and did not return for {limit:g} s (step_timeout)")
+            await asyncio.wait([result, self._broken], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        self._is_closed = True
+        if self._serving and not self._broken.done():  # calls that it did not wait for count, however long they take
+            await asyncio.wait(self._serving)
+
+    async def _conclude(self, result: asyncio.Future[Any]) -> None:
+        episode, transcript = self._episode, self._episode.transcript
+        if error := result.exception():
+            if not (transcript.stop_reason or self._limit):
+                raise EpisodeFailed(f"the agent raised {raised_in_words(error)}") from error
+        elif final := next((tool for tool in episode.format.tools.values() if tool.is_final), None):
+            await self._answer(final, result.result())
+        if not transcript.turns:
+            _tell_once(f"{transcript.task}: the agent sent no request to session.base_url in an episode.")
+            transcript.turns.append(self._before_any_request)
+        episode.end(transcript.stop_reason or self._limit or StopReason.FINISHED)
+
+    async def _answer(self, final: Tool, answer: Any) -> None:
+        if not isinstance(answer, str | int | float | None):
+            raise EpisodeFailed(f"the agent returned a {type(answer).__name__}, and must return its answer as text")
+        if answer is not None and (text := valid_unicode(str(answer)).strip()):
+            turns = self._episode.transcript.turns
+            act = partial(
+                self._episode.act_for_agent, turns[-1] if turns else self._before_any_request, final.call(text)
+            )
+            await guarded(self._episode, "step", act)
+
+    async def _serve(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do some work for the agent. An error that is not the agent's own ends the episode."""
+        task, started = asyncio.ensure_future(work), time.monotonic()
+        self._serving.add(task)
+        try:
+            return await task
+        except ApiError:  # a refused call does not renew the agent's time, and does not use it up
+            self._idle_since = min(self._idle_since + time.monotonic() - started, time.monotonic())
+            raise
+        except Exception as error:
+            if not self._broken.done():
+                self._broken.set_result(error)
+            raise ApiError("The episode has ended with an infrastructure error.", "episode_failed", 500) from None
+        finally:
+            self._serving.discard(task)
+
+    async def _complete(self, request: ChatRequest) -> Completion:
+        episode = self._episode
+        if request.overruled:
+            names = ", ".join(sorted(request.overruled))
+            _tell_once(f"{episode.transcript.task}: the run's settings win over the agent's, so it ignores: {names}.")
+        if self._is_closed or episode.done:
+            raise ApiError("The episode is over.", "episode_over")
+        if self._requests >= episode.max_turns:
+            self._limit = StopReason.TURN_LIMIT
+            raise ApiError(f"The task allows {episode.max_turns} requests (max_turns).", "max_turns_exceeded")
+        self._requests += 1
+        try:
+            completion = await self._serve(self._reply_to(request))
+        except ApiError:
+            self._requests -= 1
+            raise
+        self._idle_since = time.monotonic()
+        return completion
+
+    async def _reply_to(self, request: ChatRequest) -> Completion:
+        episode, transcript = self._episode, self._episode.transcript
+        context, tools = request.context(transcript.system), request.schemas()
+        try:
+            prompt = self._policy.encode(context, tools)
+        except InputError as error:  # of the chat template
+            raise ApiError(str(error)) from None
+        # Concurrent requests arrive in any order, so a request is known by its content.
+        content = json.dumps([context, tools], sort_keys=True)
+        self._times_asked[content] += 1
+        key = derive_seed(content, self._times_asked[content])
+        reply = await ask(episode, self._policy, prompt._replace(key=key))
+        if reply is None:
+            raise _NoMoreReplies
+        if reply.failure:
+            raise EpisodeFailed(reply.failure)
+        if reply.overflow:
+            self._limit, settings = StopReason.CONTEXT_OVERFLOW, episode.settings
+            raise ApiError(
+                f"This model's maximum context length is {settings.max_context_tokens} tokens, of which a reply needs "
+                f"{settings.max_tokens}. Reduce the length of the messages.",
+                "context_length_exceeded",
+            )
+
+        if self._limit is StopReason.CONTEXT_OVERFLOW:  # the agent has recovered
+            self._limit = None
+        completion = Completion(request, reply, key)
+        turn = Turn(reply="", kept="", well_formed=True) if transcript.turns else self._before_any_request
+        turn.reply, turn.kept = valid_unicode(reply.text), completion.message["content"]
+        turn.well_formed = completion.is_well_formed
+        turn.agent_call = self._tree.add(context, tools, completion.message)
+        count_tokens(turn, reply)
+        transcript.turns.append(turn)
+        return completion
+
+    async def _call_from_the_agent(self, tool: Tool, arguments: dict[str, Any]) -> str:
+        """This runs on the agent's thread, and the call on the episode's event loop."""
+        work = self._call_tool(tool, to_jsonable_python(arguments, fallback=str))
+        return await asyncio.wrap_future(self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop))
+
+    async def _call_tool(self, tool: Tool, arguments: dict[str, Any]) -> str:
+        episode = self._episode
+        if tool.schema is None and not tool.takes(arguments):
+            return f"Error: {tool.name} takes one argument, {tool.parameter}."
+        allowed = episode.max_turns * (MAX_PARALLEL_CALLS if tool.example is None else tool.max_calls)
+        async with self._one_at_a_time:
+            if self._is_closed or episode.done:
+                return "The episode is over."
+            if self._tool_calls[tool.name] >= allowed:
+                return f"Error: the task allows {allowed} calls of {tool.name}."
+            self._tool_calls[tool.name] += 1
+            call = tool.typed_call(arguments)
+            act = partial(episode.act_for_agent, self._turn_that_asked(call), call)
+            # Shielded, since an agent that gives up on a call must not leave the environment in the middle of it.
+            answer = await asyncio.shield(self._serve(guarded(episode, "step", act, tool_calls=1)))
+        self._idle_since = time.monotonic()
+        return answer
+
+    def _turn_that_asked(self, call: ToolCall) -> Turn:
+        """The latest turn whose reply holds the call's arguments, else the latest of all."""
+        turns = self._episode.transcript.turns
+        values = [str(value) for value in call.arguments.values()]
+        asking = (turn for turn in reversed(turns) if all(value in turn.reply for value in values))
+        return next(asking, turns[-1] if turns else self._before_any_request)
+
+
+@cache
+def _tell_once(message: str) -> None:
+    logger.warning(message)
