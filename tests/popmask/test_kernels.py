@@ -106,6 +106,7 @@ def flash():
 @pytest.fixture
 def ask_for(monkeypatch):
     choice._tried.cache_clear()
+    monkeypatch.setattr(choice, "_failed", set())
     yield lambda name: monkeypatch.setenv(choice.KERNEL_VARIABLE, name)
     choice._tried.cache_clear()
 
@@ -196,7 +197,7 @@ def test_a_sound_kernel_passes_its_check_inside_a_checkpointed_pass_under_autoca
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         torch.testing.assert_close(logits(torch.float16), expected, atol=0.03, rtol=0)
-    assert choice._tried.cache_info().misses == 1
+    assert choice._tried.cache_info().misses == 1 and not choice.failed_kernels()
     assert torch.equal(torch.get_rng_state(), chance)
 
 
@@ -208,6 +209,7 @@ def test_a_kernel_with_wrong_values_gives_way_with_one_warning(flash, ask_for, m
     with pytest.warns(RuntimeWarning, match="varlen kernel failed its check .* off by") as caught:
         assert torch.equal(logits(torch.bfloat16), expected)
     assert sum(warning.category is RuntimeWarning for warning in caught) == 1
+    assert choice.failed_kernels() == {"varlen"}
 
 
 @pytest.mark.parametrize(

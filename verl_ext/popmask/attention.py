@@ -33,6 +33,8 @@ def pop_mask_attention(
             raise ValueError(f"{type(module).__name__} does not pass position_ids to its attention, as pop_mask needs.")
         plan = Plan(kwargs["position_ids"], len(query), attention_mask)
     plan.uses += 1
+    if kwargs.get("pop_mask_last"):
+        plan = plan.of_last_layer
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     if torch.is_autocast_enabled(q.device.type):  # a norm can leave queries in fp32, and only SDPA casts by itself

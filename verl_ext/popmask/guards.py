@@ -7,6 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from verl_ext.popmask.attention import ATTENTION
+from verl_ext.popmask.last_layer import narrow_last_layer
 from verl_ext.popmask.plan import Plan
 
 
@@ -81,3 +82,4 @@ def guard(model: Any) -> None:
     # On the decoder, because PEFT calls the outer model's `forward` directly, which skips hooks.
     model.base_model.register_forward_pre_hook(add_plan, with_kwargs=True)
     model.base_model.register_forward_hook(check_uses, with_kwargs=True)
+    narrow_last_layer(model)

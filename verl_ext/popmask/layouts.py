@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from verl_ext.popmask.plan import chains
+from verl_ext.popmask.plan import chains, common_prefix
 
 
 class Layout(NamedTuple):
@@ -58,12 +58,6 @@ def replayed(ids: np.ndarray, depths: np.ndarray, wanted: np.ndarray) -> Layout:
     return Layout({"input_ids": torch.from_numpy(padded)}, torch.from_numpy(places[wanted]))
 
 
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
-
-
 def _sorted_paths(ids: np.ndarray, depths: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
     """The path to the last wanted token of each chain. Sorted by their tokens, they walk one tree depth first."""
     paths = []
@@ -76,18 +70,23 @@ def _sorted_paths(ids: np.ndarray, depths: np.ndarray, wanted: np.ndarray) -> li
 
 @contextmanager
 def picking(model: Any, picks: torch.Tensor) -> Iterator[None]:
-    """Within this, the model's head gets only the picked tokens, as one row.
+    """Within this, the model's head gets only the picked tokens, as one row. A guarded model's last layer does too.
 
     `logits_to_keep` would not do: it takes the same columns of every row, and critics and verl's forwards ignore it.
     """
     picked = False
+
+    def tell_plan(_: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if (plan := kwargs.get("pop_mask_plan")) is not None and plan.rows == 1:
+            plan.picks = picks.unique()
 
     def pick(_: torch.nn.Module, args: Any, output: Any) -> None:
         nonlocal picked
         output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, picks)[None]
         picked = True
 
-    with model.base_model.register_forward_hook(pick):
+    decoder = model.base_model
+    with decoder.register_forward_pre_hook(tell_plan, with_kwargs=True), decoder.register_forward_hook(pick):
         yield
     if not picked:
         raise RuntimeError(f"{type(model).__name__} is not supported: its forward pass bypasses its `base_model`.")

@@ -5,6 +5,7 @@ i's ancestors in the tree. So a run of consecutive positions, a chain, is plain 
 """
 
 from collections.abc import Callable, Hashable, Iterator
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -36,6 +37,13 @@ def chains(depths: np.ndarray) -> Iterator[Chain]:
         yield Chain(start, stop, path)
 
 
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    """How many entries are equal from the start."""
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 class Plan:
     """The chains of a batch, with its rows laid end to end, and how many layers have used them."""
 
@@ -48,7 +56,9 @@ class Plan:
         self.device = position_ids.device
         self.depths = positions.flatten()
         self.chains = list(chains(self.depths))
-        self.uses = 0
+        self.rows, self.uses = rows, 0
+        self.picks: torch.Tensor | None = None  # the tokens whose outputs the head reads, if that is known
+        self.wanted = np.ones(len(self.depths), dtype=bool)  # a kernel may leave out the other queries
         self._derived: dict[Hashable, Any] = {}
         if padding_mask is not None:
             is_real = padding_mask.cpu().int().numpy().flatten()
@@ -62,6 +72,15 @@ class Plan:
         for chain in self.chains:
             ends[chain.path] = chain.stop
         return ends
+
+    @cached_property
+    def of_last_layer(self) -> "Plan":
+        """The plan that wants only the picked queries."""
+        if self.picks is None:
+            return self
+        plan = copy(self)
+        plan.wanted, plan._derived = np.isin(np.arange(len(self.depths)), self.picks.cpu().numpy()), {}
+        return plan
 
     def once(self, derive: Callable[..., T], *args: Hashable) -> T:
         """`derive(plan, *args)`, worked out for the first layer that asks and kept for the others."""

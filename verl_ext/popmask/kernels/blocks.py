@@ -1,8 +1,11 @@
 """The CPU's kernel: flash attention for one block of consecutive queries at a time, over the keys that it can see.
 
-Those are the block's own tokens and the ancestors of its first. Long chains are cut, since the CPU's flash kernel
-computes all that a mask hides, and short ones are joined, since each call has a cost. The backward pass gathers the
-keys again, so memory is linear in the row's length.
+Most of those are far keys: ancestors that the whole block sees. They need no mask, so the heads that share a key head
+become one long run of queries, on which the CPU's flash kernel is fastest. The near keys, such as the block's own, get
+a second call with a mask, and the two results are joined by their log-sums. Long chains are split, since the kernel
+computes all that a mask hides, and short ones are joined, since each call has a cost.
+
+The backward pass gathers the keys again, so memory is linear in the row's length.
 """
 
 from collections.abc import Iterator
@@ -12,46 +15,51 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad
 
-from verl_ext.popmask.plan import Plan
+from verl_ext.popmask.plan import Plan, common_prefix
 
 #: The most queries in a block.
-BLOCK = 160
+BLOCK = 192
+
+# The two operators behind SDPA, which itself gives no log-sums and would keep every block's keys until the backward.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class Block(NamedTuple):
-    queries: slice
-    keys: torch.Tensor
-    last_columns: torch.Tensor  # of the additive mask; every query sees the keys before these
+    """Indices into the row, and the additive mask of the queries over the near keys."""
 
-    def inputs(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
-        return _heads_first(query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys))
-
-    def mask(self) -> torch.Tensor:
-        return pad(self.last_columns, (len(self.keys) - self.last_columns.shape[1], 0))
+    queries: torch.Tensor
+    near: torch.Tensor
+    mask: torch.Tensor
+    far: torch.Tensor  # a path from a root
+    reused: int  # how many of the far keys the block before had too
 
 
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Plan, window: int | None, scale: float | None
 ) -> torch.Tensor:
+    """The output for the queries that the plan wants, and 0 for the others."""
     return _Attention.apply(query, key, value, plan.once(_blocks, window, query.dtype), scale)
 
 
 class _Attention(torch.autograd.Function):
-    """Calls the two operators behind SDPA, which itself would keep every block's keys and mask until the backward."""
-
     @staticmethod
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[Block], scale: float | None
     ) -> torch.Tensor:
-        output = query.new_empty(query.shape)
+        heads, key_heads = query.shape[1], key.shape[1]
+        output = query.new_zeros(query.shape)
         log_sums = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-        for block in blocks:
-            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *block.inputs(query, key, value), attn_mask=block.mask(), scale=scale
-            )
-            output[block.queries], log_sums[block.queries] = _tokens_first(*results)
+        for block, near, far in _with_keys(blocks, key, value):
+            [q] = _heads_first(block.queries, query)
+            out, log_sum = _flash(q, *near, attn_mask=block.mask, scale=scale)
+            if len(block.far):
+                far_out, far_log_sum = _regrouped(heads, *_flash(*_regrouped(key_heads, q), *far, scale=scale))
+                log_sum = torch.logaddexp(log_sum, far_log_sum)
+                out = out.to(log_sum).lerp_(far_out.to(log_sum), (far_log_sum - log_sum).exp()[..., None])
+            output.index_copy_(0, block.queries, _tokens_first(out).to(output))
+            log_sums.index_copy_(0, block.queries, _tokens_first(log_sum))
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.blocks, ctx.scale = blocks, scale
         return output
@@ -60,49 +68,63 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors
-        d_query = query.new_empty(query.shape)
-        d_key, d_value = log_sums.new_zeros(key.shape), log_sums.new_zeros(value.shape)
-        for block in ctx.blocks:
-            d_out, out, log_sum = _heads_first(d_output[block.queries], output[block.queries], log_sums[block.queries])
-            gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                d_out,
-                *block.inputs(query, key, value),
-                out,
-                log_sum,
-                0.0,
-                False,
-                attn_mask=block.mask(),
-                scale=ctx.scale,
-            )
-            d_query[block.queries], d_keys, d_values = _tokens_first(*gradients)
-            d_key.index_add_(0, block.keys, d_keys.to(d_key))
-            d_value.index_add_(0, block.keys, d_values.to(d_value))
-        return d_query, d_key.to(key), d_value.to(value), None, None
+        heads, key_heads = query.shape[1], key.shape[1]
+        totals = [log_sums.new_zeros(tensor.shape) for tensor in (query, key, value)]
+        for block, near, far in _with_keys(ctx.blocks, key, value):
+            # Given the joint output and log-sum, each call yields its own keys' share of the gradients.
+            own = _heads_first(block.queries, d_output, query, output, log_sums)
+            calls = [(block.near, own, near, block.mask)]
+            if len(block.far):
+                calls.append((block.far, _regrouped(key_heads, *own), far, None))
+            for keys, (d_out, q, out, log_sum), (k, v), mask in calls:
+                d_q, d_k, d_v = _flash_backward(d_out, q, k, v, out, log_sum, 0, False, attn_mask=mask, scale=ctx.scale)
+                shares = zip(totals, (block.queries, keys, keys), (*_regrouped(heads, d_q), d_k, d_v), strict=True)
+                for total, tokens, share in shares:
+                    total.index_add_(0, tokens, _tokens_first(share).to(total))
+        return *(total.to(query.dtype) for total in totals), None, None
 
 
-def _heads_first(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+def _with_keys(
+    blocks: list[Block], key: torch.Tensor, value: torch.Tensor
+) -> Iterator[tuple[Block, list[torch.Tensor], list[torch.Tensor]]]:
+    """Each block with its near and its far keys and values. A path is gathered once for the blocks that share it."""
+    deepest = max(len(block.far) for block in blocks)
+    paths = [tensor.new_empty(1, tensor.shape[1], deepest, tensor.shape[2]) for tensor in (key, value)]
+    for block in blocks:
+        for path, added in zip(paths, _heads_first(block.far[block.reused :], key, value), strict=True):
+            path[:, :, block.reused : len(block.far)] = added
+        yield block, _heads_first(block.near, key, value), [path[:, :, : len(block.far)] for path in paths]
 
 
-def _tokens_first(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [tensor[0].transpose(0, 1) for tensor in tensors]
+def _heads_first(tokens: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """These tokens of each tensor, as (1, heads, tokens, ...)."""
+    return [tensor.index_select(0, tokens).transpose(0, 1)[None] for tensor in tensors]
+
+
+def _tokens_first(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[0].transpose(0, 1)
+
+
+def _regrouped(heads: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """With neighbouring heads laid end to end, so that there are `heads` of them, or parted again."""
+    return [tensor.reshape(1, heads, -1, *tensor.shape[3:]) for tensor in tensors]
 
 
 def _blocks(plan: Plan, window: int | None, dtype: torch.dtype) -> list[Block]:
-    blocks = []
+    blocks, previous = [], np.arange(0)
     for ancestors, start, stop in _spans(plan):
-        if window is None:  # spares the mask of the ancestors that outlast the block
-            seen_by_all, ancestors = np.split(ancestors, [np.count_nonzero(plan.ends[ancestors] >= stop)])
-        else:
-            seen_by_all = ancestors[:0]
-        queries = np.arange(start, stop)
-        keys = np.concatenate([ancestors, queries])
-        sees = (keys <= queries[:, None]) & (queries[:, None] < plan.ends[keys])
+        queries = start + np.flatnonzero(plan.wanted[start:stop])
+        if not len(queries):
+            continue
+        keys = np.concatenate([ancestors, np.arange(start, queries[-1] + 1)])
+        far, near = np.split(keys, [0 if window else np.count_nonzero(plan.ends[ancestors] > queries[-1])])
+        sees = (near <= queries[:, None]) & (queries[:, None] < plan.ends[near])
         if window is not None:
-            sees &= plan.depths[queries, None] - plan.depths[keys] < window
-            keys, sees = keys[sees.any(0)], sees[:, sees.any(0)]
+            sees &= plan.depths[queries, None] - plan.depths[near] < window
+        near, sees = near[sees.any(0)], sees[:, sees.any(0)]
         mask = torch.from_numpy(np.where(sees, np.float32(0), np.float32(-np.inf))).to(dtype).contiguous()
-        blocks.append(Block(slice(start, stop), torch.from_numpy(np.concatenate([seen_by_all, keys])), mask))
+        reused, previous = common_prefix(previous, far), far
+        blocks.append(Block(torch.from_numpy(queries), torch.from_numpy(near), mask, torch.from_numpy(far), reused))
     return blocks
 
 

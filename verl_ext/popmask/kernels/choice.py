@@ -19,6 +19,13 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Plan, int | None, f
 #: The trial's chains, as (first depth, length): nested pops, a single token, a second tree, and several blocks' worth.
 _TRIAL = ((0, 270), (261, 20), (270, 1), (3, 70), (0, 9), (4, 11))
 
+_failed: set[str] = set()
+
+
+def failed_kernels() -> frozenset[str]:
+    """The kernels that have failed their check in this process, and given way to the portable one."""
+    return frozenset(_failed)
+
 
 def kernel_for(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, windowed: bool) -> Kernel:
     name = os.environ.get(KERNEL_VARIABLE) or "auto"
@@ -44,6 +51,7 @@ def _tried(
         fault = f"its values or gradients are off by {error:.1%}"
     except Exception as exception:  # an old GPU or torch, a missing compiler, heads too wide, and so on
         fault = f"{type(exception).__name__}: {exception}"
+    _failed.add(name)
     warnings.warn(
         f"The pop mask's {name} kernel failed its check on {device} in {dtype} ({fault}). The portable kernel takes "
         f"its place, and is as exact but slower. Set {KERNEL_VARIABLE} to try another.",
