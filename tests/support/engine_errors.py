@@ -17,9 +17,11 @@ from transformers import AutoConfig, LlamaForCausalLM
 
 from support import read_rows, write_rows
 from support.calls import random_group, separate_outputs
-from support.engines import batch_of, join_ranks, start_engine
+from support.engines import batch_of, join_ranks, start_engine, tensordict_utils
 from support.verl_runs import compose_config
 from verl_ext.popmask import Row, pack
+from verl_ext.trainer.micro_batches import SKIP_ZERO_ADVANTAGE
+from verl_ext.trainer.on_policy import ON_POLICY, RECALL
 
 # With two ranks, the first gets more pops and tokens, and the second a row like those that verl pads a batch with.
 EPISODES = [*random_group(1, size=4), *random_group(2), []]
@@ -42,7 +44,7 @@ def make_adapter_matter(engine):
             weight.data.copy_(distribute_tensor(drawn, weight.device_mesh, weight.placements))
 
 
-def oracle(engine, values, role, temperatures):
+def oracle(engine, values, role, temperatures, targets, bonus):
     """The outputs and the loss's gradient from a model with these weights, eager attention and no FSDP."""
     config = AutoConfig.from_pretrained(engine.model_config.path, num_labels=1, attn_implementation="eager")
     model = next(cls for cls in type(engine._model).__mro__ if cls.__module__.startswith("transformers"))(config)
@@ -56,12 +58,12 @@ def oracle(engine, values, role, temperatures):
     ):
         logits = torch.cat([separate_outputs(model.eval(), calls) for calls in EPISODES if calls])
     if role == "critic":
-        outputs, losses = {"values": logits[:, 0]}, 0.5 * (logits[:, 0] - TARGETS) ** 2
+        outputs, losses = {"values": logits[:, 0]}, 0.5 * (logits[:, 0] - targets) ** 2
     else:
         policy = Categorical(logits=logits / temperatures.repeat_interleave(torch.tensor(SAMPLED))[:, None])
         log_probs = policy.log_prob(torch.cat([row.input_ids[row.loss_mask] for row in ROWS]))
         outputs = {"log_probs": log_probs, "entropy": policy.entropy(), "sum_pi_squared": policy.probs.square().sum(1)}
-        losses = -TARGETS * log_probs - ENTROPY_BONUS * policy.entropy()
+        losses = -targets * log_probs - bonus * policy.entropy()
     if role == "reference":
         return outputs, None
     losses.mean().backward()
@@ -80,14 +82,18 @@ def measure(config, oracles, path, mode, role, overrides, settings):
     before = weights(engine)
     by_row = settings.pop("temperature_by_row", False)
     temperatures = TEMPERATURE + by_row * torch.arange(len(ROWS)) / 10
-    if (key := (path, role, lora, by_row)) not in oracles:
-        oracles[key] = oracle(engine, before, role, temperatures)
+    idle = tuple(settings.pop("without_advantage", ()))  # these cases have no entropy bonus either
+    targets = torch.cat([own * (row not in idle) for row, own in enumerate(TARGETS.split(SAMPLED))])
+    on_policy, skips = settings.pop("on_policy", False), settings.pop("skips", False)
+    if (key := (path, role, lora, by_row, idle)) not in oracles:
+        oracles[key] = oracle(engine, before, role, temperatures, targets, 0 if idle else ENTROPY_BONUS)
     expected, gradient = oracles[key]
 
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     mine = slice(rank * len(ROWS) // ranks, (rank + 1) * len(ROWS) // ranks)
     first = next(iter(expected.values())).detach()
-    fields = {"advantages": TARGETS, "returns": TARGETS, "old_log_probs": first, "values": first}
+    fields = {"advantages": targets, "returns": targets, "values": first}
+    fields["old_log_probs"] = first * torch.nan if on_policy else first
     defaults = {"temperature": TEMPERATURE, "max_token_len_per_gpu": 300, "global_batch_size": len(ROWS)}
     defaults |= {"calculate_entropy": True, "calculate_sum_pi_squared": not fused}
     batch = batch_of(ROWS[mine], {name: v.split(SAMPLED)[mine] for name, v in fields.items()}, **defaults | settings)
@@ -96,21 +102,33 @@ def measure(config, oracles, path, mode, role, overrides, settings):
 
     shapes = []
     engine._model.get_input_embeddings().register_forward_hook(lambda _, args, __: shapes.append(args[0].shape))
-    with engine.eval_mode(), engine.disable_adapter() if lora and role == "reference" else nullcontext():
-        outputs = engine.infer_batch(batch.clone(recurse=False))["model_output"]
-    errors = [
-        actual[:-1][row.loss_mask[1:]] - wanted
-        for name, values in expected.items()
-        if not (fused and name == "sum_pi_squared")
-        for actual, row, wanted in zip(outputs[name].unbind(), ROWS[mine], values.split(SAMPLED)[mine], strict=True)
-    ]
-    result = {"outputs": torch.cat(errors).abs().max().item(), "passes": [shape.numel() for shape in shapes]}
+
+    def infer(info):
+        with engine.eval_mode(), engine.disable_adapter() if lora and role == "reference" else nullcontext():
+            outputs = engine.infer_batch(with_info(batch, info))["model_output"]
+        errors = [
+            actual[:-1][row.loss_mask[1:]] - wanted
+            for name, values in expected.items()
+            if not ((fused or on_policy) and name == "sum_pi_squared")
+            for actual, row, wanted in zip(outputs[name].unbind(), ROWS[mine], values.split(SAMPLED)[mine], strict=True)
+        ]
+        return {"outputs": torch.cat(errors).abs().max().item(), "passes": [shape.numel() for shape in shapes]}
+
+    result = {} if on_policy else infer({})
     if role == "reference":
         return result
+    shuffled = tensordict_utils.index_select_tensor_dict(batch, list(reversed(range(len(batch)))))
+    info = {ON_POLICY: on_policy, SKIP_ZERO_ADVANTAGE: skips, "calculate_entropy": not idle}
     with engine.train_mode():
-        engine.train_batch(batch, loss)
+        metrics = engine.train_batch(with_info(shuffled, info), loss)["metrics"]
+    result |= infer({RECALL: True}) if on_policy else {}
+    result |= {name: int(metric.aggregate()) for name, metric in metrics.items() if name.startswith("tokens_")}
     update = torch.cat([(before[name] - weight).flatten() for name, weight in weights(engine).items()])
-    return {**result, "update": ((update - gradient).norm() / gradient.norm()).item()}
+    return {**result, "update": ((update - gradient).norm() / gradient.norm().clamp(min=1e-6)).item()}
+
+
+def with_info(batch, info):
+    return tensordict_utils.assign_non_tensor(batch.clone(recurse=False), **info)
 
 
 def run_config():

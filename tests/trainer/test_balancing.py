@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from transfer_queue import KVBatchMeta
 
 from verl_ext.trainer.balancing import deal, keep_groups_together
-from verl_ext.trainer.micro_batches import Cost, Rows, even_parts
+from verl_ext.trainer.micro_batches import Cost, Rows, even_parts, split
 
 
 @given(st.integers(1, 4), st.integers(1, 6), st.data())
@@ -59,6 +59,18 @@ def test_no_other_cut_into_as_many_micro_batches_has_a_cheaper_dearest_one(rows,
     assert len(parts) == count and [row for part in parts for row in range(*part)] == list(range(len(costs)))
     others = combinations(range(1, len(costs)), count - 1)
     assert dearest(parts) == min(dearest(pairwise([0, *cuts, len(costs)])) for cuts in others)
+
+
+@pytest.mark.parametrize(("limit", "sizes"), [(100, [9]), (70, [3, 6]), (40, [3, 3, 3]), (27, [1, 1, 1, 2, 2, 2])])
+def test_a_group_stays_in_one_micro_batch_where_it_fits(monkeypatch, limit, sizes):
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: None)
+    monkeypatch.setattr("verl_ext.trainer.micro_batches.get_device_name", lambda: "cpu")
+    rows = [[1 + group] * 21 + [10 + rollout] * 3 for rollout in range(3) for group in range(3)]  # 30 tokens a group
+    columns = {"input_ids": rows, "depths": [list(range(24))] * 9, "loss_mask": [[1] * 3] * 9}
+    nested = {name: torch.nested.nested_tensor(column, layout=torch.jagged) for name, column in columns.items()}
+    _, parts = split(TensorDict({**nested, "max_token_len_per_gpu": NonTensorData(limit)}, 9), True, False, None)
+    assert sorted(map(len, parts)) == sizes
+    assert sum(len({row % 3 for row in part}) for part in parts) == (3 if limit >= 30 else 6)
 
 
 @pytest.mark.parametrize(

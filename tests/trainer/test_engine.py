@@ -16,6 +16,8 @@ LORA = {"lora_rank": 4}
 FUSED = {"use_fused_kernels": True}
 CHECKPOINTED = {"enable_gradient_checkpointing": True}
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
+IDLE = {"without_advantage": [0, 1, 2, 5]}
+SHORTCUTS = {"on_policy": True, "skips": True, **IDLE}
 
 
 def case(mode, role="actor", model="llama", ranks=1, settings=None, **overrides):
@@ -43,6 +45,14 @@ EXACT = {
     "a temperature for each row": case(
         "tree", settings={"temperature_by_row": True}, fsdp_config={"entropy_checkpointing": True}
     ),
+    "on-policy with an entropy bonus": case("tree", settings={"on_policy": True}),
+    "on-policy, a row at a time, with LoRA": case("tree", settings={"on_policy": True, **FIXED}, **LORA),
+    "rows without advantage": case("tree", settings=IDLE),
+    "rows without advantage, skipped": case("tree", settings={"skips": True, **IDLE}),
+    "no advantage at all": case("tree", settings={"skips": True, "without_advantage": list(range(8))}),
+    "both shortcuts": case("tree", settings=SHORTCUTS),
+    "both shortcuts in replay": case("replay", settings=SHORTCUTS),
+    "both shortcuts, fused, on two ranks": case("tree", ranks=2, settings=SHORTCUTS, **FUSED, **CHECKPOINTED),
     "replay linear attention": case("replay", model="qwen3_5"),
     "replay soft-capping": case("replay", model="gemma2"),
 }
@@ -121,6 +131,18 @@ def test_rows_in_one_micro_batch_share_their_prefixes(results):
     apart = sum(tokens for rank in results["tree a row at a time on two ranks"] for tokens in rank["passes"])
     assert together <= apart - 5 * 9  # five rows follow another with the same question
     assert max(results["tree actor"][0]["passes"]) <= 300
+
+
+def test_an_on_policy_update_is_the_actors_only_pass(results):
+    (both,) = results["both shortcuts"]
+    assert sum(both["passes"]) == both["tokens_computed"] < both["tokens_separate"]
+
+
+def test_rows_without_advantage_have_no_backward_pass(results):
+    (whole,), (skipped,) = results["rows without advantage"], results["rows without advantage, skipped"]
+    assert whole["tokens_backward"] == whole["tokens_computed"] > 1.4 * skipped["tokens_backward"]
+    assert all(r["tokens_backward"] < r["tokens_computed"] for r in results["both shortcuts, fused, on two ranks"])
+    assert results["no advantage at all"][0]["tokens_backward"] > 0  # or Adam would not take its step
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -106,8 +106,18 @@ def test_rejection_halves_every_pass_and_frees_the_dropped_rows(grpo):
     assert [(len(update["rows"]), update["stored"]) for update in grpo.updates] == [(16, 16), (16, 16)]
     played = {key: episode["packed_tokens"] for step in grpo.episodes for key, episode in step.items()}
     kept = sum(played[key] for update in grpo.updates for key in update["rows"])
-    assert grpo.tokens == {"old policy": kept, "reference": kept, "update": kept}
+    assert grpo.tokens == {"reference": kept, "update": kept}  # the only update of a step is its own old policy
     assert 0.35 < kept / sum(played.values()) < 0.65
+
+
+def test_the_update_gives_the_old_policys_metrics_and_counts_its_tokens(grpo):
+    for episodes, update, step in zip(grpo.episodes, grpo.updates, (grpo.steps[1], grpo.steps[2]), strict=True):
+        assert 0 < step["actor/entropy"] == step["ext/token_entropy"] and "actor/entropy_loss" not in step
+        assert step["training/rollout_probs_diff_max"] < 1e-3 and abs(step["rollout_corr/kl"]) < 1e-4
+        assert all(value is not None for value in step.values())  # as NaN is logged
+        packed = sum(episodes[key]["packed_tokens"] for key in update["rows"])
+        assert step["ext/tokens_backward"] == step["ext/tokens_computed"] <= packed < step["ext/tokens_separate"]
+        assert step["ext/kernel_fallback"] == 0
 
 
 def check_advantages(run, model, outcome_advantage):

@@ -31,6 +31,13 @@ def read_tensors(partition_id: str, keys: Sequence[str], fields: Sequence[str]) 
     return {key: {field: columns[field][i] for field in fields} for i, key in enumerate(keys)}
 
 
+def read_padded(batch: KVBatchMeta, fields: Sequence[str]) -> list[torch.Tensor]:
+    """Each field as one tensor, padded with 0 on the right."""
+    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
+    padded = data.to_padded_tensor()
+    return [padded[field] for field in fields]
+
+
 def write_tensors(partition_id: str, keys: Sequence[str], columns: Mapping[str, list[torch.Tensor]]) -> KVBatchMeta:
     """Store fields, each with one tensor a key. Gives the batch of those keys."""
     nested = {field: torch.nested.as_nested_tensor(column, layout=torch.jagged) for field, column in columns.items()}

@@ -46,6 +46,8 @@ INTERNALS = (
     Internal(_TRAINER, "_compute_old_log_prob", "self, batch, metrics"),
     # A registered estimator sees neither the rejected episodes nor where actions lie.
     Internal(_TRAINER, "_compute_advantage", "self, batch, metrics"),
+    # No hook lies around the update, which must be told what it may leave out, and whose outputs are read after it.
+    Internal(_TRAINER, "_update_actor", "self, batch, metrics"),
     # `on_validate_end` cannot add to the metrics.
     Internal(_TRAINER, "_validate", "self"),
     # verl would log decoded packed sequences, which repeat what survives a pop. Its only switch is also ours.

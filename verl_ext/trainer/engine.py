@@ -1,7 +1,7 @@
 """verl's FSDP engines for packed rows: actor, reference and critic."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picking, replayed
 from verl_ext.trainer import NAME, compat
-from verl_ext.trainer.micro_batches import Rows, split
+from verl_ext.trainer.micro_batches import NO_BACKWARD, Rows, split
+from verl_ext.trainer.monitoring.work import pass_metrics
+from verl_ext.trainer.on_policy import ON_POLICY, RECALL, OnPolicyLoss
 
 #: Holds `ext.pop_mask` in Ray's workers, since verl gives an engine only its own parts of the config.
 MODE_VARIABLE = "VERL_EXT_POP_MASK"
@@ -54,6 +56,8 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         self._pops = mode != "off"
         self._replays = mode == "replay" or (mode == "off" and bool(unsupported_reason(self.model_config.hf_config)))
         self._this_pass = ExitStack()
+        self._tokens = (0, 0)  # of this pass, and of separate sequences in its place
+        self._on_policy: OnPolicyLoss | None = None  # of the last update, until its outputs are recalled
 
     def _build_module(self) -> torch.nn.Module:
         config = self.model_config.hf_config
@@ -80,6 +84,13 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         def own_split(data: TensorDict, dp_group: Any, **_: Any) -> Any:
             return split(data, self._pops, self._replays, dp_group)
 
+        last, self._on_policy = self._on_policy, None
+        if get_non_tensor_data(data, RECALL, False):
+            if last is None:
+                raise RuntimeError("The outputs of an on-policy update were asked for, but the last pass was not one.")
+            return last.recall(data)
+        if get_non_tensor_data(data, ON_POLICY, False):
+            loss_function = self._on_policy = OnPolicyLoss(loss_function)
         with ExitStack() as changes:
             if get_non_tensor_data(data, "use_dynamic_bsz", True):
                 changes.enter_context(compat.splitting_with(own_split))
@@ -90,8 +101,12 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
             return super().forward_backward_batch(data, loss_function, forward_only)
 
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
-        with self._this_pass:
-            return super().forward_step(micro_batch, loss_function, forward_only)
+        no_backward = get_non_tensor_data(micro_batch, NO_BACKWARD, False)
+        with self._this_pass, torch.no_grad() if no_backward else nullcontext():
+            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
+        if not forward_only and self.model_config.model_type == "language_model":
+            output["metrics"].update(pass_metrics(*self._tokens, not no_backward, self.get_data_parallel_size()))
+        return (loss.requires_grad_() if no_backward else loss), output  # verl's `backward` then ends at this leaf
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
         rows, device = Rows.of(micro_batch, self._pops), micro_batch["input_ids"].device
@@ -104,6 +119,7 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         # A micro-batch of padding has no loss, but its rank must still make the pass.
         wanted = rows.wanted if len(rows.wanted) else np.array([0])
         inputs, picks = (replayed if self._replays else merged)(rows.ids, rows.depths, wanted).to(device)
+        self._tokens = inputs["input_ids"].numel(), rows.separate_tokens()
         self._this_pass.enter_context(picking(self._model, picks))
         labels = torch.from_numpy(rows.ids[wanted + 1]).to(device)
         fused: dict[str, Any] = {}
@@ -127,12 +143,13 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         self, output: Any, micro_batch: TensorDict, wanted: torch.Tensor, labels: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
+        reports_entropy = with_entropy or self._on_policy is not None
         with_squares = get_non_tensor_data(micro_batch, "calculate_sum_pi_squared", False)
         if getattr(output, "log_probs", None) is not None:
             if with_squares:
                 raise ValueError("calculate_sum_pi_squared needs logits. Set use_fused_kernels=false.")
             fused = {"log_probs": output.log_probs.flatten()}
-            return {**fused, "entropy": output.entropy.flatten()} if with_entropy else fused
+            return {**fused, "entropy": output.entropy.flatten()} if reports_entropy else fused
 
         logits, temperature = output.logits.squeeze(0), micro_batch["temperature"]
         if isinstance(temperature, torch.Tensor):  # one for each row
@@ -143,8 +160,8 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         parts = zip(logits.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True)
         log_probs = [logprobs_from_logits(part[None], ids[None], inplace_backward=False) for part, ids in parts]
         outputs = {"log_probs": torch.cat(log_probs, dim=1).squeeze(0)}
-        if with_entropy:
-            outputs["entropy"] = self._entropy(logits)
+        if reports_entropy:
+            outputs["entropy"] = self._entropy(logits if with_entropy else logits.detach())
         if with_squares:
             outputs["sum_pi_squared"] = calculate_sum_pi_squared_from_logits(logits)
         return outputs

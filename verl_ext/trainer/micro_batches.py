@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,14 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from verl.utils.device import get_device_name
-from verl.utils.tensordict_utils import index_select_tensor_dict
+from verl.utils.tensordict_utils import assign_non_tensor_data, get_non_tensor_data, index_select_tensor_dict
 
-from verl_ext.popmask.layouts import common_prefix
+from verl_ext.popmask.plan import common_prefix
+
+#: A key of a batch's `extra_info`: rows without advantage add nothing to the gradient.
+SKIP_ZERO_ADVANTAGE = "verl_ext_skip_zero_advantage"
+#: Marks a micro-batch of such rows, which runs only for its metrics.
+NO_BACKWARD = "verl_ext_no_backward"
 
 
 class Rows(NamedTuple):
@@ -40,6 +45,17 @@ class Rows(NamedTuple):
             raise RuntimeError("A token with loss does not follow its parent. Build rows with `pack`.")
         return cls(ids, depths, offsets, wanted)
 
+    def prompt(self, row: int) -> bytes:
+        """The tokens of a row before its first one with loss."""
+        start, stop = self.offsets[row : row + 2]
+        first, after = np.searchsorted(self.wanted, [start, stop])
+        return self.ids[start : self.wanted[first] + 1 if first < after else stop].tobytes()
+
+    def separate_tokens(self) -> int:
+        """What one sequence for each path from a root to a leaf would hold."""
+        is_leaf = np.append(np.diff(self.depths) != 1, True)
+        return int((self.depths[is_leaf] + 1).sum())
+
 
 class Cost(NamedTuple):
     """A micro-batch computes the sum of its rows' `added`, times the greatest `width`; its first row adds `alone`."""
@@ -51,14 +67,61 @@ class Cost(NamedTuple):
 
 def split(data: TensorDict, pops: bool, replays: bool, ranks: Any) -> tuple[list[TensorDict], list[list[int]]]:
     """Micro-batches within `max_token_len_per_gpu`, equally many on all `ranks`, and the rows that each holds."""
-    order, costs = (_replay_costs if replays else _tree_costs)(Rows.of(data, pops))
-    counts = torch.tensor([len(_starts(costs, data["max_token_len_per_gpu"])), -len(costs)], device=get_device_name())
+    idle = _zero_advantage_rows(data, ranks) if get_non_tensor_data(data, SKIP_ZERO_ADVANTAGE, False) else []
+    if not idle:
+        indices = _parts(data, pops, replays, ranks)
+    else:  # they go first, since gradients are reduced in the last backward pass
+        indices = []
+        for rows in (idle, sorted(set(range(len(data))).difference(idle))):
+            parts = _parts(index_select_tensor_dict(data, rows), pops, replays, ranks)
+            indices += [[rows[index] for index in part] for part in parts]
+    micro_batches = [index_select_tensor_dict(data, rows) for rows in indices]
+    for micro_batch, rows in zip(micro_batches, indices, strict=True):
+        assign_non_tensor_data(micro_batch, NO_BACKWARD, rows[0] in idle)
+    return micro_batches, indices
+
+
+def _zero_advantage_rows(data: TensorDict, ranks: Any) -> list[int]:
+    """Equally many on all ranks, which make each pass together. One row stays, so that every weight has a gradient."""
+    pairs = zip(data["advantages"].unbind(), data["loss_mask"].unbind(), strict=True)
+    rows = [row for row, (advantages, mask) in enumerate(pairs) if mask.any() and not advantages[mask != 0].any()]
+    count = torch.tensor(min(len(rows), len(data) - 1), device=get_device_name())
+    dist.all_reduce(count, op=dist.ReduceOp.MIN, group=ranks)
+    return rows[: int(count)]
+
+
+def _parts(data: TensorDict, pops: bool, replays: bool, ranks: Any) -> list[list[int]]:
+    rows, limit = Rows.of(data, pops), data["max_token_len_per_gpu"]
+    order, costs = (_replay_costs if replays else _tree_costs)(rows)
+    runs = [(row, row + 1) for row in range(len(order))]
+    groups = runs if replays else whole_groups([rows.prompt(row) for row in order], costs, limit)
+    counts = torch.tensor([len(_starts(_joined(costs, groups), limit)), -len(costs)], device=get_device_name())
     dist.all_reduce(counts, op=dist.ReduceOp.MAX, group=ranks)
     count, fewest_rows = counts.abs().tolist()
     if count > fewest_rows:
         raise RuntimeError(f"One rank needs {count} micro-batches, and another has only {fewest_rows} rows.")
-    indices = [order[start:stop] for start, stop in even_parts(costs, count, data["max_token_len_per_gpu"])]
-    return [index_select_tensor_dict(data, rows) for rows in indices], indices
+    if count <= len(groups):  # otherwise another rank needs more micro-batches than this one has groups
+        runs = groups
+    return [order[runs[start][0] : runs[stop - 1][1]] for start, stop in even_parts(_joined(costs, runs), count, limit)]
+
+
+def whole_groups(prompts: Sequence[bytes], costs: Sequence[Cost], limit: int) -> list[tuple[int, int]]:
+    """The runs of rows not to cut: those with one prompt where they fit in a micro-batch, and otherwise each row."""
+    runs = []
+    for _, members in groupby(range(len(prompts)), key=prompts.__getitem__):
+        rows = list(members)
+        group = (rows[0], rows[-1] + 1)
+        runs += [group] if _joined(costs, [group])[0].alone <= limit else [(row, row + 1) for row in rows]
+    return runs
+
+
+def _joined(costs: Sequence[Cost], runs: Sequence[tuple[int, int]]) -> list[Cost]:
+    """Each run as if it were one row. Its rows must have one width."""
+    joined = []
+    for start, stop in runs:
+        first, rest = costs[start], sum(cost.added for cost in costs[start + 1 : stop])
+        joined.append(Cost(first.alone + rest, first.added + rest, first.width))
+    return joined
 
 
 def even_parts(costs: Sequence[Cost], count: int, limit: int) -> list[tuple[int, int]]:

@@ -26,9 +26,11 @@ from verl_ext.trainer.engine import check_engines
 from verl_ext.trainer.monitoring.gap import measure_gap
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.reporter import Reporter
+from verl_ext.trainer.monitoring.work import work_metrics
 from verl_ext.trainer.record import EpisodeRecord
 from verl_ext.trainer.screening import Screen
 from verl_ext.trainer.selection import Advantage, Selector
+from verl_ext.trainer.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
 
 
 class ExtMixin(PPOTrainer):
@@ -47,6 +49,7 @@ class ExtMixin(PPOTrainer):
         self.ext = ExtSettings.of(config.ext)
         self.screen = Screen(config, self.ext)
         self.selector = Selector(config, self.ext)
+        self.shortcuts = Shortcuts(config)
         self.reporter = Reporter(config, self.ext)
         self.checkpointer = Checkpointer(config, self.ext, self.reporter)
         self._records: dict[str, EpisodeRecord] = {}  # of the last batch, without the failed episodes
@@ -120,6 +123,11 @@ class ExtMixin(PPOTrainer):
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        if self.shortcuts.is_on_policy(len(batch), self.global_steps):
+            return defer_old_log_probs(batch)
+        return self._measure_old_policy(batch, metrics)
+
+    def _measure_old_policy(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         batch = super()._compute_old_log_prob(batch, metrics)
         recomputed = not self.config.algorithm.rollout_correction.bypass_mode
         if recomputed and self.config.actor_rollout_ref.rollout.calculate_log_probs:
@@ -130,6 +138,16 @@ class ExtMixin(PPOTrainer):
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         batch = super()._compute_advantage(batch, metrics)
         return store_advantages(batch, self._advantages, self.config, self.ext)
+
+    def _update_actor(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        on_policy = self.shortcuts.is_on_policy(len(batch), self.global_steps)
+        super()._update_actor(self.shortcuts.for_update(batch, on_policy), metrics)
+        metrics.update(work_metrics(metrics, self.shortcuts.updates(len(batch))))
+        if on_policy:
+            self._measure_old_policy(recalling(batch), metrics)
+            if self.config.actor_rollout_ref.rollout.calculate_log_probs:
+                metrics.update(off_policy_metrics(batch))
+        return batch
 
     def _validate(self) -> dict[str, float]:
         metrics = super()._validate()

@@ -1,0 +1,97 @@
+"""The trainer's collaborator that decides which of the actor's passes a step can do without.
+
+Neither shortcut changes the update. The engine learns of them through the batch's `extra_info`.
+"""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_corr_metrics_from_logprobs
+from verl.utils.config import omega_conf_to_dataclass
+
+from verl_ext.trainer.batches import read_padded, read_tensors, write_tensors
+from verl_ext.trainer.micro_batches import SKIP_ZERO_ADVANTAGE
+from verl_ext.trainer.on_policy import ON_POLICY, RECALL
+
+#: verl's policy losses whose gradient is 0 on a sequence without advantage, whatever else the micro-batch holds.
+_PROPORTIONAL_LOSSES = {"vanilla", "gspo", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl"}
+#: verl's estimators that are handed the old log-probabilities.
+_READING_ESTIMATORS = {"optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"}
+_NOISE_SETTING = re.compile("drop|jitter")
+
+
+class Shortcuts:
+    """Reads verl's settings for what needs the old policy's pass, and the backward pass of every sequence."""
+
+    def __init__(self, config: DictConfig) -> None:
+        self._config, self._actor = config, config.actor_rollout_ref.actor
+
+    def updates(self, sequences: int) -> int:
+        """How many optimizer steps the actor takes on a padded batch."""
+        mini_batch = self._actor.ppo_mini_batch_size * self._config.actor_rollout_ref.rollout.n
+        return self._actor.ppo_epochs * sequences // mini_batch
+
+    def is_on_policy(self, sequences: int, step: int) -> bool:
+        """Whether the old log-probabilities are the update's own, and nothing reads them before it."""
+        config, correction = self._config, self._config.algorithm.rollout_correction
+        return not (
+            self.updates(sequences) != 1
+            or step < config.trainer.critic_warmup
+            or config.trainer.v1.trainer_mode != "sync"
+            or correction.bypass_mode
+            or correction.rollout_is
+            or correction.rollout_rs
+            or config.algorithm.use_kl_in_reward
+            or config.algorithm.adv_estimator in _READING_ESTIMATORS
+            or config.distillation.enabled
+            or self._trains_with_noise
+        )
+
+    @property
+    def skips_zero_advantage(self) -> bool:
+        """Whether a sequence with no advantage on any token adds nothing to the gradient."""
+        actor = self._actor
+        # Without a factor, this mode divides by the longest response of each micro-batch.
+        depends_on_split = actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None
+        return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not (
+            actor.use_kl_loss or actor.entropy_coeff or self._config.distillation.enabled or depends_on_split
+        )
+
+    def for_update(self, batch: KVBatchMeta, on_policy: bool) -> KVBatchMeta:
+        """The batch, with what the engine may leave out of its update."""
+        return _with_info(batch, {ON_POLICY: on_policy, SKIP_ZERO_ADVANTAGE: self.skips_zero_advantage})
+
+    @cached_property
+    def _trains_with_noise(self) -> bool:
+        """Whether the model may have dropout or the like, which the old policy's pass goes without."""
+        model = omega_conf_to_dataclass({**self._config.actor_rollout_ref.model, "load_tokenizer": False})
+        settings = model.hf_config.get_text_config().to_dict()
+        rates = [value for name, value in settings.items() if _NOISE_SETTING.search(name)]
+        return any(rates) or model.lora_adapter_path is not None  # a saved adapter brings its own dropout
+
+
+def defer_old_log_probs(batch: KVBatchMeta) -> KVBatchMeta:
+    """Store NaN for them, since verl reads the field for its diagnostics. Any real use would then show."""
+    masks = read_tensors(batch.partition_id, batch.keys, ["response_mask"]).values()
+    blanks = [torch.full(fields["response_mask"].shape, torch.nan) for fields in masks]
+    return write_tensors(batch.partition_id, batch.keys, {"old_log_probs": blanks})
+
+
+def recalling(batch: KVBatchMeta) -> KVBatchMeta:
+    """The batch, for which the actor gives the outputs of its last update in place of a pass."""
+    return _with_info(batch, {RECALL: True, "disable_auto_offload": True})
+
+
+def off_policy_metrics(batch: KVBatchMeta) -> dict[str, float]:
+    """verl's `rollout_corr/` diagnostics, from the log-probabilities that are stored now."""
+    fields = ["old_log_probs", "rollout_log_probs", "response_mask"]
+    return compute_rollout_corr_metrics_from_logprobs(*read_padded(batch, fields))
+
+
+def _with_info(batch: KVBatchMeta, info: dict[str, Any]) -> KVBatchMeta:
+    return replace(batch, extra_info={**batch.extra_info, **info})
