@@ -189,6 +189,13 @@ class Transcript(BaseModel):
             messages += self.turns[number].messages(number)
         return messages
 
+    def schemas(self, number: int) -> list[ToolSchema]:
+        """The tools that the model could call natively in one of its turns, counted from 0."""
+        call = self.turns[number].agent_call
+        while call and call.tools is None and call.parent is not None:
+            call = self.turns[call.parent].agent_call
+        return call.tools or [] if call else self.tool_schemas
+
     def _path(self, number: int) -> list[Message]:
         """The context of one of an agent's calls, and its answer."""
         calls, call = [], self.turns[number].agent_call

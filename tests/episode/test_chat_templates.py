@@ -1,9 +1,7 @@
 """Real models' chat templates, read from the installed `trl` package, in evaluation and in training."""
 
 import copy
-from importlib.util import find_spec
 from os.path import commonprefix
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,10 +18,10 @@ from ragen_tasks.harness.backends import open_backend
 from ragen_tasks.harness.gen_kwargs import generation_kwargs
 from support.evaluation import evaluate, over_http
 from support.own_code import played
+from support.templates import template_named
 from support.tiny_model import CHATML
 from verl_ext.sampling import ServerPolicy
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 HERMES = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"]
 OTHER_READABLE_CALLS = ["qwen3_coder", "qwen3_5_think", "glm4moe", "glm4_7", "nemotron_3_nano"]
 UNREADABLE_CALLS = ["llama3_1", "gptoss", "mistral_v3", "gemma3", "gemma4", "smollm2", "phi4"]
@@ -46,7 +44,7 @@ def loaded(tiny_agent):
 def with_template(loaded, template):
     model = copy.copy(loaded)
     model.tokenizer = copy.deepcopy(loaded.tokenizer)
-    model.tokenizer.chat_template = template if "{" in template else (FOLDER / f"{template}.jinja").read_text()
+    model.tokenizer.chat_template = template if "{" in template else template_named(template)
     return model
 
 

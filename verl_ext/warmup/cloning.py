@@ -39,7 +39,7 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     """The turns that are within the task's token limits, as the trainer would pack them; and whether all are."""
     calls = []
     for number, turn in enumerate(transcript.turns):
-        prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.tool_schemas)
+        prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.schemas(number))
         assert prompt.text is not None and prompt.ids is not None
         text = (END_THINK if prefilled(prompt.text) else "") + turn.reply
         reply = tokenizer.encode(text, add_special_tokens=False)

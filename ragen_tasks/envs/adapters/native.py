@@ -23,8 +23,6 @@ from ragen_tasks.episode import (
     ToolCall,
 )
 from ragen_tasks.episode.episode import GO_AHEAD
-from ragen_tasks.episode.formats import FORMATS
-from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 
@@ -70,8 +68,7 @@ class AdapterSpec(SeedSettings, TaskSpec):
     @model_validator(mode="after")
     def _be_playable(self) -> "AdapterSpec":
         SuccessRule(self.success)
-        needs_notes = self.memory in MEMORIES and MEMORIES[self.memory].needs_notes
-        if needs_notes and self.format == "raw" and not self.skips_notes:
+        if self.memory_class.needs_notes and self.format == "raw" and not self.skips_notes:
             raise ValueError(
                 f"under `memory: {self.memory}` a reply starts with notes, which the game would read as its move. "
                 "Set `format: tags`"
@@ -135,4 +132,4 @@ class AdapterTask(Task[S]):
         return self.spec.seeded_instances(split)
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
-        return FORMATS[self.spec.format](tools, think=True)
+        return self.spec.format_class(tools, think=True)

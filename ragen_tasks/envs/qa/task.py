@@ -20,7 +20,6 @@ from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
 from ragen_tasks.episode import Baseline, Bounds, Episode, Instance, Split, Task
-from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.episode.outcome import Outcome
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import (
@@ -41,7 +40,7 @@ logger = logging.getLogger(__name__)
 _HOW_TO_GET_A_CORPUS = (
     "Set env.corpus (in verl, ext.env.corpus) to a folder of documents or a table of passages, or env.retriever "
     "to the URL of a retrieval server. Published scores use wiki-18, the hub's data set PeterJinGo/wiki-18-corpus; "
-    "docs/retrieval.md has the commands to fetch, index and serve it."
+    "docs/reference/retrieval.md has the commands to fetch, index and serve it."
 )
 
 
@@ -133,12 +132,14 @@ class RagTask(Task[RagSettings]):
             return QuestionTeacher(episode, instance, rng, mistakes).replies()
         if "passages" not in instance:
             raise InputError(f"{self.spec.task}: the reader plays only synthetic questions. Set env.teacher to solver.")
-        return reader.replies(episode, MEMORIES[self.spec.memory].needs_notes, rng, mistakes)
+        return reader.replies(episode, self.spec.memory_class.needs_notes, rng, mistakes)
 
     def grade(self, instance: Instance) -> str | None:
         return f"n{len(instance['objectives'])}" if len(set(self._env.group_sizes)) > 1 else None
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
+        if self.spec.outcome not in ("em", "f1"):  # the bounds are on exact matches, and success is then another thing
+            return super().bounds(instances)
         return [baselines.bounds(self, instance) for instance in instances]
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
