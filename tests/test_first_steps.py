@@ -74,7 +74,7 @@ def test_the_readme(follow, tiny_gamer):
 
 def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
     with serve(lambda body: "<answer>Dragon || Up || Left</answer>") as server:
-        follow(blocks("docs/first-steps.md")[0], MODEL="/models/mine", URL=server.url)
+        follow(blocks("docs/quick-start.md")[0], MODEL="/models/mine", URL=server.url)
     entry = json.loads((tmp_path / "outputs/entry/entry.json").read_text())
     assert len(entry["tasks"]) == 4 and entry["tasks"]["ragen_bandit"]["scores"]["success_rate"] == 1
     assert "ragen_webshop" in (tmp_path / "outputs/report.html").read_text()
@@ -82,14 +82,14 @@ def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
 
 def test_a_task_of_ones_own(follow, tiny_gamer):
     """The two training commands are only checked: test_games.py trains on such files."""
-    trial, tiny = blocks("docs/first-steps.md")[1:3]
+    trial, tiny = blocks("docs/quick-start.md")[1:3]
     script = f"{trial.strip()} actor_rollout_ref.model.path={tiny_gamer}\n{tiny.replace('--steps 100', '--steps 1')}"
     output = follow(script.replace(MAIN_PPO, "verl-ext doctor ext.device=cpu"))
     assert "blackjack is ready" in output and output.count("No fault found") == 2
 
 
 def test_own_questions_and_documents_from_index_to_score(follow, tiny_agent, tmp_path):
-    follow(blocks("docs/first-steps.md")[3], tiny_agent)
+    follow(blocks("docs/quick-start.md")[3], tiny_agent)
     [path] = tmp_path.glob("outputs/handbook/*/results_*.json")
     results = json.loads(path.read_text())
     searched = results["configs"]["handbook"]["metadata"]["ragen"]["resources"]
@@ -105,7 +105,7 @@ def test_the_command_for_search_r1s_files_and_server(tiny_agent, tmp_path, monke
             pyarrow.Table.from_pylist([row] * 512), tmp_path / f"data/nq_search/{split}.parquet"
         )
     monkeypatch.chdir(tmp_path)
-    overrides = shlex.split(blocks("docs/migrating.md")[0].removeprefix(MAIN_PPO))
+    overrides = shlex.split(blocks("docs/migrate.md")[0].removeprefix(MAIN_PPO))
     with retrieval_server() as server:
         local = ["ext.device=cpu", f"ext.env.retriever={server.url}", f"actor_rollout_ref.model.path={tiny_agent}"]
         assert main(["doctor", *overrides, *local]) == 0
@@ -113,7 +113,7 @@ def test_the_command_for_search_r1s_files_and_server(tiny_agent, tmp_path, monke
 
 
 def test_every_key_that_the_mapping_gives_exists():
-    cells = re.findall(r"(?m)^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text())
+    cells = re.findall(r"(?m)^\|.*\|(.*)\|$", (ROOT / "docs/migrate.md").read_text())
     keys = {key for cell in cells for key in re.findall(r"`((?:ext|data|algorithm|actor_rollout_ref)\.[\w.]+)", cell)}
     configs = [compose_config(f"+ext={recipe}", "ext.device=cpu") for recipe in ("starpo", "agentic_rag")]
 

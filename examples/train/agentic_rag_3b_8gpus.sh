@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: RETRIEVER=URL JUDGE=URL JUDGE_MODEL=NAME agentic_rag_3b_8gpus.sh [OVERRIDE...]
-# AgenticRAG-R1's main run. docs/gpu.md says which values are the paper's.
+# AgenticRAG-R1's main run. docs/reference/gpu.md says which values are the paper's.
 set -euo pipefail
 
 exec python -m verl.trainer.main_ppo +ext=agentic_rag_paper ext.device=cuda trainer.n_gpus_per_node=8 \

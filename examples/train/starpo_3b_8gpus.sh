@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: starpo_3b_8gpus.sh [OVERRIDE...]
-# RAGEN's WebShop run: StarPO-S under PPO. docs/gpu.md says which values are the paper's.
+# RAGEN's WebShop run: StarPO-S under PPO. docs/reference/gpu.md says which values are the paper's.
 set -euo pipefail
 
 exec python -m verl.trainer.main_ppo +ext=starpo ext.device=cuda trainer.n_gpus_per_node=8 \

@@ -35,7 +35,7 @@ AGENTIC_RAG = {
     "actor_rollout_ref.actor.ppo_mini_batch_size": 8,
     "actor_rollout_ref.actor.kl_loss_coef": 0.04,
 }
-#: For each script: the model's size, the ranks, the steps, and more of what docs/gpu.md says of it.
+#: For each script: the model's size, the ranks, the steps, and more of what docs/reference/gpu.md says of it.
 DOCUMENTED = {
     "starpo_0.5b_1gpu.sh": ("0.5B", 1, 200, STARPO),
     "starpo_3b_8gpus.sh": ("3B", 8, 100, STARPO),

@@ -1,5 +1,5 @@
 # @package _global_
-# The experiment of the AgenticRAG-R1 paper, as far as it is known. docs/rewards.md says which values are ours.
+# The experiment of the AgenticRAG-R1 paper, as far as it is known. docs/reference/rewards.md says which values are ours.
 # It needs a judge: ext.rewards.judge=URL ext.rewards.judge_model=NAME.
 
 defaults:
