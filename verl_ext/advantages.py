@@ -1,13 +1,12 @@
 """Token-level advantages, as pure functions on arrays.
 
     A[e, token] = A_outcome[e, token] + credit[e][action of that token]
-    credit[e][a] = sum over kinds k of w[k] * (r[e][k][a] - baseline[k]), bounded for each episode
 
 `e` counts episodes, `a` an episode's actions, and `groups[e]` names the instance that episode e played.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -104,7 +103,9 @@ def process_credit(
     weights: Mapping[str, float],
     limit: float,
 ) -> list[Floats]:
-    """The process part of each action's advantage. Episode e has `actions[e]` actions.
+    """How each action compares with others of its kind. Episode e has `actions[e]` actions.
+
+        credit[e][a] = sum over kinds k of w[k] * (r[e][k][a] - baseline[k])
 
     A kind's baseline is its mean over the group's actions. Where only one of a group's episodes has that kind, there
     is no other to compare with, and it is the mean over the batch. An episode's positive credits add up to at most
@@ -127,23 +128,128 @@ def process_credit(
             baseline = _mean([values[row] for row in earners]) if len(earners) > 1 else batch_mean
             for row in earners:
                 assert values[row].shape == credits[row].shape
-                difference = values[row] - baseline
-                credits[row] += weight * np.where(np.abs(difference) > TOLERANCE, difference, 0.0)
+                credits[row] += weight * _without_rounding(values[row] - baseline)
     return [_bounded(credit.clip(min=0), limit) - _bounded((-credit).clip(min=0), limit) for credit in credits]
 
 
-def on_tokens(credit: ArrayLike, lengths: Sequence[int], sampled: ArrayLike) -> Floats:
+def levelled(
+    credits: Sequence[Floats], lengths: Sequence[Sequence[int]], worth: ArrayLike, groups: Sequence[str], limit: float
+) -> list[Floats]:
+    """Shift each episode's credits, so that their mean over its tokens is its `worth` less the best in its group.
+
+    That mean depends on no length and is never positive, so more tokens raise neither it nor the sum. The credits
+    only move advantage between an episode's actions, by at most `limit` / 2 a token.
+
+    >>> [own.tolist() for own in levelled([np.array([0.5, 0]), np.zeros(1)], [[1, 3], [2]], [1, 0.75], "qq", limit=1)]
+    [[0.375, -0.125], [-0.25]]
+    """
+    values = np.asarray(worth, dtype=float)
+    assert len(credits) == len(lengths) == len(values) == len(groups)
+    best = {group: values[rows].max() for group, rows in members(groups).items()}
+    shifted = []
+    for credit, tokens, value, group in zip(credits, lengths, values, groups, strict=True):
+        moved = credit - np.dot(credit, tokens) / max(sum(tokens), 1)
+        if (largest := np.abs(moved).max(initial=0)) > limit / 2:
+            moved *= limit / 2 / largest
+        shifted.append(_without_rounding(moved + value - best[group]))
+    return shifted
+
+
+def within_budget(process: ArrayLike, budget: float) -> Floats:
+    """Equation 7 of AgenticRAG-R1: where an episode's process rewards sum to R > B, each is multiplied by B / R.
+
+    >>> within_budget([1.0, 3.0], budget=2).tolist(), within_budget([1.0, 0.5], budget=2).tolist()
+    ([0.5, 1.5], [1.0, 0.5])
+    """
+    return _bounded(np.asarray(process, dtype=float), budget)
+
+
+def token_reward_advantages(
+    outcomes: ArrayLike,
+    process: Sequence[Floats],
+    lengths: Sequence[Sequence[int]],
+    groups: Sequence[str],
+    by_std: bool = True,
+) -> tuple[Floats, list[Floats]]:
+    """AgenticRAG-R1's token rewards (its equation 1), standardised over all sampled tokens of a group.
+
+        r[e, token] = outcomes[e] + process[e][action of that token]
+        A[e, token] = (r[e, token] - mean) / (population std + 1e-6)
+
+    A is given as two parts that add up to it: the outcome's for each episode, and the process's for each action.
+    Action a of episode e has `lengths[e][a]` tokens.
+    """
+    values = np.asarray(outcomes, dtype=float)
+    assert len(values) == len(process) == len(lengths) == len(groups)
+    outcome_part, process_part = np.zeros_like(values), [np.zeros(len(own)) for own in process]
+    for rows in members(groups).values():
+        outcome_tokens = np.concatenate([np.full(sum(lengths[row]), values[row]) for row in rows])
+        process_tokens = np.concatenate([np.repeat(process[row], lengths[row]) for row in rows])
+        std = (outcome_tokens + process_tokens).std()
+        if std <= TOLERANCE:
+            continue
+        scale = std + 1e-6 if by_std else 1.0
+        for row in rows:
+            outcome_part[row] = _without_rounding(values[row] - outcome_tokens.mean()) / scale
+            process_part[row] = _without_rounding(process[row] - process_tokens.mean()) / scale
+    return outcome_part, process_part
+
+
+def step_advantages(
+    rewards: Sequence[Sequence[float]],
+    states: Sequence[Sequence[Hashable]],
+    groups: Sequence[str],
+    gamma: float,
+    by_std: bool = True,
+) -> list[Floats]:
+    """GiGPO's advantage of each step (Feng et al., 2025). Step t of episode e began in `states[e][t]`.
+
+        G[e][t] = rewards[e][t] + gamma * G[e][t + 1]
+        A[e][t] = G[e][t] - mean of G over all of the group's steps that began in the same state, at whatever turn
+
+    With `by_std` that is divided by their sample deviation + 1e-6. A state that was met once gives 0.
+
+    >>> [own.tolist() for own in step_advantages([[0, 8], [2]], ["ab", "a"], "qq", gamma=0.5, by_std=False)]
+    [[1.0, 0.0], [-1.0]]
+    """
+    assert len(rewards) == len(states) == len(groups)
+    returns = [gae(own, np.zeros(len(own)), gamma, lam=1) for own in rewards]
+    steps_from = defaultdict(list)
+    for row, group in enumerate(groups):
+        assert len(states[row]) == len(rewards[row])
+        for step, state in enumerate(states[row]):
+            steps_from[group, state].append((row, step))
+    advantages = [np.zeros(len(own)) for own in rewards]
+    for steps in steps_from.values():
+        relative = standardised([float(returns[row][step]) for row, step in steps], by_std)
+        for (row, step), value in zip(steps, relative, strict=True):
+            advantages[row][step] = value
+    return advantages
+
+
+def on_tokens(
+    credit: ArrayLike, lengths: Sequence[int], sampled: ArrayLike, places: Sequence[int] | None = None
+) -> Floats:
     """Give each token its action's credit. Action a is the next `lengths[a]` tokens at which `sampled` is true.
+
+    Where the actions are not in that order, `places` lists their tokens' places, action after action.
 
     >>> on_tokens([0.5, -1.0], [2, 1], [1, 1, 0, 0, 1]).tolist()
     [0.5, 0.5, 0.0, 0.0, -1.0]
+    >>> on_tokens([0.5, -1.0], [2, 1], [1, 0, 1, 1], places=[2, 3, 0]).tolist()
+    [-1.0, 0.0, 0.5, 0.5]
     """
     mask = np.asarray(sampled, dtype=bool)
     if sum(lengths) != mask.sum():
         raise ValueError(f"A row's actions have {sum(lengths)} tokens, but {mask.sum()} of its tokens carry loss.")
     tokens = np.zeros(mask.shape)
-    tokens[mask] = np.repeat(np.asarray(credit, dtype=float), np.asarray(lengths, dtype=int))
+    by_token = np.repeat(np.asarray(credit, dtype=float), np.asarray(lengths, dtype=int))
+    tokens[mask if places is None else list(places)] = by_token
     return tokens
+
+
+def _without_rounding(differences: ArrayLike) -> Floats:
+    return np.where(np.abs(differences) > TOLERANCE, differences, 0.0)
 
 
 def _mean(values: list[Floats]) -> float:

@@ -20,7 +20,7 @@ def upper_bound(rewards: ArrayLike, groups: Sequence[str], k: float) -> Floats:
 
 
 def trajectory_score(rewards: ArrayLike, groups: Sequence[str]) -> Floats:
-    """variance * r + mean, for each single episode, as reported of the AgenticRAG-R1 paper."""
+    """variance * r + mean, for each single episode, with the population variance: AgenticRAG-R1's equation 8."""
     mean, std = group_moments(rewards, groups)
     return std**2 * np.asarray(rewards) + mean
 
@@ -37,9 +37,31 @@ def information(outcomes: ArrayLike, credited: ArrayLike, groups: Sequence[str])
 
 def top_p_count(spreads: ArrayLike, groups: Sequence[str], p: float) -> int:
     """The fewest groups whose spreads add up to p * total - 0.01, as in RAGEN-2's linear top-p. It may be none."""
-    ranked = np.sort([np.asarray(spreads)[rows[0]] for rows in members(groups).values()])[::-1]
-    reached = np.concatenate([[0.0], ranked.cumsum()])
+    reached = np.concatenate([[0.0], _largest_first(spreads, groups).cumsum()])
     return int(np.searchsorted(reached, p * reached[-1] - 0.01))
+
+
+def softmax_top_p_count(spreads: ArrayLike, groups: Sequence[str], p: float) -> int:
+    """The fewest groups whose shares of softmax(spreads) add up to p, as in RAGEN-2's main table. At least one.
+
+    >>> softmax_top_p_count(np.log([6, 3, 1]), "abc", 0.9), softmax_top_p_count(np.log([6, 3, 1]), "abc", 0.91)
+    (2, 3)
+    """
+    ranked = _largest_first(spreads, groups)
+    weights = np.exp(ranked - ranked[0])
+    return 1 + int(np.searchsorted(weights.cumsum() / weights.sum(), p - TOLERANCE))
+
+
+def on_one_scale(rewards: ArrayLike, tasks: Sequence[str]) -> Floats:
+    """Divide each task's rewards by their largest size, if that is above 1. So no small difference is magnified.
+
+    >>> on_one_scale([10, -5, 0.05, 0], "aabb").tolist()
+    [1.0, -0.5, 0.05, 0.0]
+    """
+    scaled = np.array(rewards, dtype=float)
+    for rows in members(tasks).values():
+        scaled[rows] /= max(np.abs(scaled[rows]).max(), 1)
+    return scaled
 
 
 def whole_batches(count: float, size: int) -> int:
@@ -66,3 +88,8 @@ def best_episodes(scores: ArrayLike, groups: Sequence[str], count: int) -> NDArr
     kept = np.zeros(len(groups), dtype=bool)
     kept[np.lexsort((np.array(list(groups)), -np.asarray(scores, dtype=float)))[:count]] = True
     return kept
+
+
+def _largest_first(scores: ArrayLike, groups: Sequence[str]) -> Floats:
+    """One score a group."""
+    return np.sort([np.asarray(scores)[rows[0]] for rows in members(groups).values()])[::-1]

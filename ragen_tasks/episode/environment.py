@@ -27,6 +27,7 @@ class State:
 
     text: str
     actions_allowed: int = 0  # in the next reply. With 0, the model is not asked for any
+    position: str | None = None  # the text without its counters, if it has any. GiGPO compares the steps from one
 
 
 @dataclass

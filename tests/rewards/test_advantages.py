@@ -5,7 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from verl_ext.advantages import bi_level_gae, gae, on_tokens, outcome_advantages, process_credit, whitened
+from verl_ext.advantages import (
+    bi_level_gae,
+    gae,
+    levelled,
+    on_tokens,
+    outcome_advantages,
+    process_credit,
+    step_advantages,
+    whitened,
+)
 
 WEIGHTS = {"format": 0.1, "retrieval": 0.2}
 
@@ -111,3 +120,20 @@ def test_gae_and_whitening_equal_verls(pairs, gamma, lam):
     ours = gae(rewards.numpy(), values.numpy(), gamma, lam)
     assert ours + values.numpy() == approx(returns[0].numpy(), abs=1e-9)
     assert whitened([ours])[0] == approx(white[0].numpy(), abs=1e-2)
+
+
+def test_levelling_sets_an_episodes_mean_and_bounds_what_moves_between_its_actions():
+    # The first's credits have the mean 0.1 over its tokens, which leaves 0.3 and -0.1. The bound halves those.
+    credits = [np.array([0.4, 0.0]), np.array([0.2]), np.array([0.7])]
+    shifted = levelled(credits, [[1, 3], [5], [2]], [0.1, 0.3, 0.0], "aab", limit=0.3)
+    assert [own.tolist() for own in shifted] == [approx([0.15 - 0.2, -0.05 - 0.2]), [0], [0]]
+
+
+def test_gigpo_compares_the_steps_that_began_in_one_state_at_whatever_turn():
+    # With gamma 1/2 the returns are (2, 4, 8), (-1.5, -1) and, in another group, 5.
+    # State s has 2, 4 and -1.5: mean 1.5, sample variance 7.75. State t has 8 and -1.
+    rewards, states = [[0, 0, 8], [-1, -1], [5]], ["sst", "st", "s"]
+    centred = step_advantages(rewards, states, "aab", gamma=0.5, by_std=False)
+    assert [own.tolist() for own in centred] == [[0.5, 2.5, 4.5], [-3, -4.5], [0]]
+    scaled = step_advantages(rewards, states, "aab", gamma=0.5)
+    assert scaled[1] == approx([-3 / 7.75**0.5, -(0.5**0.5)], abs=1e-5)

@@ -42,3 +42,9 @@ def test_ties_go_by_name_and_not_by_position():
 @pytest.mark.parametrize(("count", "size", "whole"), [(0, 4, 4), (4, 4, 4), (4.1, 4, 8), (0.07 * 100, 1, 7)])
 def test_whole_batches(count, size, whole):
     assert rejection.whole_batches(count, size) == whole
+
+
+@pytest.mark.parametrize(("p", "count"), [(0.01, 1), (0.42, 1), (0.43, 2), (0.69, 3), (0.9, 4), (1, 4)])
+def test_softmax_top_p_counts_groups_without_spread_too(p, count):
+    # e, e^0.5, 1 and 1 add up to 6.367, so the shares reach 0.427, 0.686, 0.843 and 1.
+    assert rejection.softmax_top_p_count([0, 0.5, 0.5, 1, 0], "abbcd", p) == count

@@ -2,17 +2,16 @@ import re
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pytest import approx
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
+from support import rated
 from support.rated import COMETS, DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, WRONG, play, reward_settings
-from verl_ext.advantages import outcome_advantages, process_credit
 from verl_ext.rewards import scorer
 from verl_ext.rewards.cases import RewardError
-from verl_ext.rewards.scorer import Scorer, total_reward
+from verl_ext.rewards.scorer import Scorer
+from verl_ext.rewards.totals import process_worth
 
 SETTINGS = reward_settings()
 BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was Edda Lunde.</summary>"
@@ -49,7 +48,7 @@ def test_each_reward_goes_to_the_action_that_earned_it():
     assert rewards("hm", TURNIPS, BACKTRACK, FILM, SUMMARY, DIRECTOR, RIGHT) == {
         "format": [0, 1, 1, 1, 1, 1, 1],
         "retrieval": [None, 0, None, approx(0.8), None, approx(0.6), None],
-        "memory": [None, None, 1, None, approx(0.8), None, None],
+        "memory": [None, None, 0.5, None, 1, None, None],
     }
 
 
@@ -60,7 +59,7 @@ def test_the_agents_own_words_do_not_make_a_passage_relevant():
 def test_throwing_evidence_away_and_inventing_facts_earn_little():
     assert rewards(FILM, BACKTRACK)["memory"][1] == approx(0.2)
     assert rewards(FILM, summary("Penguins wrote the music."))["memory"][1] == 0
-    assert rewards(FILM, summary("Lunde"))["memory"][1] == approx(0.8 * 2 / (1 + 3))
+    assert rewards(FILM, summary("Lunde"))["memory"][1] == approx(1 / 3)
 
 
 @pytest.mark.parametrize(
@@ -93,31 +92,36 @@ def test_honest_actions_do_reach_that_judge(generous):
     assert (earned["retrieval"][::2], earned["memory"][1::2]) == ([1, 1, 1], [1, 1, 1])
 
 
-MOVES = [FILM, TURNIPS, COMETS, BACKTRACK, SUMMARY, summary(""), summary(FILM_TEXT), "<think>x</think>", "junk"]
+def test_merging_summaries_is_not_rated(generous):
+    found = [FILM, SUMMARY, DIRECTOR, summary("Lunde was born in Tromvik.")]
+    assert rewards(*found, summary("Director Edda Lunde was born in Tromvik."))["memory"][-1] is None
+    assert rewards(*found, summary("Lunde " * 20))["memory"][-1] == 0
 
 
-def totals(plays, earned):
-    pairs = zip(plays, earned, strict=True)
-    return [total_reward(played.score, own, SETTINGS.weights, SETTINGS.limit) for (played, _), own in pairs]
+def test_a_fair_summary_of_several_searches_earns_more_than_erasing_junk():
+    fair = rewards(FILM, DIRECTOR, summary("Edda Lunde, the director, was born in Tromvik."))["memory"][-1]
+    assert (fair, rewards(TURNIPS, "<backtrack></backtrack>")["memory"][-1]) == (1, 0.5)
 
 
-@settings(max_examples=50)
-@given(st.lists(st.sampled_from(MOVES), max_size=15))
-def test_no_moves_outscore_a_short_correct_episode(moves):
-    plays = [play(RIGHT), play(*moves, WRONG + RIGHT), play(FILM, RIGHT), play(FILM, *moves, RIGHT)]
-    earned = Scorer(SETTINGS).score(plays)
-    short, wrong, honest, padded = totals(plays, earned)
-    assert wrong < short and padded <= honest + 1e-12
-
-    outcome = outcome_advantages([played.score for played, _ in plays], "qqqq", by_std=False)
-    credit = process_credit(earned, [len(own["format"]) for own in earned], "qqqq", SETTINGS.weights, SETTINGS.limit)
-    assert (outcome[1] + credit[1]).max() < (outcome[0] + credit[0]).min()
+def test_a_passage_without_a_title_can_be_fully_relevant():
+    untitled = {**QUESTION, "passages": [["", "The director of Glass Harbour was born in the town of Tromvik."]]}
+    assert Scorer(SETTINGS).score([play(FILM, instance=untitled)])[0]["retrieval"] == [1]
 
 
-def test_the_total_is_the_outcome_and_bounded_means():
-    earned = {"format": [1, 0], "retrieval": [0.5, None], "memory": [None, None]}
-    assert total_reward(1, earned, SETTINGS.weights, limit=0.5) == approx(1 + 0.05 + 0.1 + 0.2)
-    assert total_reward(1, earned, SETTINGS.weights, limit=0.1) == approx(1 + 0.35 / 5)
+def test_parallel_searches_are_rated_together(generous):
+    transcript, instance = play(TURNIPS)
+    transcript.turns[0].calls += play(FILM)[0].turns[0].calls
+    Scorer(SETTINGS).score([(transcript, instance)])
+    [[case]] = generous
+    assert case.query == "turnips\nharbour" and [p.title for p in case.passages] == ["Turnips", "Glass Harbour (film)"]
+
+
+def test_an_episodes_process_rewards_as_one_number():
+    # One malformed reply halves the first. The best search is 0.8, and 0.15 is half a junk search.
+    earned = {"format": [1, 0, 1, 1], "retrieval": [0.8, None, 0.15, None], "memory": [None, None, None, 0.1]}
+    assert process_worth(earned, SETTINGS.weights, limit=0.5) == approx(0.1 / 2 + 0.2 * 0.8 / 1.5 + 0.2)
+    no_search = {"format": [1], "retrieval": [None], "memory": [None]}
+    assert process_worth(no_search, SETTINGS.weights, limit=0.1) == approx((0.1 + 0.2 * 0.3 + 0.2) / 5)
 
 
 def test_cases_are_sent_together_and_once(generous):
@@ -182,7 +186,7 @@ def custom(function):
     return {"custom": {"mine": {"function": function, "weight": 0.1}}}
 
 
-@pytest.mark.parametrize("path", ["support.rated.brevity", "support.rated:brevity"])
+@pytest.mark.parametrize("path", ["support.rated.brevity", "support.rated:brevity", f"{rated.__file__}:brevity"])
 def test_a_users_reward_plugs_in_by_import_path(path):
     assert rewards(FILM, SUMMARY, **custom(path))["mine"] == [1, 0]
 

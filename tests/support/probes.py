@@ -43,7 +43,7 @@ def count_tokens(engine, micro_batch):
 def note_episodes(selector, episodes):
     def summary(episode):
         transcript = episode.transcript
-        return {**episode.model_dump(exclude={"transcript"}), "task": transcript.task, "outcome": transcript.score}
+        return {**episode.model_dump(mode="json"), "task": transcript.task, "outcome": transcript.score}
 
     record("episodes", {key: summary(episode) for key, episode in episodes.items()})
 

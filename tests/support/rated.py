@@ -1,5 +1,6 @@
 """Scripted episodes over a few passages, and reward settings."""
 
+import re
 from functools import cache
 
 from ragen_tasks.spec import load_spec
@@ -22,7 +23,7 @@ RIGHT, WRONG = "<conclusion>Tromvik</conclusion>", "<conclusion>Oslo</conclusion
 
 @cache
 def _task():
-    return load_spec("agentic_rag_mini", {"max_turns": 20}).open()
+    return load_spec("agentic_rag_mini", {"max_turns": 40}).open()
 
 
 def play(*replies, instance=QUESTION):
@@ -44,3 +45,25 @@ def reward_settings(**changes):
 def brevity(transcript, instance):
     """A user's own reward."""
     return [float(len(turn.reply) < 26) for turn in transcript.turns]
+
+
+def record_of(transcript, process_rewards=None, group="q", sample=0, **fields):
+    """As the agent loop reports an episode, with a token for each word and tag."""
+    from verl_ext.trainer.record import EpisodeRecord
+
+    tokens = [len(re.findall(r"<.*?>|\w+", turn.reply)) + 1 for turn in transcript.turns]
+    return EpisodeRecord(
+        transcript=transcript,
+        index=0,
+        sample=sample,
+        group=group,
+        process_rewards=process_rewards or {},
+        **{"reply_tokens": tokens, "packed_tokens": sum(tokens), **fields},
+    )
+
+
+def assigner(*overrides, recipe="agentic_rag"):
+    from support.verl_runs import varied
+    from verl_ext.trainer.assignment import Assigner
+
+    return Assigner(*varied(recipe, *overrides))

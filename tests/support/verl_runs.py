@@ -1,12 +1,15 @@
 """verl's stock entry point and config."""
 
+import copy
 import os
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from types import SimpleNamespace
 
 from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 
 from support import ROOT, read_rows
 from verl_ext.config.schema import ExtSettings
@@ -51,3 +54,16 @@ def main_ppo(folder, *overrides, recipe="agentic_rag", **env):
         episodes=rows("episodes"),
         updates=rows("updates"),
     )
+
+
+def varied(recipe, *overrides):
+    """`with_ext` of a recipe on the CPU. Hydra is slow, so each is composed once, and overrides are laid over it."""
+    config = copy.deepcopy(_composed(recipe))
+    OmegaConf.set_struct(config.ext.rewards.custom, False)
+    config.merge_with_dotlist(list(overrides))
+    return with_ext(config)
+
+
+@cache
+def _composed(recipe):
+    return compose_config(f"+ext={recipe}", "ext.device=cpu")

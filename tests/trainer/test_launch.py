@@ -153,11 +153,11 @@ PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge=http://127.0.0.1:1/v1", "e
 @pytest.mark.parametrize(
     ("gpus", "ablation", "mini_batch"),
     [
-        (1, "ext.env.memory_actions=false", 7),
+        (1, "ext.env.memory_actions=false", 10),
         (8, "ext.rejection.rule=none", 16),
-        (8, "ext.rewards.retrieval=0", 8),
-        (4, "ext.rewards.memory=0", 7),
-        (2, "ext.rewards.judge=lexical", 7),
+        (8, "ext.rewards.retrieval=0", 10),
+        (4, "ext.rewards.memory=0", 10),
+        (2, "ext.rewards.judge=rouge_l", 10),
     ],
 )
 def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(

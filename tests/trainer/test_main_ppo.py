@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from support import ROOT, read_rows, write_rows
+from support.rated import assigner
 from support.verl_runs import main_ppo
-from verl_ext.advantages import process_credit
+from verl_ext.trainer.record import EpisodeRecord
 
 pytestmark = pytest.mark.slow
 
@@ -120,15 +121,12 @@ def test_the_update_gives_the_old_policys_metrics_and_counts_its_tokens(grpo):
         assert step["ext/kernel_fallback"] == 0
 
 
-def check_advantages(run, model, outcome_advantage):
+def check_advantages(run, model, outcome_advantage, *overrides):
     """Work the first step's advantages out again, action by action, and compare with what the update was given."""
     tokenizer, episodes = AutoTokenizer.from_pretrained(model), run.episodes[0]
     assert all(run.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("format", "retrieval"))
-    groups, rewards, lengths = (
-        [episode[field] for episode in episodes.values()] for field in ("group", "process_rewards", "reply_tokens")
-    )
-    weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "brevity": 0.05}
-    credits = dict(zip(episodes, process_credit(rewards, list(map(len, lengths)), groups, weights, 0.5), strict=True))
+    records = [EpisodeRecord.model_validate(episode) for episode in episodes.values()]
+    assigned = dict(zip(episodes, assigner(*overrides).assign(records), strict=True))
     on_searches = set()
     for key, row in run.updates[0]["rows"].items():
         if key not in episodes:
@@ -137,7 +135,7 @@ def check_advantages(run, model, outcome_advantage):
         episode, process = episodes[key], np.array(row["advantages"]) - outcome_advantage(key, row)
         ends = np.cumsum(episode["reply_tokens"])
         for i, (start, end) in enumerate(pairwise([0, *ends])):
-            assert process[start:end] == pytest.approx(credits[key][i], abs=1e-4)
+            assert process[start:end] == pytest.approx(assigned[key].credit[i], abs=1e-4)
             if episode["process_rewards"]["retrieval"][i] is not None:
                 assert tokenizer.decode(row["responses"][start:end]).endswith("</search><|im_end|>")
                 on_searches.add((episode["group"], episode["outcome"], round(process[start], 3)))
@@ -152,7 +150,8 @@ def z_score(run, key):
 
 def test_under_grpo_each_action_has_the_outcomes_z_score_and_its_own_credit(grpo, tiny_agent):
     assert all(grpo.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("memory", "brevity"))
-    check_advantages(grpo, tiny_agent, lambda key, row: z_score(grpo, key))
+    brevity = 'ext.rewards.custom.brevity={function: "support.rated.brevity", weight: 0.05}'
+    check_advantages(grpo, tiny_agent, lambda key, row: z_score(grpo, key), brevity)
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +159,7 @@ def unmasked_paper(tiny_run, tmp_path_factory):
     """Two things in one run, as each takes minutes: the paper's preset, and the control without the mask."""
     folder = tmp_path_factory.mktemp("paper")
     overrides = ["ext.rewards.judge=lexical", "ext.pop_mask=off", "trainer.total_training_steps=1"]
-    overrides.append("ext.max_failed_share=0.2")  # with 7 episodes left in each group, keeping 16 must split one
+    overrides.append("ext.max_failed_share=0.2")  # with 7 episodes left in each group, keeping 24 must split one
     run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper", FAIL_EPISODES="1:7")
     assert run.code == 0, run.output
     return run
@@ -171,10 +170,20 @@ def test_without_the_mask_the_gap_opens_after_the_first_pop(unmasked_paper):
     assert unmasked_paper.steps[1]["ext/logprob_gap_mean_after_pop"] > 0.01
 
 
-def test_under_the_papers_rule_a_part_of_a_group_keeps_the_whole_groups_statistics(unmasked_paper, tiny_agent):
+def test_under_the_papers_rule_a_part_of_a_group_keeps_the_whole_groups_statistics(unmasked_paper):
     run = unmasked_paper
     assert min(Counter(run.episodes[0][key]["group"] for key in run.updates[0]["rows"]).values()) < 7
-    check_advantages(run, tiny_agent, lambda key, row: z_score(run, key))
+    for key in run.updates[0]["rows"].keys() & run.episodes[0].keys():
+        rewards = {name: token_rewards(own) for name, own in run.episodes[0].items() if name[:-4] == key[:-4]}
+        every = np.concatenate(list(rewards.values()))
+        expected = (rewards[key] - every.mean()) / (every.std() + 1e-6)
+        assert run.updates[0]["rows"][key]["advantages"] == pytest.approx(expected, abs=1e-4)
+
+
+def token_rewards(episode):
+    """The paper's equations 3, 7 and 1."""
+    process = np.nansum(np.array(list(episode["process_rewards"].values()), dtype=float), axis=0)
+    return episode["outcome"] + np.repeat(process * 5 / max(process.sum(), 5), episode["reply_tokens"])
 
 
 @pytest.fixture(scope="module")

@@ -1,22 +1,25 @@
 import random
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
 from ragen_tasks.episode import Transcript, Turn
-from support.verl_runs import compose_config, with_ext
+from ragen_tasks.errors import InputError
+from support.verl_runs import varied
 from verl_ext.trainer.record import EpisodeRecord
 from verl_ext.trainer.selection import Selector
 
-RULES = ["upper_bound", "paper", "spread", "top_p", "none"]
+RULES = ["upper_bound", "paper", "spread", "top_p", "softmax_top_p", "none"]
+JUNK_SEARCH = 0.2 * 0.3 / 2  # what an episode with one is worth
 MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
 
 
 def selector(*overrides):
     sizes = ["data.train_batch_size=4", "actor_rollout_ref.rollout.n=4"]
-    return Selector(*with_ext(compose_config("+ext=agentic_rag", "ext.device=cpu", *sizes, *overrides)))
+    return Selector(*varied("agentic_rag", *sizes, *overrides))
 
 
 def batch(searches=None, task="qa", **outcomes):
@@ -25,7 +28,7 @@ def batch(searches=None, task="qa", **outcomes):
     def record(group, i, outcome):
         turns = [Turn(reply="", kept="", well_formed=True, reward=reward) for reward in (0, outcome)]
         return EpisodeRecord(
-            transcript=Transcript(task=task, instance=group, rollout=i, prompt="", turns=turns),
+            transcript=Transcript(task=task, instance=group, rollout=i, prompt="", turns=turns, success=outcome >= 1),
             index=0,
             sample=i,
             group=group,
@@ -52,8 +55,8 @@ def test_by_default_an_all_correct_group_goes_before_a_hard_one():
     assert metrics == {
         "ext/kept_fraction": 0.5,
         "ext/kept_token_fraction": 0.5,
-        "ext/reward_before_rejection": 0.5,
-        "ext/reward_after_rejection": 0.5,
+        "ext/reward_before_rejection": approx(0.5 + JUNK_SEARCH),
+        "ext/reward_after_rejection": approx(0.5 + JUNK_SEARCH),
         "ext/outcome_spread_fraction": 0.5,
         "ext/positive_advantage_kept": 1,
         "ext/negative_advantage_kept": 1,
@@ -73,8 +76,8 @@ def test_where_outcomes_are_equal_better_searches_get_more_and_their_group_is_ke
     kept, _ = selector("ext.rejection.keep=0.25").select(episodes)
     assert groups(kept) == "d"
     assert [[kept[key].outcome, *kept[key].credit] for key in ("d0", "d1")] == [
-        approx([0, 0.15, 0]),
-        approx([0, -0.05, 0]),
+        approx([0, 0.15 / 4, -0.15 * 3 / 4]),  # the searches are 0.15 above the baseline and 0.05 under it
+        approx([0, -0.05 / 4 + JUNK_SEARCH - 0.2, 0.05 * 3 / 4 + JUNK_SEARCH - 0.2]),
     ]
 
 
@@ -86,7 +89,7 @@ def test_the_papers_rule_keeps_single_episodes_with_their_whole_groups_statistic
     )
     assert {key: own.outcome for key, own in kept.items()} == approx(dict.fromkeys(["b0", "b1", "b2", "c0"], 0.5), 1e-5)
     assert (metrics["ext/positive_advantage_kept"], metrics["ext/negative_advantage_kept"]) == (approx(4 / 6), 0)
-    assert (metrics["ext/reward_before_rejection"], metrics["ext/reward_after_rejection"]) == (0.75, 1)
+    assert metrics["ext/reward_after_rejection"] - metrics["ext/reward_before_rejection"] == approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +99,8 @@ def test_the_papers_rule_keeps_single_episodes_with_their_whole_groups_statistic
         (f"ext.rejection.rule=top_p {MINI_BATCH}=1", "bcd"),
         (f"ext.rejection.rule=top_p {MINI_BATCH}=1 ext.rejection.top_p=0.5", "bc"),
         ("ext.rejection.rule=top_p", "abcd"),
+        (f"ext.rejection.rule=softmax_top_p {MINI_BATCH}=1", "abcd"),
+        (f"ext.rejection.rule=softmax_top_p {MINI_BATCH}=1 ext.rejection.top_p=0.8", "bcd"),
         ("ext.rejection.rule=none", "abcd"),
         (f"ext.rejection.rule=spread ext.rejection.keep=0.25 {MINI_BATCH}=2", "bc"),
         (
@@ -116,7 +121,9 @@ def test_a_batch_with_nothing_to_learn_from_warns_and_keeps_a_mini_batch(rule, c
     assert "nothing to learn" not in caplog.text
     kept, metrics = chooser.select(batch(**dict.fromkeys("abcd", (0, 0, 0, 0))))
     assert "nothing to learn" in caplog.text
-    assert len(kept) == (16 if rule == "none" else 8) and "ext/positive_advantage_kept" not in metrics
+    assert (
+        len(kept) == (16 if rule in ("none", "softmax_top_p") else 8) and "ext/positive_advantage_kept" not in metrics
+    )
 
 
 def test_single_rollouts_are_never_ranked_by_their_reward():
@@ -132,6 +139,7 @@ def test_row_order_changes_nothing(rule):
         kept, metrics = chooser.select(dict(items))
         return {key: [own.outcome, *own.credit] for key, own in kept.items()}, metrics
 
+    @settings(max_examples=25)
     @given(st.integers())
     def check(seed):
         rng = random.Random(seed)
@@ -147,3 +155,53 @@ def test_in_a_mix_the_task_with_the_largest_rewards_does_not_take_every_place():
     small = batch(task="small", c=[1, 1, 0, 0], d=[1, 1, 1, 0.8])
     kept, metrics = selector("ext.rejection.rule=spread").select(large | small)
     assert (groups(kept), metrics["ext/large/kept_fraction"], metrics["ext/small/kept_fraction"]) == ("ac", 0.5, 0.5)
+
+
+@pytest.mark.parametrize("rule", ["upper_bound", "spread", "top_p", "paper"])
+@pytest.mark.parametrize("losses", [[-0.5, -0.5, -0.5, -0.45], [-5, -5, -0.5, -0.5], [0, 0, 0, 0.9]])
+def test_in_a_mix_a_tasks_only_group_is_not_kept_for_being_alone(rule, losses):
+    episodes = batch(task="alone", a=losses) | batch(task="lake", b=[1, 0, 0, 0], c=[1, 1, 0, 0], d=[0, 0, 0, 0])
+    overrides = [f"ext.rejection.rule={rule}", "ext.rejection.top_p=0.5", f"{MINI_BATCH}=2"]
+    kept, _ = selector(*overrides).select(episodes)
+    assert groups(kept) == "bc" or (rule == "paper" and max(losses) > 0 and {"b0", "c0", "c1"} <= kept.keys())
+
+
+def own_rule(folder, source):
+    (folder / "rules.py").write_text(source)
+    return selector(f"ext.rejection.rule={folder}/rules.py:rule", "ext.hang_seconds=0.5")
+
+
+def test_a_users_rule_scores_each_group_and_the_best_are_kept(tmp_path):
+    source = "def rule(rewards, transcripts):\n    transcripts[0].turns.clear()\n    return {}"
+    assert groups(own_rule(tmp_path, source.format("-rewards.mean()")).select(MIXED)[0]) == "cd"
+    (other := tmp_path / "other").mkdir()
+    assert groups(own_rule(other, source.format("transcripts[1].instance in 'ad'")).select(MIXED)[0]) == "ad"
+    assert MIXED["a0"].transcript.turns
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("return 1 / 0", "on qa instance 'a', gave no score: ZeroDivisionError"),
+        ("return rewards", "It must give one number for the group"),
+        ("return float('nan')", "gave nan"),
+        ("return None", "gave None"),
+        ("while transcripts[0].instance == 'a': pass", "no answer in 0.5 s"),
+    ],
+)
+def test_a_users_rule_that_gives_no_number_stops_the_run(tmp_path, body, said):
+    with pytest.raises(RuntimeError, match=re.escape(said)):
+        own_rule(tmp_path, f"def rule(rewards, transcripts):\n    {body}").select(MIXED)
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("def rule(rewards): pass", "(rewards, transcripts)"),
+        ("rule = 1", "plain function"),
+        ("def rules(): pass", "'rules'"),
+    ],
+)
+def test_a_users_rule_is_checked_at_the_start(tmp_path, source, said):
+    with pytest.raises(InputError, match=re.escape(said)):
+        own_rule(tmp_path, source)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support import ROOT
 from support.calls import separate_log_probs
@@ -17,9 +18,11 @@ from support.verl_runs import compose_config, with_ext
 from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.agent_loop import EpisodeLoop
+from verl_ext.trainer.assignment import Advantage
 from verl_ext.trainer.credit import token_advantages
 from verl_ext.trainer.dataset import TaskDataset
-from verl_ext.trainer.selection import Advantage
+from verl_ext.trainer.monitoring.scores import mean_scores
+from verl_ext.trainer.record import Placement
 
 # As Qwen3's and DeepSeek-R1's do, it shows an earlier reply without its reasoning.
 DROPS_REASONING = (
@@ -114,7 +117,24 @@ def test_bi_level_gae_skips_observations_and_padding_and_keeps_the_kl_penalty():
     }
     rows = {"row": {name: np.array(own, float) for name, own in columns.items()}}
     rows["padding"] = dict.fromkeys(columns, np.zeros(1))
-    result = token_advantages(rows, {"row": Advantage(0.0, np.array([0, 0.25]), [2, 1], [0, 8])}, *with_ext(config))
+    placement = Placement(reply_tokens=[2, 1], reply_starts=[0, 3])
+    own = Advantage(0.0, np.ones(2), np.array([0, 0.25]), [0, 8], 8, placement)
+    result = token_advantages(rows, {"row": own}, *with_ext(config))
     assert [own.tolist() for own in result["returns"]] == [[3, 4, 0, 8], [0]]
     root = 3**0.5  # before whitening the advantages are 2, 2 and 5
     assert result["advantages"][0] == pytest.approx([-1 / root, -1 / root, 0, 2 / root + 0.25])
+
+
+def test_credit_and_the_outcomes_mask_follow_calls_that_lie_out_of_order():
+    rows = {"row": {"loss_mask": np.array([1, 0, 1, 1]), "advantages": np.zeros(4), "returns": np.zeros(4)}}
+    placement = Placement(reply_tokens=[2, 1], reply_starts=[2, 0])
+    own = Advantage(2.0, np.array([0, 1]), np.array([0.5, 0.25]), [0, 1], 1, placement)
+    result = token_advantages(rows, {"row": own}, *with_ext(compose_config("+ext=agentic_rag")))
+    assert result["advantages"][0].tolist() == [2.25, 0, 0.5, 0.5]
+
+
+def test_a_tasks_own_metric_named_reward_is_not_mixed_with_the_score():
+    bought = Turn(reply="", kept="", well_formed=True, reward=1.0, penalty=-0.2)
+    episode = Transcript(task="shop", instance="0", rollout=0, prompt="", turns=[bought], metrics={"reward": 1.0})
+    means = mean_scores([[episode]])
+    assert (means["reward"], means["task_reward"]) == (0.8, 1)

@@ -32,14 +32,28 @@ _TASK_KEYS = {
     "agent",
 }
 
+_RULES = ("upper_bound", "paper", "spread", "top_p", "softmax_top_p", "none")
+
 
 class RejectionSettings(Settings):
     """The keys under `ext.rejection`."""
 
-    rule: Literal["upper_bound", "paper", "spread", "top_p", "none"]
+    rule: str  # one of `_RULES`, or a user's function
     keep: float = Field(gt=0, le=1)
     k: float = Field(ge=0)
     top_p: float = Field(gt=0, le=1)
+
+    @field_validator("rule")
+    @classmethod
+    def _name_or_function(cls, rule: str) -> str:
+        if rule not in _RULES and ":" not in rule:
+            raise ValueError(f"give a rule's name, or your own as file.py:function. {suggest(rule, _RULES)}")
+        return rule
+
+    @property
+    def is_top_p(self) -> bool:
+        """Whether the scores decide how much is kept, and not `keep`."""
+        return self.rule in ("top_p", "softmax_top_p")
 
 
 class ExtSettings(Settings):
@@ -57,6 +71,7 @@ class ExtSettings(Settings):
     stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
     think_end_token: str | int | None = None
     bi_level_gae: bool
+    gigpo: float = Field(ge=0)
     turn_gamma: float = Field(ge=0, le=1)
     rewards: RewardSettings
     rejection: RejectionSettings

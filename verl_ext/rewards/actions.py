@@ -1,5 +1,6 @@
 """Which actions of an episode go before a judge, and which earn nothing whatever a judge would say."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from ragen_tasks.envs.qa.environment import SEARCH
@@ -21,7 +22,23 @@ def claims(transcript: Transcript, instance: Instance) -> dict[str, list[Claim]]
     """The claims of each action to the retrieval reward and to the memory reward, in a task that has these."""
     if SEARCH.name in transcript.tools:
         return _claims_with_search(transcript, instance["question"])
-    return {"memory": _claims_without_search(transcript)} if SUMMARY in transcript.tools else {}
+    return {"memory": _claims_without_search(transcript)} if {BACKTRACK, SUMMARY} & set(transcript.tools) else {}
+
+
+def queries_of(turn: Turn) -> str:
+    """A line for each search of a turn. Parallel searches are rated as one."""
+    return "\n".join(call.text for call in turn.calls if call.name == SEARCH.name)
+
+
+def found_by(turn: Turn) -> tuple[Passage, ...]:
+    """The passages that a turn's searches showed."""
+    return tuple(dict.fromkeys(passage for call in turn.calls for passage in shown_passages(call)))
+
+
+def backtracked(transcript: Transcript) -> set[int]:
+    """The numbers of the turns that a backtrack removed."""
+    pops = (popped for _, turn, _, popped in _stacks(transcript) if turn.memory_action == BACKTRACK)
+    return {number for popped in pops for number in popped}
 
 
 def _stacks(transcript: Transcript) -> Iterator[tuple[int, Turn, list[int], list[int]]]:
@@ -37,19 +54,21 @@ def _claims_with_search(transcript: Transcript, question: str) -> dict[str, list
     turns = transcript.turns
     retrieval: list[Claim] = [None] * len(turns)
     memory: list[Claim] = [None] * len(turns)
-    entries = [Entry(turn.kept, tuple(p for call in turn.calls for p in shown_passages(call))) for turn in turns]
+    entries = [Entry(_action(turn), found_by(turn)) for turn in turns]
     found_at: dict[Passage, int] = {}
     notes = set(terms(question))  # and the terms of earlier summaries
     for i, turn, staying, popped in _stacks(transcript):
         context, text = tuple(entries[j] for j in staying), turn.note or ""
-        if SEARCH.name in turn.actions:
-            new = tuple(passage for passage in dict.fromkeys(entries[i].passages) if passage not in found_at)
-            retrieval[i] = Search(question, context, tuple(found_at), turn.calls[0].text, new) if new else 0.0
+        if query := queries_of(turn):
+            new = tuple(passage for passage in entries[i].passages if passage not in found_at)
+            retrieval[i] = Search(question, context, tuple(found_at), query, new) if new else 0.0
             found_at |= dict.fromkeys(new, i)
-        elif turn.memory_action in (BACKTRACK, SUMMARY):
+        elif turn.memory_action in (BACKTRACK, SUMMARY) and not _merges_summaries(turn, [turns[j] for j in popped]):
             seen = tuple(passage for passage, j in found_at.items() if j not in popped)
             pop = Pop(question, context, seen, tuple(entries[j] for j in popped), turn.memory_action, text)
             is_idle = len(seen) == len(found_at)
+            if is_idle and any(call.name != SEARCH.name for j in popped for call in turns[j].calls):
+                continue  # it pops what other tools gave, which the judges of passages cannot rate
             if turn.memory_action == SUMMARY:
                 sources = [passage.text for passage in pop.passages]
                 is_idle = is_idle or set(terms(text)) <= notes or _copies(text, sources)
@@ -63,7 +82,9 @@ def _claims_without_search(transcript: Transcript) -> list[Claim]:
     steps = [_step(turn) for turn in transcript.turns]
     memory: list[Claim] = [None] * len(steps)
     for i, turn, staying, popped in _stacks(transcript):
-        if turn.memory_action not in (BACKTRACK, SUMMARY):
+        if turn.memory_action not in (BACKTRACK, SUMMARY) or _merges_summaries(
+            turn, [transcript.turns[j] for j in popped]
+        ):
             continue
         context, removed = tuple(steps[j] for j in staying), tuple(steps[j] for j in popped)
         pop = StepsPop(transcript.prompt, context, removed, turn.memory_action, turn.note or "")
@@ -74,9 +95,22 @@ def _claims_without_search(transcript: Transcript) -> list[Claim]:
     return memory
 
 
+def _merges_summaries(pop: Turn, popped: Sequence[Turn]) -> bool:
+    """Whether a summary joins several into one that is no longer. That keeps a context bounded, and is not rated."""
+    if len(popped) < 2 or any(turn.memory_action != SUMMARY for turn in [pop, *popped]):
+        return False
+    return 0 < len(terms(pop.note or "")) <= sum(len(terms(turn.note or "")) for turn in popped)
+
+
+def _action(turn: Turn) -> str:
+    """As it stands in the context. Native function calls are no part of a message's text."""
+    calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in turn.written_calls)
+    return "\n".join(filter(None, [turn.kept, *calls]))
+
+
 def _step(turn: Turn) -> Step:
     effective = tuple(call.text for call in turn.calls if call.had_effect)
-    return Step(turn.kept, turn.observation, effective, len(turn.calls) - len(effective))
+    return Step(_action(turn), turn.observation, effective, len(turn.calls) - len(effective))
 
 
 def _copies(summary: str, sources: Sequence[str]) -> bool:

@@ -61,8 +61,30 @@ class StepsPop:
     text: str
 
 
+@dataclass(frozen=True)
+class PaperSearch:
+    """What AgenticRAG-R1's judge sees of a search: its equation 5."""
+
+    question: str
+    query: str
+    passages: tuple[Passage, ...]  # all that were shown, new or not
+
+
+@dataclass(frozen=True)
+class PaperPop:
+    """What AgenticRAG-R1's judge sees of a backtrack or summary: its equation 6."""
+
+    question: str
+    reasoning: tuple[str, ...]  # the agent's replies so far, with this one
+    before: tuple[str, ...]  # the stack
+    action: str
+    text: str
+    after: tuple[str, ...]
+
+
 PassageCase = Search | Pop
-Case = PassageCase | StepsPop
+PaperCase = PaperSearch | PaperPop
+Case = PassageCase | StepsPop | PaperCase
 
 
 class RewardError(RuntimeError):

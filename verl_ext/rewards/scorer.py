@@ -1,21 +1,22 @@
 """The process rewards of finished episodes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from numbers import Real
 from pkgutil import resolve_name
-from statistics import fmean
 
 from cachetools import LRUCache
 
 from ragen_tasks.episode import Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
+from ragen_tasks.utils.importing import file_of, load_object
 from verl_ext.advantages import ProcessRewards
+from verl_ext.rewards import paper
 from verl_ext.rewards.actions import Claim, claims
-from verl_ext.rewards.cases import Case, Judge, RewardError, Search
+from verl_ext.rewards.cases import Case, Judge, PaperSearch, RewardError, Search
 from verl_ext.rewards.llm import LLMJudge
 from verl_ext.rewards.local import LexicalJudge
 from verl_ext.rewards.settings import RewardSettings
@@ -28,6 +29,8 @@ RewardFunction = Callable[[Transcript, Instance], Sequence[float | None]]
 def open_judge(settings: RewardSettings) -> Judge:
     if settings.judge == "lexical":
         return LexicalJudge()
+    if settings.judge == "rouge_l":
+        return paper.RougeJudge()
     if settings.judge == "cross_encoder":
         from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge  # needs torch
 
@@ -41,13 +44,17 @@ class Scorer:
     def __init__(self, settings: RewardSettings, hang_seconds: float = 120) -> None:
         self._hang_seconds = hang_seconds
         self._kinds = set(settings.weights)
+        self._is_papers_format = settings.scheme == "paper"
+        self._claims_of = paper.claims if settings.has_papers_judge else claims
         self._judge = open_judge(settings) if settings.needs_judge else None
         self._custom = {kind: _load(kind, own.function) for kind, own in settings.custom.items() if own.weight}
         self._cache: LRUCache[Case, float] = LRUCache(maxsize=4096)
 
     def check_judge(self) -> None:
         """Have one search rated, so that a wrong URL, model or key stops the run before it starts."""
-        case = Search("Where is Oslo?", (), (), "Oslo", (Passage("Oslo", "Oslo is the capital of Norway."),))
+        question, found = "Where is Oslo?", (Passage("Oslo", "Oslo is the capital of Norway."),)
+        is_papers = self._claims_of is paper.claims
+        case = PaperSearch(question, "Oslo", found) if is_papers else Search(question, (), (), "Oslo", found)
         if self._judge and isinstance(error := self._rate([case])[case], RewardError):
             raise InputError(f"{error}\nCheck ext.rewards.judge, ext.rewards.judge_model and JUDGE_API_KEY.")
 
@@ -76,8 +83,11 @@ class Scorer:
         return results
 
     def _claims(self, transcript: Transcript, instance: Instance) -> dict[str, list[Claim]]:
-        every = claims(transcript, instance) if self._judge else {}
-        every["format"] = [float(turn.well_formed) for turn in transcript.turns]
+        every = self._claims_of(transcript, instance) if self._judge else {}
+        every["format"] = [
+            paper.format_reward(turn) if self._is_papers_format else float(turn.well_formed)
+            for turn in transcript.turns
+        ]
         return {kind: values for kind, values in every.items() if kind in self._kinds}
 
     def _rate(self, cases: Sequence[Case]) -> dict[Case, float | RewardError]:
@@ -93,26 +103,13 @@ class Scorer:
         return ratings
 
 
-def total_reward(outcome: float, rewards: ProcessRewards, weights: Mapping[str, float], limit: float) -> float:
-    """The outcome plus the weighted mean of each kind, which adds at most `limit`. Rejection ranks by this.
-
-    Means do not grow with repetition. An episode without pops has the full memory reward, so no pop adds to the total.
-    """
-    total = 0.0
-    for kind, values in rewards.items():
-        earned = [value for value in values if value is not None]
-        mean = fmean(earned) if earned else float(kind == "memory")
-        total += weights[kind] * mean
-    return outcome + total * limit / max(limit, sum(weights.values()))
-
-
 def _load(kind: str, path: str) -> RewardFunction:
     try:
-        function = resolve_name(path)
+        function = load_object(path, f"ext.rewards.custom.{kind}.function") if file_of(path) else resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"ext.rewards.custom.{kind}.function: cannot import {path!r} ({error}). "
-            "Write it as package.module.function, and put the package on PYTHONPATH."
+            "Write it as file.py:function, or as package.module.function with the package on PYTHONPATH."
         ) from None
     if not callable(function):
         raise InputError(f"ext.rewards.custom.{kind}.function: {path!r} is not a function. Add the function's name.")

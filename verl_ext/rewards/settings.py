@@ -1,6 +1,6 @@
 """The settings under `ext.rewards`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import httpx
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from ragen_tasks.errors import Settings, suggest
 
 BUILT_IN = ("format", "retrieval", "memory")
-LOCAL_JUDGES = ("lexical", "cross_encoder")
+LOCAL_JUDGES = ("lexical", "cross_encoder", "rouge_l")
 
 
 class CustomReward(Settings):
@@ -22,7 +22,10 @@ class RewardSettings(Settings):
     retrieval: NonNegativeFloat
     memory: NonNegativeFloat
     custom: dict[Annotated[str, Field(pattern=r"^\w+$")], CustomReward]
-    limit: PositiveFloat
+    limit: PositiveFloat  # under `paper`, the budget B
+    scheme: Literal["levelled", "paper"] = "levelled"
+    mask_backtracked: bool = False  # what a backtrack removed gets no part of the outcome's advantage
+    idle_costs: bool = True
 
     judge: str
     judge_model: str | None
@@ -39,6 +42,11 @@ class RewardSettings(Settings):
     @property
     def needs_judge(self) -> bool:
         return bool(self.retrieval or self.memory)
+
+    @property
+    def has_papers_judge(self) -> bool:
+        """Whether the judge is shown what the paper's is. The two other local judges have cases of their own."""
+        return self.judge == "rouge_l" or (self.scheme == "paper" and self.judge not in LOCAL_JUDGES)
 
     @field_validator("judge", mode="before")
     @classmethod

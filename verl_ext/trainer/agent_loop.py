@@ -19,12 +19,15 @@ from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.config.schema import ExtSettings
 from verl_ext.rewards.cases import RewardError
 from verl_ext.rewards.scorer import Scorer
+from verl_ext.rewards.totals import raised_on_an_action
 from verl_ext.sampling import SampledCall, ServerPolicy
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
+from verl_ext.trainer.monitoring.scores import apart_from_the_score
 from verl_ext.trainer.packed import PackedOutput, packed_output
 from verl_ext.trainer.record import EpisodeRecord
 from verl_ext.trainer.reward_managers import VerlReward, has_verl_reward
+from verl_ext.trainer.states import state_digest
 from verl_ext.trainer.storing import batch_this_workers_rows
 
 logger = logging.getLogger(__name__)
@@ -42,7 +45,7 @@ class _Worker:
         self.template_kwargs = dict(config.data.apply_chat_template_kwargs)
         self.decoder = ReplyDecoder(tokenizer, self.template_kwargs, ext.think_end_token)
         self.verl_reward = VerlReward(config, tokenizer, ext.hang_seconds) if has_verl_reward(config) else None
-        self.rollouts = server.n
+        self.rollouts, self.needs_states = server.n, ext.gigpo > 0
         # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
         self.seed = (server.seed or 0) if server.name == TRANSFORMERS_ROLLOUT or server.full_determinism else None
         self.longest_row = config.data.max_prompt_length + config.data.max_response_length
@@ -67,6 +70,7 @@ class EpisodeLoop(AgentLoopBase):
     ) -> None:
         # Not verl's __init__: it makes a prompt builder that we do not use, and that warns for every episode.
         self.config, self.server_manager, self.tokenizer = trainer_config.config, server_manager, tokenizer
+        self._states: list[int] = []
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> PackedOutput:
         """Play the dataset's `row`. An error comes back in the record, and is never raised."""
@@ -74,7 +78,8 @@ class EpisodeLoop(AgentLoopBase):
         try:
             self._shared = _worker(self.config, self.tokenizer)
             episode, calls = await self._play(instance, sampling_params, row)
-            if episode.transcript.stop_reason is StopReason.FAILED:
+            is_charged = row.get("training") and raised_on_an_action(episode.transcript)
+            if episode.transcript.stop_reason is StopReason.FAILED and not is_charged:
                 return _failure(episode.transcript, row)
             output = await self._output(episode, instance, calls, row)
             assert output.record
@@ -100,6 +105,8 @@ class EpisodeLoop(AgentLoopBase):
         request_id = uuid4().hex  # one for the episode keeps it on the server that has cached its context
 
         async def generate(prompt_ids: list[int], sampling_params: dict[str, Any]) -> Any:
+            if shared.needs_states:
+                self._states.append(state_digest(episode))
             return await self.server_manager.generate(
                 request_id, prompt_ids=prompt_ids, sampling_params=sampling_params
             )
@@ -110,6 +117,8 @@ class EpisodeLoop(AgentLoopBase):
         number = sample + step * shared.rollouts if row.get("training") else sample
         episode = shared.tasks[row["data_source"]].episode(instance, number)
         await rollout(episode, policy)
+        if shared.needs_states and episode.agent:  # its calls may overlap, and all that each began from is its prompt
+            self._states = [derive_seed(*call.prompt_ids) for call in policy.calls]
         return episode, policy.calls
 
     async def _rate(self, record: EpisodeRecord, instance: Instance, row: dict[str, Any]) -> None:
@@ -132,7 +141,9 @@ class EpisodeLoop(AgentLoopBase):
             raise ValueError("The agent sent no request to session.base_url, so there is nothing to train.")
         if not calls:
             raise ValueError(f"Instance {transcript.instance!r} does not fit in ext.max_context_tokens.")
-        figures = {**transcript.metrics, "success_rate": float(transcript.success), "acc": float(transcript.success)}
+        figures = apart_from_the_score(transcript.metrics) | dict.fromkeys(
+            ("success_rate", "acc"), float(transcript.success)
+        )
         if self._shared.verl_reward:
             figures |= await self._shared.verl_reward.apply(transcript, instance, calls)
         figures.setdefault("score", transcript.score)
@@ -145,6 +156,7 @@ class EpisodeLoop(AgentLoopBase):
             index=int(row["index"]),
             sample=row["session_id"],
             counts=episode.counts(),
+            states=self._states[: len(calls)],
             **dict(output.placement),
         )
         return output

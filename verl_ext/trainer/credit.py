@@ -6,13 +6,23 @@ import torch
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 
-from verl_ext.advantages import Floats, bi_level_gae, on_tokens, whitened
+from verl_ext.advantages import TOLERANCE, Floats, bi_level_gae, on_tokens, whitened
 from verl_ext.config.derived import has_own_grpo
 from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer.assignment import Advantage
 from verl_ext.trainer.batches import read_tensors, write_tensors
-from verl_ext.trainer.selection import Advantage
 
 Row = Mapping[str, Floats]  # verl's fields, each with one entry for every token after the first prompt
+
+
+def store_costs(batch: KVBatchMeta, kept: Mapping[str, Advantage]) -> None:
+    """Add the costs that follow from an episode's group to the score that verl's estimators read."""
+    costs = {key: sum(own.turn_rewards) - own.record.transcript.score for key, own in kept.items()}
+    if keys := [key for key, cost in costs.items() if abs(cost) > TOLERANCE]:
+        scores = [row["rm_scores"].clone() for row in read_tensors(batch.partition_id, keys, ["rm_scores"]).values()]
+        for key, own in zip(keys, scores, strict=True):
+            own[-1] += costs[key]
+        write_tensors(batch.partition_id, keys, {"rm_scores": scores})
 
 
 def store_advantages(
@@ -46,12 +56,16 @@ def token_advantages(
         discounts = config.algorithm.gamma, config.algorithm.lam, ext.turn_gamma
         raw = {}
         for key, own in kept.items():
-            row, mask = rows[key], sampled[key]
-            kl_penalties = row.get("token_level_rewards", row["rm_scores"]) - row["rm_scores"]
-            values = row["values"][mask]
-            raw[key] = bi_level_gae(own.turn_rewards, own.reply_tokens, kl_penalties[mask], values, *discounts)
-            returns[key][mask] = raw[key] + values
+            row, places = rows[key], own.record.sampled_places
+            kl_penalties = (row.get("token_level_rewards", row["rm_scores"]) - row["rm_scores"])[places]
+            values = row["values"][places]
+            raw[key] = bi_level_gae(own.turn_rewards, own.record.reply_tokens, kl_penalties, values, *discounts)
+            returns[key][places] = raw[key] + values
         for key, standard in zip(raw, whitened(list(raw.values())), strict=True):
-            outcome[key][sampled[key]] = standard
-    credit = {key: on_tokens(own.credit, own.reply_tokens, sampled[key]) for key, own in kept.items()}
-    return {"advantages": [outcome[key] + credit.get(key, 0) for key in rows], "returns": list(returns.values())}
+            outcome[key][kept[key].record.sampled_places] = standard
+    advantages = dict(outcome)
+    for key, own in kept.items():
+        layout = own.record.reply_tokens, sampled[key], own.record.sampled_places
+        masked_out = on_tokens(1 - own.outcome_mask, *layout)
+        advantages[key] = outcome[key] * (1 - masked_out) + on_tokens(own.credit, *layout)
+    return {"advantages": list(advantages.values()), "returns": list(returns.values())}

@@ -37,6 +37,7 @@ class EpisodeRecord(Placement):
 
     # Of one that did not fail, in training.
     group: str = ""  # the rollouts of one instance share it
+    states: list[int] = []  # under GiGPO, a digest of the state that each turn began in
     process_rewards: dict[str, list[float | None]] = {}  # by kind, for each turn; None where the kind does not apply
 
     @property

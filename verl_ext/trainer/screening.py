@@ -24,6 +24,17 @@ def rows_to_keep(groups: Sequence[str], failures: Sequence[str | None], min_grou
     return [failure is None and survivors[group] >= min_group for group, failure in zip(groups, failures, strict=True)]
 
 
+def _charged(records: Mapping[str, EpisodeRecord]) -> list[str]:
+    """The episodes that are trained on though the environment raised, since their own action is the likely cause.
+
+    Such an episode has kept its tokens. Another rollout of its instance must show that the environment can work.
+    """
+    working = {group_of(key) for key, record in records.items() if not record.failure}
+    return [
+        key for key, record in records.items() if record.failure and record.reply_tokens and group_of(key) in working
+    ]
+
+
 class Screen:
     """Applies `ext.max_failed_share` to each batch of episodes."""
 
@@ -41,7 +52,8 @@ class Screen:
 
         `partition_id` is `train` or `val`, and `instances` is how many verl was asked to play.
         """
-        failures = [record.failure for record in records.values()]
+        charged = _charged(records)
+        failures = [None if key in charged else record.failure for key, record in records.items()]
         keep = rows_to_keep(list(map(group_of, records)), failures, self._min_group[partition_id])
         kept = {key: records[key] for key, is_kept in zip(records, keep, strict=True) if is_kept}
 
@@ -50,15 +62,22 @@ class Screen:
         if failed := causes.total():
             [(cause, _)] = causes.most_common(1)
             report = f"{failed} of {expected} {partition_id} episodes failed, most often with: {cause}"
-            if named := [record.transcript for record in records.values() if record.failure]:
+            if named := [record.transcript for key, record in records.items() if record.failure and key not in charged]:
                 report += f"\n{failures_in_words(named)}"
             if failed > self._max_failed_share * expected or not kept:
                 raise RuntimeError(f"{report}\nThat is too many to go on; see ext.max_failed_share.")
             logger.warning("%s\nThey are left out.", report)
+        if charged:
+            named = failures_in_words([records[key].transcript for key in charged], most=1)
+            logger.warning(
+                "%d episodes made the environment raise, and come last in their groups.\n%s", len(charged), named
+            )
 
         counts = defaultdict(list)
         for record in kept.values():
             for name, count in record.counts.items():
                 counts[name].append(count)
         metrics = {f"ext/{name}_per_episode": fmean(values) for name, values in counts.items()}
+        if charged:
+            metrics["ext/action_errors"] = len(charged)
         return kept, {**metrics, "ext/failed_episodes": failed}

@@ -16,11 +16,12 @@ from verl.workers.rollout.llm_server import LLMServerClient
 
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
+from verl_ext.trainer.assignment import Advantage
 from verl_ext.trainer.balancing import keep_groups_together, mend_padding
 from verl_ext.trainer.batches import narrowed, read_records
 from verl_ext.trainer.buffer import use_screened_buffer
 from verl_ext.trainer.checkpoints.checkpointer import Checkpointer
-from verl_ext.trainer.credit import store_advantages
+from verl_ext.trainer.credit import store_advantages, store_costs
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import check_engines
 from verl_ext.trainer.monitoring.gap import measure_gap
@@ -29,7 +30,7 @@ from verl_ext.trainer.monitoring.reporter import Reporter
 from verl_ext.trainer.monitoring.work import work_metrics
 from verl_ext.trainer.record import EpisodeRecord
 from verl_ext.trainer.screening import Screen
-from verl_ext.trainer.selection import Advantage, Selector
+from verl_ext.trainer.selection import Selector
 from verl_ext.trainer.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
 
 
@@ -136,6 +137,7 @@ class ExtMixin(PPOTrainer):
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        store_costs(batch, self._advantages)
         batch = super()._compute_advantage(batch, metrics)
         return store_advantages(batch, self._advantages, self.config, self.ext)
 

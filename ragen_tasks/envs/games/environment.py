@@ -68,7 +68,7 @@ class GameEnvironment(Environment):
             return State(f"The game is over.\n{self._state}")
         budget = f" Actions left in the game: {self._actions_left}." if spec.max_actions else ""
         allowed = int(min(spec.max_actions_per_turn, self._actions_left))
-        return State(f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{self._state}", allowed)
+        return State(f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{self._state}", allowed, self._state)
 
     def finish(self, transcript: Transcript) -> None:
         if isinstance(self._checks, list):  # another author's game may mean something else by the key

@@ -1,5 +1,5 @@
 # @package _global_
-# The experiment of the AgenticRAG-R1 paper, as far as it is known. docs/reference/rewards.md says which values are ours.
+# The experiment of the AgenticRAG-R1 paper. docs/reference/protocols.md says which values are ours.
 # It needs a judge: ext.rewards.judge=URL ext.rewards.judge_model=NAME.
 
 defaults:
@@ -10,10 +10,15 @@ ext:
   env:
     outcome: f1
   rewards:
+    scheme: paper
+    format: 1.0
+    retrieval: 1.0
+    memory: 1.0
+    limit: 5.0  # the budget, which the paper does not give
     judge: null
   rejection:
     rule: paper
-    keep: 0.4
+    keep: 0.6
 
 data:
   train_batch_size: ${ext.by_device:16,4}

@@ -9,6 +9,7 @@ ext:
   transcript_freq: 10
   think_end_token: null  # as in lm-eval: all of a reply up to this text or id is reasoning
   bi_level_gae: false
+  gigpo: 0.0  # the weight of GiGPO's step advantage
   turn_gamma: 0.95
   # null keeps the task's own value.
   max_turns: null
@@ -37,6 +38,9 @@ ext:
     memory: 0.0
     custom: {}
     limit: 0.5
+    scheme: levelled
+    mask_backtracked: false
+    idle_costs: true
     judge: lexical
     judge_model: null
     judge_timeout: 60

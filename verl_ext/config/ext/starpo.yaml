@@ -23,6 +23,7 @@ data:
 
 algorithm:
   adv_estimator: gae
+  norm_adv_by_std_in_grpo: false  # where all rollouts lose, it would magnify their costs of 0.1 an action
   gamma: 1.0
   lam: 1.0
   use_kl_in_reward: ${ext.by_stabilize:false,true}

@@ -146,14 +146,14 @@ def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
         yield "WARNING: GRPO learns nothing from the outcome of one rollout. Raise actor_rollout_ref.rollout.n."
     if not selector.rejects:
         yield f"no rejection{'' if rule == 'none' else ', since one rollout an instance has no spread'}."
-    elif (selector.mini_batch if rule == "top_p" else selector.quota) >= batch:
+    elif (selector.mini_batch if selector.rejection.is_top_p else selector.quota) >= batch:
         yield (
             f"WARNING: rejection drops nothing. It keeps at least {selector.rejection.keep:g} of {batch} instances "
             f"(ext.rejection.keep), in mini-batches of {selector.mini_batch} "
             "(actor_rollout_ref.actor.ppo_mini_batch_size)."
         )
-    elif rule == "top_p":
-        yield f"rejection by top_p keeps a multiple of {selector.mini_batch} of {batch} instances a step."
+    elif selector.rejection.is_top_p:
+        yield f"rejection by {rule} keeps a multiple of {selector.mini_batch} of {batch} instances a step."
     else:
         yield f"rejection by {rule} keeps {selector.quota * rollouts} of {batch * rollouts} episodes a step."
 

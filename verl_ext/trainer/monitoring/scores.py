@@ -1,7 +1,7 @@
 """The benchmark's metrics over a batch of transcripts, by the code that lm-eval's results come from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -12,11 +12,16 @@ from ragen_tasks.utils.atomic import replacing
 Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
 
 
+def apart_from_the_score(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A task's metrics, with its own `reward` as `task_reward`. In verl's logs, `reward` is an episode's score."""
+    return {"task_reward" if name == "reward" else name: value for name, value in metrics.items()}
+
+
 def mean_scores(groups: Iterable[Sequence[Transcript]]) -> dict[str, float]:
     """Each metric's mean over the instances that have it. `reward` is the score, with penalties."""
     columns, terms = defaultdict(list), defaultdict(list)
     for group in groups:
-        own = instance_scores(group)
+        own = apart_from_the_score(instance_scores(group))
         for name, score in own.items():
             columns[name].append(score)
         for name, term in macro_terms(own).items():
