@@ -30,6 +30,8 @@ def owner(frame: FrameType | None) -> str | None:
         path, name = frame.f_code.co_filename, frame.f_code.co_name
         if path.startswith(OURS):
             return f"{Path(path).name}:{name}"
+        if "/transformers/models/" in path and name == "forward":
+            break
         if "lm_eval" in path and (path.rpartition("/")[2], name) in HOSTS_WORK:
             break
         frame = frame.f_back

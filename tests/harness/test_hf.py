@@ -156,6 +156,24 @@ def test_an_interrupted_run_resumes_with_distinct_rollouts_but_not_on_other_weig
     assert len(calls) == 16
 
 
+@pytest.mark.parametrize(("task", "temperature"), [("ragen_sokoban", 0), ("agentic_rag_mini", 1)])
+def test_reusing_prefixes_changes_no_episode(tiny_agent, monkeypatch, task, temperature):
+    def play():
+        model, tokens = HFLM(str(tiny_agent), device="cpu", batch_size=3), []
+        model.model.model.embed_tokens.register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
+        scores, transcripts = evaluate(
+            model, task, {**SHORT, "rollouts": 2, "max_turns": 4, "temperature": temperature}
+        )
+        assert model.model.config._attn_implementation == "sdpa"
+        return replies(transcripts), scores["token_entropy"], sum(tokens)
+
+    episodes, entropy, tokens = play()
+    monkeypatch.setattr("ragen_tasks.harness.backends.hf.can_reuse", lambda *_: False)
+    expected, expected_entropy, all_tokens = play()
+    assert (episodes, entropy) == (expected, pytest.approx(expected_entropy, rel=1e-4))
+    assert tokens < all_tokens / 3
+
+
 def test_the_automatic_batch_size_is_probed_once(tiny_agent):
     model = HFLM(str(tiny_agent), device="cpu", batch_size="auto", max_batch_size=3)
     with patch.object(model, "_detect_batch_size", wraps=model._detect_batch_size) as probe:

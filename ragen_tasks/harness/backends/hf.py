@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList
 
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply
+from ragen_tasks.harness.backends.decoding import grouped_attention
+from ragen_tasks.harness.backends.prefixes import PrefixCache, can_reuse
 from ragen_tasks.utils.seeds import derive_seed
 
 
 class HfBackend(Backend):
-    """Batches of similar length. No rank waits for another while it samples."""
+    """Batches of similar length, which reuse earlier calls' prefixes. No rank waits for another while it samples."""
 
     entropy_method = "exact, over the whole vocabulary at temperature 1"
     differentiable = True
@@ -27,6 +30,9 @@ class HfBackend(Backend):
             self._batch_size = lm._detect_batch_size([(None, [0] * self.context_limit, [0])])
         ends = lm.model.generation_config.eos_token_id
         self._ends = sorted({lm.eot_token_id, *(ends if isinstance(ends, list) else [ends])} - {None})
+        self._arguments = {key: value for key, value in self.kwargs.items() if key not in ("until", "max_gen_toks")}
+        reuses = lm.mixed_precision_dtype is None and can_reuse(lm.model, self._arguments)
+        self._prefixes = PrefixCache(lm.model) if reuses else None
 
     def identity(self) -> dict[str, Any]:
         # A checkpoint's path says little: training overwrites it.
@@ -46,6 +52,8 @@ class HfBackend(Backend):
         return advice
 
     def generate(self, calls: Sequence[Call]) -> Replies:
+        if self._prefixes:
+            self._prefixes.keep_only([call.prompt_ids or [] for call in calls])
         longest_first = sorted(range(len(calls)), key=lambda index: -len(calls[index].prompt_ids or ()))
         for first in range(0, len(calls), self._batch_size):
             batch = longest_first[first : first + self._batch_size]
@@ -58,26 +66,35 @@ class HfBackend(Backend):
             entropies.append(torch.special.entr(logits.float().softmax(-1)).sum(-1))
             return logits
 
-        kwargs = {key: value for key, value in self.kwargs.items() if key not in ("until", "max_gen_toks")}
-        prompts = [torch.tensor(call.prompt_ids, device=lm.device) for call in calls]
+        kwargs, prompt_ids = dict(self._arguments), [call.prompt_ids or [] for call in calls]
+        on_cpu = lm.device.type == "cpu"
+        if self._prefixes:
+            if on_cpu:  # a GPU does better with one padded pass than with one for each prompt
+                self._prefixes.prefill(prompt_ids)
+            kwargs["past_key_values"] = self._prefixes.cache_for(prompt_ids, self.max_tokens)
+        prompts = [torch.tensor(ids, device=lm.device) for ids in prompt_ids]
         context = pad_sequence(prompts, batch_first=True, padding_value=lm.tokenizer.pad_token_id, padding_side="left")
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         # One stream for the whole run would be the same on every rank, and would start over after a resume.
         torch.manual_seed(derive_seed(self._seed, *(call.seed for call in calls)))
         try:
-            rows = lm._model_generate(
-                context,
-                max_length=context.shape[1] + self.max_tokens,
-                stop=self.kwargs["until"],
-                attention_mask=mask,
-                **{"eos_token_id": self._ends, "logits_processor": LogitsProcessorList([measure]), **kwargs},
-            )
+            with grouped_attention(lm.model) if self._prefixes and on_cpu else nullcontext():
+                rows = lm._model_generate(
+                    context,
+                    max_length=context.shape[1] + self.max_tokens,
+                    stop=self.kwargs["until"],
+                    attention_mask=mask,
+                    **{"eos_token_id": self._ends, "logits_processor": LogitsProcessorList([measure]), **kwargs},
+                )
         finally:
             torch.manual_seed(self._seed)
         steps = torch.stack(entropies, dim=1).tolist()
         if len(steps) != len(calls):  # beam search
             steps = [None] * len(calls)
-        return [self._reply(*row) for row in zip(calls, rows[:, context.shape[1] :].tolist(), steps, strict=True)]
+        replies = [self._reply(*row) for row in zip(calls, rows[:, context.shape[1] :].tolist(), steps, strict=True)]
+        if self._prefixes:
+            self._prefixes.add(kwargs["past_key_values"], prompt_ids, [reply.ids or [] for reply in replies])
+        return replies
 
     def _reply(self, call: Call, ids: list[int], entropies: list[float] | None) -> Reply:
         end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
