@@ -1,16 +1,18 @@
-"""Try the whole training stack on this machine: rollouts, FSDP2, the log-probability gap, resume and export.
+"""Try the whole training stack on this machine: rollouts, FSDP2, the pop mask's kernel, resume and export.
 
-    python examples/accept.py [--out FOLDER] [OVERRIDE...]
+    python examples/accept.py [--out FOLDER] [--vllm-args ARGS] [OVERRIDE...]
 
-It trains PPO for four steps on Sokoban with a history window, so that every episode needs the pop mask whatever the
-model writes. It kills the run with SIGKILL after step 3, resumes it from step 2, exports it, and plays the export in
-lm_eval. Overrides go to main_ppo.
+It trains PPO with a reference model for four steps on Sokoban with a history window, so that every episode needs the
+pop mask whatever the model writes. It kills the run with SIGKILL after step 3, resumes it from step 2, exports it, and
+plays the export in lm_eval: on `hf`, and on `vllm` if the run sampled with vLLM. Overrides go to main_ppo.
 """
 
 import argparse
 import json
 import math
 import os
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -52,6 +54,7 @@ class Trial:
             "trainer.val_before_train=false",
             "trainer.logger=[console,file]",
             "data.val_max_samples=8",
+            "actor_rollout_ref.actor.use_kl_loss=true",
             *overrides,
         ]
 
@@ -69,9 +72,11 @@ class Trial:
         if self.start(name, command).wait():
             raise self.broken(name)
 
+    def log(self, name: str) -> str:
+        return (self.folder / f"{name}.log").read_text(errors="replace")
+
     def broken(self, name: str) -> SystemExit:
-        last_lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()[-20:]
-        return SystemExit("\n".join([*last_lines, f"FAIL  {name}"]))
+        return SystemExit("\n".join([*self.log(name).splitlines()[-20:], f"FAIL  {name}"]))
 
     def steps(self, name: str) -> dict[int, dict[str, Any]]:
         path = self.folder / f"{name}.jsonl"
@@ -98,13 +103,18 @@ class Trial:
         (self.run / "global_step_3/actor").mkdir(parents=True)
         (self.run / "latest_checkpointed_iteration.txt").write_text("")
 
-    def play_export(self, instances: list[str]) -> list[Transcript]:
+    def sampled_with_vllm(self) -> bool:
+        [name] = set(re.findall(r"verl_ext: training on .*, (\S+) rollouts,", self.log("train")))
+        return name == "vllm"
+
+    def play_export(self, backend: str, model_args: str, instances: list[str]) -> list[Transcript]:
         every = [instance["id"] for instance in load_spec(self.task).open().instances("validation")]
         samples = json.dumps({"accept": sorted(map(every.index, instances))})
         options = ["--tasks", self.task, "--samples", samples, "--batch_size", "8", "--log_samples"]
-        model = ["--model", "hf", "--model_args", f"pretrained={self.folder / 'model'}"]
-        self.complete("lm_eval", [sys.executable, "-m", "lm_eval", *model, *options, "-o", self.folder / "scores"])
-        [path] = self.folder.glob("scores/*/samples_*.jsonl")
+        model = ["--model", backend, "--model_args", f"pretrained={self.folder / 'model'},{model_args}"]
+        scores = self.folder / "scores" / backend
+        self.complete(f"lm_eval_{backend}", [sys.executable, "-m", "lm_eval", *model, *options, "-o", scores])
+        [path] = scores.glob("*/samples_*.jsonl")
         rows = map(json.loads, path.read_bytes().splitlines())
         return [Transcript.model_validate_json(row["filtered_resps"][0]) for row in rows]
 
@@ -113,7 +123,23 @@ def replies(episodes: list[Transcript]) -> dict[str, list[str]]:
     return {episode.instance: [turn.reply for turn in episode.turns] for episode in episodes}
 
 
-def accept(trial: Trial) -> None:
+def check_steps(trial: Trial, steps: list[dict[str, Any]], dtype: str) -> None:
+    failed, norms = sum(step["ext/failed_episodes"] for step in steps), [step["ext/grad_norm"] for step in steps]
+    trial.check(failed == 0, f"rollouts: {failed:g} episodes failed")
+    trial.check(all(0 < (norm or math.nan) < math.inf for norm in norms), f"updates: gradient norms {norms}")
+    name, limit = ("max", MAX_GAP_FP32) if dtype == "float32" else ("mean_after_pop", MAX_MEAN_GAP_16_BITS)
+    gap = max(step.get(f"ext/logprob_gap_{name}", math.inf) for step in steps)
+    trial.check(gap < limit, f"gap: ext/logprob_gap_{name} is {gap:.2g} nats in {dtype}; the limit is {limit:g}")
+    # Before the first update both are one model. verl's estimate of the KL is about half the square of their gap.
+    kl = steps[0].get("actor/kl_loss")
+    trial.check(
+        kl is not None and abs(kl) < limit**2, f"reference: its KL at step 1 is {kl}; the limit is {limit**2:g}"
+    )
+    fallbacks = sum(step["ext/kernel_fallback"] > 0 for step in steps)
+    trial.check(fallbacks == 0, f"kernel: the pop mask fell back to its portable kernel in {fallbacks} steps")
+
+
+def accept(trial: Trial, vllm_args: str) -> None:
     trial.complete("doctor", [*VERL_EXT, "doctor", *trial.overrides])
     main_ppo = [LOCAL_RAY, sys.executable, "-m", "verl.trainer.main_ppo", *trial.overrides]
     trial.train_until_killed(main_ppo)
@@ -123,28 +149,36 @@ def accept(trial: Trial) -> None:
     dtype = json.loads((trial.folder / "model/config.json").read_text())["dtype"]
 
     killed, resumed = trial.steps("train"), trial.steps("resume")
-    steps = [*killed.values(), *resumed.values()]
-    failed, norms = sum(step["ext/failed_episodes"] for step in steps), [step["ext/grad_norm"] for step in steps]
-    trial.check(failed == 0, f"rollouts: {failed:g} episodes failed")
-    trial.check(all(0 < (norm or math.nan) < math.inf for norm in norms), f"updates: gradient norms {norms}")
-    name, limit = ("max", MAX_GAP_FP32) if dtype == "float32" else ("mean_after_pop", MAX_MEAN_GAP_16_BITS)
-    gap = max(step.get(f"ext/logprob_gap_{name}", math.inf) for step in steps)
-    trial.check(gap < limit, f"gap: ext/logprob_gap_{name} is {gap:.2g} nats in {dtype}; the limit is {limit:g}")
+    check_steps(trial, [*killed.values(), *resumed.values()], dtype)
     second_draw = [episode.instance for episode in trial.transcripts("train_000003")]
     trial.check(list(resumed) == [3, 4], f"resume: it ran the steps {list(resumed)}, after a checkpoint at 2")
     trial.check(first_draw == second_draw, "resume: step 3 is to draw the same instances both times")
 
     validated = replies(trial.transcripts("validation_000004"))
-    exported = replies(trial.play_export(list(validated)))
+    check_export(trial, "hf", f"dtype={dtype}", validated, dtype)
+    if not trial.sampled_with_vllm():
+        print("SKIP  export on vllm: this run did not sample with vLLM")
+        return
+    if not shutil.which("nvcc") and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
+        print("NOTE  With no nvcc, lm_eval --model vllm needs VLLM_USE_FLASHINFER_SAMPLER=0. It is set for this trial.")
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    check_export(trial, "vllm", f"dtype={dtype},max_model_len=4096,{vllm_args}", validated, dtype)
+
+
+def check_export(trial: Trial, backend: str, model_args: str, validated: dict[str, list[str]], dtype: str) -> None:
+    exported = replies(trial.play_export(backend, model_args, list(validated)))
     same = sum(exported.get(instance) == own for instance, own in validated.items())
     # In 16 bits, rounding parts two greedy samplers sooner or later.
     passed = same == len(validated) if dtype == "float32" else exported.keys() == validated.keys()
-    trial.check(passed, f"export: lm_eval repeats {same} of the trainer's {len(validated)} greedy episodes")
+    trial.check(
+        passed, f"export: lm_eval on {backend} repeats {same} of the trainer's {len(validated)} greedy episodes"
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, help="a new folder (default: outputs/accept-TIME)")
+    parser.add_argument("--vllm-args", default="gpu_memory_utilization=0.6", help="for lm_eval's --model_args")
     parser.add_argument("overrides", nargs="*", help="such as actor_rollout_ref.model.path=MODEL")
     args = parser.parse_intermixed_args()
     folder = (args.out or Path(time.strftime("outputs/accept-%Y%m%d-%H%M%S"))).absolute()
@@ -152,7 +186,7 @@ def main() -> int:
         parser.error(f"{folder} exists. Give --out a new folder.")
     folder.mkdir(parents=True)
     started, trial = time.monotonic(), Trial(folder, args.overrides)
-    accept(trial)
+    accept(trial, args.vllm_args)
     print(f"{'Not accepted' if trial.failures else 'Accepted'}, in {(time.monotonic() - started) / 60:.1f} min.")
     return 1 if trial.failures else 0
 
