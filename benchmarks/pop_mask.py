@@ -1,29 +1,35 @@
 """Checks and times the pop mask's kernels beside replay and a dense mask. Needs only torch and transformers.
 
-    PYTHONPATH=. python benchmarks/pop_mask.py
+    PYTHONPATH=. python benchmarks/pop_mask.py [--out FILE]
 
-On a GPU this runs random-weight decoders of Qwen2.5-0.5B's and 3B's shape in bf16, with gradient checkpointing, on
-rows of 4k to 32k tokens. On the CPU it runs one layer of SmolLM2-135M's shape in fp32, and counts CPU time on one
-thread. A pass is forward and backward. There is no head, so the gain is from packing and attention alone.
-The exit code is 1 if a kernel is inexact or gives way to the portable one.
+On a GPU this runs random-weight models of Qwen2.5-0.5B's and 3B's shape in bf16, with gradient checkpointing, on packed
+sequences of 4k to 32k tokens. On the CPU it runs one layer of SmolLM2-135M's shape in fp32 with a small vocabulary, and
+counts CPU time on one thread. It times one layer's attention alone, forward and backward, and a whole update: forward,
+log-probabilities, backward and AdamW. Every way takes logits only where there is loss, so the gain is from packing and
+attention alone. The figures are written as they come, as JSON. The exit code is 1 if a kernel is inexact or gives way
+to the portable one.
 """
 
 import argparse
+import json
 import os
 import random
 import time
 import warnings
 from copy import deepcopy
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModel
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_ext.cpu.allocator import reusing_memory
-from verl_ext.popmask import guard, pack
+from verl_ext.popmask import Row, guard, pack
 from verl_ext.popmask.attention import ATTENTION
-from verl_ext.popmask.kernels.choice import KERNEL_VARIABLE, KERNELS
+from verl_ext.popmask.kernels.choice import KERNEL_VARIABLE, KERNELS, kernel_for
 from verl_ext.popmask.plan import Plan, chains
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -32,7 +38,8 @@ SHAPES = {
     "Qwen2.5-0.5B": ("qwen2", 896, 4864, 24, 14, 2),
     "Qwen2.5-3B": ("qwen2", 2048, 11008, 36, 16, 2),
 }
-VOCABULARY = 1024
+VOCABULARY = 1024  # of the episodes
+PLAIN_SEQUENCES = 4
 
 
 def config_of(shape, **changes):
@@ -61,6 +68,8 @@ def passes(way, row, device):
         return "sdpa", "auto", [(inputs, sampled.nonzero()[:, 0])]
     if way == "no mask":
         return "sdpa", "auto", [({"input_ids": ids[None]}, sampled.nonzero()[:, 0])]
+    if way == "plain batch":  # of equally long sequences without pops
+        return "sdpa", "auto", [({"input_ids": ids.view(PLAIN_SEQUENCES, -1)}, sampled.nonzero()[:, 0])]
     if way in KERNELS:
         return ATTENTION, way, [({"input_ids": ids[None], "position_ids": depths[None]}, sampled.nonzero()[:, 0])]
 
@@ -78,7 +87,7 @@ def passes(way, row, device):
     return ("sdpa", "auto", result) if way == "replay" else (ATTENTION, "varlen", result)
 
 
-class Decoder:
+class Model:
     """The same weights under stock attention and under the pop mask."""
 
     def __init__(self, model):
@@ -86,26 +95,54 @@ class Decoder:
         self.masked.set_attn_implementation(ATTENTION)
         guard(self.masked)
         self.device = model.device
-        self.direction = torch.linspace(-1, 1, model.config.hidden_size, device=self.device)
+        # At a rate of 0, every way meets the same weights.
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=self.device.type == "cuda")
 
     def run(self, attention, kernel, batches):
+        """Forward and backward. Gives the last hidden states that have loss."""
         os.environ[KERNEL_VARIABLE] = kernel
         self.stock.zero_grad()
         outputs = []
         for inputs, with_loss in batches:
             model = self.masked if attention == ATTENTION else self.stock
-            hidden = model(**inputs).last_hidden_state[0, with_loss - 1].float()
-            (hidden @ self.direction).tanh().sum().backward()
-            outputs.append(hidden.detach())
+            hidden = model.model(**inputs).last_hidden_state.flatten(0, 1)[with_loss - 1]
+            labels = inputs["input_ids"].flatten()[with_loss]
+            advantages = labels % 3 - 1
+            (advantages * cross_entropy(model.lm_head(hidden).float(), labels, reduction="none")).sum().backward()
+            outputs.append(hidden.detach().float())
         return torch.cat(outputs)
 
     def results(self, way, row):
         return [self.run(*passes(way, row, self.device))], [weight.grad for weight in self.stock.parameters()]
 
-    def seconds(self, way, row):
+    def update_seconds(self, way, row):
         work = passes(way, row, self.device)
         started = self._clock()
         self.run(*work)
+        self.optimizer.step()
+        return self._clock() - started
+
+    def attention_seconds(self, way, row):
+        """Of one layer's attention, under a kernel or with a call of stock attention for each path."""
+        config, plan = self.stock.config, Plan(row.position_ids[None].to(self.device), 1)
+        heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+        width = config.hidden_size // config.num_attention_heads
+        drawn = partial(torch.randn, device=self.device, dtype=self.stock.dtype, requires_grad=True)
+        if way in KERNELS:
+            os.environ[KERNEL_VARIABLE] = way
+            inputs = [[drawn(len(plan.depths), count, width) for count in heads]]
+            attend = partial(kernel_for(*inputs[0], False), plan=plan, window=None, scale=width**-0.5)
+        else:
+            shapes = [(1, len(chain.path)) for chain in plan.chains]
+            if way == "plain batch":
+                shapes = [(len(shapes), shapes[0][1])]
+            inputs = [[drawn(rows, count, length, width) for count in heads] for rows, length in shapes]
+            attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        for _ in range(2):  # the first works out the kernel's indices, as a model does once for all its layers
+            started = self._clock()
+            for own in inputs:
+                output = attend(*own)
+                torch.autograd.grad(output, own, output.detach())
         return self._clock() - started
 
     def peak_bytes(self, way, row):
@@ -128,56 +165,96 @@ class Decoder:
         return time.perf_counter()
 
 
-def exact_kernels(decoder, kernels, rounds):
-    """Those that are at most twice as far from replay in fp32 as replay in the model's own dtype is."""
+def check(model, kernels, rounds):
+    """Each way's relative errors. An exact kernel's are at most twice those of replay in the model's own dtype."""
     row = pack(episode(rounds))
-    exact = Decoder(deepcopy(decoder.stock).float()).results("replay", row)
+    exact = Model(deepcopy(model.stock).float()).results("replay", row)
 
-    def errors(way):
-        def norm(tensors):
-            return torch.stack([tensor.norm() for tensor in tensors]).norm().item()
-
-        found = [
-            norm(a.float() - b for a, b in zip(actual, expected, strict=True)) / norm(expected)
-            for actual, expected in zip(decoder.results(way, row), exact, strict=True)
-        ]
-        print(f"  {way}: values off by {found[0]:.1e}, gradients by {found[1]:.1e}", flush=True)
-        return found
+    def norm(tensors):
+        return torch.stack([tensor.norm() for tensor in tensors]).norm().item()
 
     print(f"Relative to replay in fp32, at {len(row.input_ids):,} tokens:")
-    allowed, passed = [2 * error + 1e-5 for error in errors("replay")], []
-    errors("no mask")
-    for kernel in kernels:
+    found = {}
+    for way in ("replay", "no mask", *kernels):
         try:
-            if all(error <= limit for error, limit in zip(errors(kernel), allowed, strict=True)):
-                passed.append(kernel)
-                continue
+            values, gradients = (
+                norm(a.float() - b for a, b in zip(actual, expected, strict=True)) / norm(expected)
+                for actual, expected in zip(model.results(way, row), exact, strict=True)
+            )
         except RuntimeWarning as warning:
+            found[way] = {"exact": False, "error": str(warning)}
             print(f"  {warning}")
-        print(f"  {kernel} FAILED")
-    return passed
+        else:
+            found[way] = {"values": values, "gradients": gradients}
+            found[way]["exact"] = all(error <= 2 * found["replay"][name] + 1e-5 for name, error in found[way].items())
+            print(f"  {way}: values off by {values:.1e}, gradients by {gradients:.1e}", flush=True)
+        if way in kernels and not found[way]["exact"]:
+            print(f"  {way} FAILED")
+    return found
 
 
-def compare(decoder, ways, row, repeats, deadline):
-    """Prints each way's peak memory and least time, and its speed-up over the fastest baseline."""
-    peaks, seconds = {}, {}
+def compare(model, ways, row, repeats, deadline):
+    """Each way's peak memory and least times, and its speed-ups over the fastest baseline. The ways take turns."""
+    found = {}
     for turn in range(1 + repeats):  # the first compiles and warms up
-        for way in list(peaks) if turn else ways:
+        for way in list(found) if turn else ways:
             if time.monotonic() > deadline:
                 break
             try:
                 if not turn:
-                    peaks[way] = decoder.peak_bytes(way, row)
-                else:
-                    seconds[way] = min(seconds.get(way, np.inf), decoder.seconds(way, row))
+                    found[way] = {"peak_mib": round(model.peak_bytes(way, row) / 2**20)}
+                    continue
+                seconds = {"update": model.update_seconds(way, row)}
+                if way in ("replay", "plain batch", *KERNELS):
+                    seconds["attention"] = model.attention_seconds(way, row)
+                for part, spent in seconds.items():
+                    found[way][f"{part}_seconds"] = min(spent, found[way].get(f"{part}_seconds", spent))
             except torch.OutOfMemoryError:
                 print(f"  {way}: out of memory")
-    baselines = [time for way, time in seconds.items() if way.startswith(("replay", "no mask"))]
-    for way, peak in peaks.items():
-        speed = f", {seconds[way]:.3f} s, {min(baselines) / seconds[way]:.3f}x" if baselines and way in seconds else ""
-        print(f"  {way}: {peak / 2**20:,.0f} MiB{speed}", flush=True)
+    baselines = [own for way, own in found.items() if way.startswith(("replay", "plain"))]
+    for way, own in found.items():
+        line = f"  {way}: {own['peak_mib']:,} MiB"
+        for part in ("update", "attention"):
+            key = f"{part}_seconds"
+            if key in own and (times := [baseline[key] for baseline in baselines if key in baseline]):
+                own[f"{part}_speed_up"] = min(times) / own[key]
+                line += f"; {part} {own[key]:.4f} s, {min(times) / own[key]:.3f}x"
+        print(line, flush=True)
     if time.monotonic() > deadline:
-        print("  cut short by --minutes")
+        print("  ended early by --minutes")
+    return found
+
+
+def measure(shape, args, deadline):
+    """Yields the figures of one shape, a table at a time."""
+    on_gpu = torch.cuda.is_available()
+    layers = {"num_hidden_layers": args.layers} if args.layers else {}
+    config = config_of(shape, vocab_size=args.vocabulary, tie_word_embeddings=True, **layers)
+    torch.manual_seed(0)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = Model(AutoModelForCausalLM.from_config(config, dtype=getattr(torch, args.dtype)).train())
+    if args.checkpointing:
+        for each in (model.stock, model.masked):
+            each.gradient_checkpointing_enable({"use_reentrant": False})
+    print(f"\n{shape}, {config.num_hidden_layers} layers, {args.dtype}")
+    errors = check(model, args.kernels, 6 if on_gpu else 2)
+    yield {"errors": errors}
+    kernels = [kernel for kernel in args.kernels if errors[kernel]["exact"]]
+    model.optimizer.step()  # so that its state is in no way's peak
+
+    print(f"{PLAIN_SEQUENCES} sequences of {args.plain_tokens:,} tokens without pops:")
+    one = pack([([1] * (args.plain_tokens // 2), [2] * (args.plain_tokens // 2))])
+    plain = Row(*(column.repeat(PLAIN_SEQUENCES) for column in one))
+    ways = compare(model, ["plain batch", *kernels[:1]], plain, args.repeats, deadline)
+    yield {"rounds": 0, "tokens": len(plain.input_ids), "token_ratio": 1, "ways": ways}
+    for rounds in args.rounds:
+        row = pack(episode(rounds))
+        ratio = sum(len(chain.path) for chain in chains(row.position_ids.numpy())) / len(row.input_ids)
+        print(f"{rounds} rounds, {len(row.input_ids):,} tokens, token ratio {ratio:.2f}:")
+        replays = ["replay", *(["replay, padding-free"] if "varlen" in kernels else [])] if args.repeats else []
+        dense = ["dense mask"] if rounds <= args.dense_rounds else []
+        ways = compare(model, [*replays, *kernels, *dense], row, args.repeats, deadline)
+        yield {"rounds": rounds, "tokens": len(row.input_ids), "token_ratio": ratio, "ways": ways}
 
 
 def main():
@@ -189,40 +266,27 @@ def main():
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=on_gpu)
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=["varlen", "flex"] if on_gpu else ["blocks"])
     parser.add_argument("--rounds", nargs="+", type=int, default=[6, 13, 28, 57] if on_gpu else [12], help="57 is 32k")
-    parser.add_argument("--dense-rounds", type=int, default=57, help="the most for which a dense mask runs")
-    parser.add_argument("--plain-tokens", type=int, default=8192 if on_gpu else 2048, help="of the row without pops")
+    parser.add_argument("--dense-rounds", type=int, default=28, help="the most for which a dense mask runs")
+    parser.add_argument("--plain-tokens", type=int, default=4096 if on_gpu else 1024, help="in a sequence without pops")
     parser.add_argument("--repeats", type=int, default=2 if on_gpu else 3, help="0 measures only memory")
-    parser.add_argument("--minutes", type=float, default=7.5 if on_gpu else np.inf, help="no pass starts after this")
+    parser.add_argument("--minutes", type=float, default=7 if on_gpu else np.inf, help="no pass starts after this")
+    parser.add_argument("--vocabulary", type=int, default=151936 if on_gpu else VOCABULARY, help="Qwen2.5's on a GPU")
+    parser.add_argument("--out", type=Path, default=Path("outputs/pop_mask.json"))
     args = parser.parse_args()
 
     started, failed = time.monotonic(), False
     warnings.filterwarnings("error", "The pop mask's", RuntimeWarning)  # else the portable kernel would be timed
     torch.set_num_threads(1)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'One CPU thread'}, torch {torch.__version__}")
+    device = torch.cuda.get_device_name() if on_gpu else "One CPU thread"
+    print(f"{device}, torch {torch.__version__}")
+    figures = {"version": 1, "device": device, "torch": torch.__version__, "settings": vars(args), "tables": []}
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     for number, shape in enumerate(args.shapes, 1):
-        deadline = started + 60 * args.minutes * number / len(args.shapes)
-        config = config_of(shape, vocab_size=VOCABULARY, **({"num_hidden_layers": args.layers} if args.layers else {}))
-        torch.manual_seed(0)
-        with torch.device("cuda" if on_gpu else "cpu"):
-            model = AutoModel.from_config(config, dtype=getattr(torch, args.dtype)).train()
-        decoder = Decoder(model)
-        if args.checkpointing:
-            for each in (decoder.stock, decoder.masked):
-                each.gradient_checkpointing_enable({"use_reentrant": False})
-        print(f"\n{shape}, {config.num_hidden_layers} layers, {model.dtype}")
-        kernels = exact_kernels(decoder, args.kernels, 6 if on_gpu else 2)
-        failed |= kernels != args.kernels
-
-        print(f"A row of {args.plain_tokens:,} tokens without pops:")
-        plain = pack([([1] * (args.plain_tokens // 2), [2] * (args.plain_tokens // 2))])
-        compare(decoder, ["no mask", *kernels[:1]], plain, 3 * args.repeats, deadline)
-        for rounds in args.rounds:
-            row = pack(episode(rounds))
-            replayed = sum(len(chain.path) for chain in chains(row.position_ids.numpy()))
-            print(f"{rounds} rounds, {len(row.input_ids):,} tokens, token ratio {replayed / len(row.input_ids):.2f}:")
-            replays = ["replay", *(["replay, padding-free"] if "varlen" in kernels else [])] if args.repeats else []
-            dense = ["dense mask"] if rounds <= args.dense_rounds else []
-            compare(decoder, [*replays, *kernels, *dense], row, args.repeats, deadline)
+        for table in measure(shape, args, started + 60 * args.minutes * number / len(args.shapes)):
+            failed |= "errors" in table and not all(table["errors"][kernel]["exact"] for kernel in args.kernels)
+            figures["tables"].append({"shape": shape, **table})
+            args.out.write_text(json.dumps(figures, indent=1, default=str))
+    print(f"\nThe figures are in {args.out}.")
     raise SystemExit(failed)
 
 

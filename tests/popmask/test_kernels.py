@@ -1,5 +1,6 @@
 """Each kernel against the mask written out. With no GPU, the flash kernel under torch's `varlen_attn` is played."""
 
+import json
 import runpy
 import warnings
 from itertools import pairwise
@@ -243,15 +244,19 @@ def test_an_unknown_kernel_is_refused(ask_for):
 
 
 @pytest.mark.parametrize("sound", [True, False])
-def test_the_gpu_benchmark_runs_and_fails_for_a_wrong_kernel(flash, ask_for, monkeypatch, capsys, sound):
+def test_the_gpu_benchmark_runs_and_fails_for_a_wrong_kernel(flash, ask_for, monkeypatch, capsys, tmp_path, sound):
     benchmark = runpy.run_path(ROOT / "benchmarks/pop_mask.py")
     benchmark["SHAPES"]["tiny"] = ("qwen2", 16, 16, 1, 2, 1)
     ask_for("auto")  # the benchmark changes the variable, and this restores it
     monkeypatch.setattr(flash, "bottom_right", sound)
     options = "--shapes tiny --dtype bfloat16 --checkpointing --kernels varlen --rounds 1 --plain-tokens 8 --repeats 1"
-    monkeypatch.setattr("sys.argv", ["pop_mask.py", *options.split()])
+    monkeypatch.setattr("sys.argv", ["pop_mask.py", *options.split(), "--out", str(tmp_path / "figures.json")])
     with pytest.raises(SystemExit) as end:
         benchmark["main"]()
     printed = capsys.readouterr().out
     assert end.value.code == (not sound) == ("varlen FAILED" in printed)
     assert "dense mask: " in printed and ("replay, padding-free: " in printed) == sound
+    checked, *timed = json.loads((tmp_path / "figures.json").read_text())["tables"]
+    assert checked["errors"]["varlen"]["exact"] == sound and [table["rounds"] for table in timed] == [0, 1]
+    if sound:
+        assert all({"update_speed_up", "attention_speed_up"} <= table["ways"]["varlen"].keys() for table in timed)
