@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 import webbrowser
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from ragen_tasks.leaderboard.entry import entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.submit import Claims, submit
 from ragen_tasks.leaderboard.verify import CANNOT_PROVE, verify
+from ragen_tasks.new_task import sorts, write_task
 from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
 from ragen_tasks.report.pages import write_pages
 from ragen_tasks.report.runs import read_runs
@@ -43,6 +45,13 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("list", _list, "show the built-in tasks and groups")
+
+    new = command("new", _new, "write a working task to start from")
+    new.formatter_class = argparse.RawDescriptionHelpFormatter
+    new.epilog = "\n".join(["sorts:", *(f"  {sort:<10} {about}" for sort, about in sorts().items())])
+    new.add_argument("sort", nargs="?", choices=sorts(), metavar="SORT", help="one of those below")
+    new.add_argument("name", nargs="?", metavar="NAME", help="the task's name (default: my_SORT)")
+    new.add_argument("-o", "--out", type=Path, metavar="DIR", help="a new folder (default: tasks/NAME)")
 
     play = command("play", _play, "play an episode in the terminal", settings)
     play.add_argument("task", help="a built-in task's name, or a YAML file")
@@ -116,6 +125,18 @@ def _list(_: argparse.Namespace) -> None:
     _show(["Task", "Version", "Turns", "Rollouts", "About"], rows)
     print()
     _show(["Group", "Tasks"], [[group, ", ".join(members)] for group, members in shipped_groups().items()])
+
+
+def _new(arguments: argparse.Namespace) -> None:
+    if arguments.sort is None:
+        _show(["Sort", "About"], list(sorts().items()))
+        print("\nWrite one with: ragen-tasks new SORT [NAME]")
+        return
+    name = arguments.name or f"my_{arguments.sort}"
+    path = write_task(arguments.sort, name, arguments.out or Path("tasks", name))
+    print(f"Wrote {', '.join(sorted(file.name for file in path.parent.iterdir()))} in {path.parent}. Next:")
+    for step in ("ragen-tasks check", "ragen-tasks play", "lm_eval --model ... --tasks"):
+        print(f"  {step} {shlex.quote(str(path))}")
 
 
 def _play(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import pickle
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,8 @@ def check_task(spec: TaskSpec) -> Iterator[Finding]:
         suite.odd_replies,
         suite.transcripts,
     ]
+    if spec.agent:
+        checks.append(suite.agent)
     for check in checks:
         try:
             fault = check()
@@ -78,7 +80,9 @@ class _Suite:
     """Each check returns what is wrong, or None. Its docstring is shown to the user."""
 
     def __init__(self, spec: TaskSpec) -> None:
-        self._spec, self._task = spec, spec.open()
+        self._declared = spec
+        self._spec = spec.model_copy(update={"agent": None})  # the checks give the replies in its place
+        self._task = self._spec.open()
         self._validation = self._task.instances("validation")
         self._sample = self._validation[:SAMPLE]
 
@@ -98,8 +102,9 @@ class _Suite:
             training = task.instances("train")
         except InputError as error:
             return str(error) if fewer else None  # a task with no generator need not have any
-        if shared := {instance["id"] for instance in training} & {instance["id"] for instance in self._validation}:
-            return f"{min(shared)} is in both"
+        held_out = set(map(_content, self._validation))
+        if shared := [instance["id"] for instance in training if _content(instance) in held_out]:
+            return f"training instance {shared[0]} is in both"
         _prompt(task, training[0], 0)
         return None
 
@@ -197,6 +202,19 @@ class _Suite:
             if Transcript.model_validate_json(transcript.model_dump_json()) != transcript:
                 return f"instance {instance['id']} changed when it was saved and read"
         return None
+
+    def agent(self) -> str | None:
+        """The agent asks the model, and ends its episode when the replies make no sense"""
+        episode = self._declared.open().episode(self._sample[0])
+        transcript = _unless_failed(run_blocking(rollout(episode, Script(repeat("No idea.")))))
+        if not any(turn.reply for turn in transcript.turns):
+            return "it sent no request. Give its client `session.base_url` and `session.api_key`"
+        return None
+
+
+def _content(instance: Instance) -> str:
+    """All but its id, which may only be its row number in its own file."""
+    return json.dumps({**instance, "id": None}, sort_keys=True)
 
 
 def _prompt(task: Task, instance: Instance, number: int) -> str:

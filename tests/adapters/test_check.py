@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ragen_tasks.conformance import check_task
-from ragen_tasks.spec import build_spec
+from ragen_tasks.spec import build_spec, load_spec
 
 
 class Doors(gymnasium.Env):
@@ -85,3 +85,13 @@ def test_gymnasiums_own_environments(monkeypatch, env_id, observation, check):
     keys = {"success": "terminated", "max_turns": 1, "validation_seeds": [0, 1]}
     [failed] = failed_checks(monkeypatch, env_id=env_id, observation=observation, **keys)
     assert check in failed
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [("return 'Paris'", "it sent no request"), ("return 1 / 0", "raised ZeroDivisionError")]
+)
+def test_a_broken_agent_fails_its_own_check(tmp_path, body, message):
+    (tmp_path / "agent.py").write_text(f"async def agent(session):\n    {body}\n")
+    settings = {"agent": f"{tmp_path}/agent.py:agent", "env": {"validation_size": 2}}
+    [fault] = [fault for _, fault in check_task(load_spec("agentic_rag_mini", settings)) if fault]
+    assert message in fault

@@ -10,6 +10,7 @@ import pytest
 
 from ragen_tasks.conformance import check_task
 from ragen_tasks.episode import Script, StopReason, rollout
+from ragen_tasks.episode.call_syntax import write_call
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import build_spec, load_spec
 from ragen_tasks.utils.threads import gather, run_blocking
@@ -174,6 +175,15 @@ def test_the_stack_shows_the_board_again():
 def test_games_with_hidden_state_conform(name):
     found = check_task(load_spec(EXAMPLES / f"{name}.yaml", {"max_turns": 3}))
     assert [finding for finding in found if finding.fault] == []
+
+
+def test_a_game_takes_a_prompt_and_tools_of_ones_own():
+    tools = [f"{ROOT}/examples/tools/ledger.py:calculate"]
+    task = spec("GuessTheNumber-v0", format="tool_calls", tools=tools, instructions="Bisect.").open()
+    halve = write_call("calculate", {"left": 20, "operation": "/", "right": 2})
+    transcript = run_blocking(play(task, halve, write_call("answer", {"action": "[10]"})))
+    assert transcript.prompt.startswith("Bisect.\nYou are Player 0.")
+    assert [turn.observation for turn in transcript.turns] == ["10", "The target number is higher."]
 
 
 def test_gems_random_moves_are_its_baseline():

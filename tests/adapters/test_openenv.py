@@ -14,14 +14,14 @@ import pytest
 from ragen_tasks.conformance import check_task
 from ragen_tasks.episode import Script, StopReason, rollout
 from ragen_tasks.errors import InputError
-from ragen_tasks.spec import load_spec
+from ragen_tasks.new_task import write_task
+from ragen_tasks.spec import build_spec
 from ragen_tasks.utils.threads import gather, run_blocking
 from support import ROOT
 from support.evaluation import over_http
 from support.policies import bisection
 
-EXAMPLES = ROOT / "examples/tasks/libraries"
-YAML = EXAMPLES / "openenv_number.yaml"
+TEMPLATE = ROOT / "ragen_tasks/templates/openenv"
 PYTHON = Path(sys.prefix, "openenv/bin/python")
 
 
@@ -33,7 +33,7 @@ def url():
         port, number = listener.getsockname()[1], listener.fileno()
         server = subprocess.Popen(
             [PYTHON, "-m", "support.openenv_server", str(number)],
-            env={**os.environ, "PYTHONPATH": f"{EXAMPLES}:{ROOT / 'tests'}", "FASTMCP_CHECK_FOR_UPDATES": "off"},
+            env={**os.environ, "PYTHONPATH": f"{TEMPLATE}:{ROOT / 'tests'}", "FASTMCP_CHECK_FOR_UPDATES": "off"},
             pass_fds=[number],
         )
     try:
@@ -45,7 +45,7 @@ def url():
 
 
 def open_task(url, **settings):
-    return load_spec(YAML, {"env_id": url, **settings}).open()
+    return build_spec({"task": "mine", "kind": "openenv", "env_id": url, **settings}, None).open()
 
 
 def play(task, *replies):
@@ -53,13 +53,13 @@ def play(task, *replies):
 
 
 @pytest.mark.parametrize("sessions", [1, 8])
-def test_lm_eval_scores_a_server_from_three_lines(url, sessions):
-    assert len(YAML.read_text().splitlines()) == 3
+def test_lm_eval_scores_a_server_from_a_short_yaml(url, sessions, tmp_path):
+    assert len(write_task("openenv", "my_openenv", tmp_path).read_text().splitlines()) <= 6
     scores, transcripts, _ = over_http(
         lambda body: str(bisection(body)),
-        task="openenv_number",
+        task="my_openenv",
         model_args="num_concurrent=8",
-        include_path=EXAMPLES,
+        include_path=tmp_path,
         ragen={"env_id": f"{url}/number", "max_open_envs": sessions, "env": {"highest": 64}, "rollouts": 2},
         limit=4,
     )
@@ -69,7 +69,7 @@ def test_lm_eval_scores_a_server_from_three_lines(url, sessions):
 
 
 def test_the_example_conforms(url):
-    spec = load_spec(YAML, {"env_id": f"{url}/number", "max_turns": 2, "max_open_envs": 2})
+    spec = open_task(f"{url}/number", max_turns=2, max_open_envs=2).spec
     assert [finding for finding in check_task(spec) if finding.fault] == []
 
 

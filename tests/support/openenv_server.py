@@ -6,7 +6,6 @@ import sys
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
-from number_server import app as number_app
 from openenv.core.env_server import (
     Action,
     CallToolAction,
@@ -17,6 +16,7 @@ from openenv.core.env_server import (
     State,
     create_fastapi_app,
 )
+from server import app as number_app  # the one that `ragen-tasks new openenv` writes
 
 
 class Walk(Action):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from ragen_tasks.envs.adapters.seeds import MAX_SEEDS
 from ragen_tasks.episode import Instance
@@ -16,6 +17,7 @@ from ragen_tasks.utils.files import plain_keys, read_jsonl
 from ragen_tasks.utils.seeds import derive_seed
 
 _OWN_KEYS = ("id", "seed")
+_SEED = TypeAdapter(NonNegativeInt)
 
 
 def read_instance_file(path: Path) -> list[Instance]:
@@ -47,10 +49,10 @@ def _instance(row: dict[str, Any], default_id: str, place: str) -> Instance:
     name, seed = own.get("id"), own.get("seed")
     if seed is None:  # from the content, so that an instance is the same wherever it stands
         seed = derive_seed(json.dumps(options, sort_keys=True))
-    elif isinstance(seed, float) and seed.is_integer():  # as pandas writes a column with gaps
-        seed = int(seed)
-    if type(seed) is not int or seed < 0:
-        raise InputError(f"{place}: seed must be a whole number from 0, not {seed!r}.")
+    try:
+        seed = _SEED.validate_python(seed)
+    except ValidationError:
+        raise InputError(f"{place}: seed must be a whole number from 0, not {seed!r}.") from None
     return {"id": default_id if name in (None, "") else str(name), "seed": seed, "options": options}
 
 

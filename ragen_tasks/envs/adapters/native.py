@@ -97,7 +97,13 @@ class AdapterEnvironment(Environment):
         if spec.prompt == "short" and not (setup or self._state):
             raise InputError(f"{spec.task}: without its rules, this game's prompt is empty. Remove `prompt: short`.")
         example = None if spec.format == "raw" else "your move, written as the rules say"
-        return Opening([Tool(MOVE, "action", example=example)], rules=rules, question=setup, has_state=self.has_state())
+        return Opening(
+            [Tool(MOVE, "action", example=example)],
+            rules=rules,
+            question=setup,
+            essentials={"question": setup} if setup else {},
+            has_state=self.has_state(),
+        )
 
     def has_state(self) -> bool:
         """Whether the game shows one. It is asked after `start`."""

@@ -1,7 +1,7 @@
-"""An OpenEnv server for openenv_number.yaml.
+"""The OpenEnv server.
 
 pip install openenv   # in an environment of its own, since it needs version 1 of `mcp`
-uvicorn number_server:app --host 127.0.0.1 --port 8000
+uvicorn server:app --host 127.0.0.1 --port 8000
 """
 
 import random
