@@ -101,6 +101,7 @@ class Corpus(Sequence[Passage]):
 def _scan(path: Path, folder: Path, findings: Findings) -> None:
     """Write where each row starts, then where the last one ends."""
     offsets, digest, unread = array("q"), hashlib.sha256(), set[str]()
+    bare_titles = 0
     with reading(path):
         span = _span(path)
     for offset, place, row in _in_place(path, *span, findings) if span else _copied(path, folder / _COPY, findings):
@@ -114,9 +115,12 @@ def _scan(path: Path, folder: Path, findings: Findings) -> None:
             digest.update(f"{len(passage.title)} {len(passage.text)} {passage.title}{passage.text}".encode())
             offsets.append(offset)
             unread.update(unread_texts(row, passage))
+            bare_titles += passage.text == passage.title
     findings.check(str(path), len(offsets), MAX_SKIPPED_SHARE)
     if not offsets:
         raise InputError(f"{path} holds no passages. {_FIX}")
+    if bare_titles > len(offsets) / 10:
+        findings.warn(f"{path}: {bare_titles:,} of {len(offsets):,} passages have nothing but their title.")
     if unread:
         findings.warn(f'{path}: {sorted(unread)} is not searched. Name the column to search "text", and no other.')
     offsets.append(span[1] if span else (folder / _COPY).stat().st_size)

@@ -57,7 +57,7 @@ def passages_of(document: Document, chars: int) -> Iterator[Passage]:
         body = "\n".join(_rows_spelt_out(body)) if document.is_markdown else body
         if not is_complete or not (body.strip() or following.level > level):
             body = f"{heading}\n\n{body}"
-        yield from (Passage(title, piece) for piece in pieces(body.strip(), chars))
+        yield from (Passage(title, piece) for piece in pieces(body.strip(), chars) if re.search(r"\w", piece))
 
 
 def first_release_passages_of(document: Document) -> Iterator[Passage]:
@@ -109,12 +109,13 @@ def _says(text: str, part: str) -> bool:
 
 def _title(name: str, headings: list[str]) -> tuple[str, bool]:
     """A title that fits, from which outer headings go first, and whether it has all of the nearest one."""
-    own_names = {part.casefold() for part in re.split(r"/|: ", name)} | {name.casefold(), ""}
+    path, _, title = name.casefold().partition(": ")
+    own_names = {*path.split("/"), title, name.casefold(), ""}
     headings = [heading for heading in headings if heading.casefold() not in own_names]
     while len(headings) > 1 and len(": ".join([name, *headings])) > TITLE_CHARS:
         headings.pop(0)
-    title = ": ".join([name, *headings])
-    return title[:TITLE_CHARS].rstrip(), len(title) <= TITLE_CHARS
+    joined = ": ".join([name, *headings])
+    return joined[:TITLE_CHARS].rstrip(), len(joined) <= TITLE_CHARS
 
 
 def _front_matter(text: str) -> tuple[str, str]:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
+from typing import BinaryIO
 
 from tqdm import tqdm
 
@@ -19,15 +21,15 @@ from ragen_tasks.utils.cache import file_stamp
 from ragen_tasks.utils.files import open_text, reading
 from ragen_tasks.utils.findings import Findings
 
-_MARKDOWN = (".md", ".markdown", ".mdx")
-_TEXT = (".txt", ".text", ".rst", *_MARKDOWN)
+_TEXT = (".txt", ".text", ".rst", ".md", ".markdown", ".mdx")
 _CONVERTED = (".pdf", ".docx", ".html", ".htm")
+_PLAIN_TEXT = (".txt", ".text", ".rst", ".pdf")  # the others are Markdown, or become it
 SUFFIXES = _TEXT + _CONVERTED
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
 _INSTALL = "For PDF, Word and HTML, run: pip install 'ragen-agent-eval[documents]'"
 #: For markdownify: links and images would fill passages with addresses.
-_PLAIN = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
+_NO_MARKUP = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
 
 
 def is_documents(path: Path) -> bool:
@@ -47,7 +49,7 @@ def folder_corpus(source: Path, passage_chars: int | None = TEXT_CHARS) -> Corpu
         source: The folder or the document.
         passage_chars: The longest text of a passage. None reads and cuts as release 0.1.0 did, for its indexes.
     """
-    converts = passage_chars is not None and find_spec("markitdown") is not None
+    converts = passage_chars is not None and all(map(find_spec, ("markitdown", "mammoth", "pypdfium2")))
     suffixes = SUFFIXES if converts else _TEXT
     files = list_files(source)
     documents = [path for path in files if path.suffix.lower() in suffixes]
@@ -105,7 +107,7 @@ def _passages(path: Path, root: Path, chars: int | None, findings: Findings) -> 
     except InputError as error:
         findings.skip(str(error))
         return []
-    is_markdown = path.suffix.lower() in (*_MARKDOWN, *_CONVERTED)
+    is_markdown = path.suffix.lower() not in _PLAIN_TEXT
     document = Document(path.relative_to(root), valid_unicode(text), is_markdown, title)
     return list(first_release_passages_of(document) if chars is None else passages_of(document, chars))
 
@@ -118,25 +120,39 @@ def _read(path: Path, findings: Findings) -> tuple[str, str]:
         return _converted(path, None)
     with open_text(path, findings.warn) as file:
         text = file.read(MAX_DOCUMENT_BYTES + 1)
-    if "\0" in text or len(text) > MAX_DOCUMENT_BYTES:
+    if text.count("\0") > len(text) / 20 or len(text) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save the file in UTF-8.")
+    text = text.replace("\0", "")
     return (text, "") if path.suffix.lower() in _TEXT else _converted(path, text)
 
 
 def _converted(path: Path, html: str | None) -> tuple[str, str]:
-    """The converters are called singly, since markitdown's own choice among them reads a damaged file as text."""
-    from markitdown import StreamInfo
-    from markitdown.converters import DocxConverter, HtmlConverter, PdfConverter
-
     with reading(path), path.open("rb") as file:
         try:
-            if html is not None:
-                result = HtmlConverter().convert_string(html, **_PLAIN)
-            else:
-                converter = PdfConverter() if path.suffix.lower() == ".pdf" else DocxConverter()
-                result = converter.convert(file, StreamInfo(), **_PLAIN)
-        except Exception as error:  # the parsers behind it share no class
+            text, title = (_pdf_text(file), "") if path.suffix.lower() == ".pdf" else _markdown(file, html)
+        except Exception as error:  # the parsers share no class
             raise InputError(f"{path} cannot be read ({error!r:.200}). Save it again, with no password.") from None
-    if not result.markdown.strip():
+    if not text.strip():
         raise InputError(f"{path} has no text. If it is a scan, run OCR on it.")
+    return text, title
+
+
+def _pdf_text(file: BinaryIO) -> str:
+    """Not by markitdown, which runs the words of justified text together."""
+    import pypdfium2
+
+    with closing(pypdfium2.PdfDocument(file)) as pages:
+        text = "\n\n".join(page.get_textpage().get_text_bounded() for page in pages)
+    return re.sub("[\r\x02\ufffe]", "", text)  # the last two mark a word that was hyphenated at a line's end
+
+
+def _markdown(file: BinaryIO, html: str | None) -> tuple[str, str]:
+    """The converters are called directly, since markitdown's own choice among them reads a damaged file as text."""
+    from markitdown import StreamInfo
+    from markitdown.converters import DocxConverter, HtmlConverter
+
+    if html is None:
+        result = DocxConverter().convert(file, StreamInfo(), **_NO_MARKUP)
+    else:
+        result = HtmlConverter().convert_string(html, **_NO_MARKUP)
     return result.markdown, str(result.title or "")

@@ -20,6 +20,10 @@ _LETTER = regex.compile(r".\p{M}*+")
 _INVISIBLE = regex.compile(rf"[{INVISIBLE}\u0640]")  # and Arabic's stretching stroke
 #: Marks that writers may leave out. In Indic scripts they are vowels, and stay.
 _ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{Mn}+")
+#: Passages seldom have them, so BM25 would take them for a question's most telling terms.
+_CHINESE_INTERROGATIVES = re.compile(
+    "[为為]?什[么麼]|怎[么麼]?[样樣]|怎[么麼]|如何|多少|哪[个個些里裡种種]?|[谁誰吗嗎]"
+)
 _STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
 _STEMMERS = {"CYRILLIC": "russian", "ARABIC": "arabic", "GREEK": "greek", "DEVANAGARI": "hindi", "TAMIL": "tamil"}
 
@@ -38,9 +42,9 @@ def any_script_terms(text: str, stop_words: Collection[str] = ()) -> list[str]:
     """
     if text.isascii():
         return english_terms(text, stop_words)
-    tokens = _TOKEN.finditer(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold())
+    plain = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
     terms: list[str] = []
-    for token in tokens:
+    for token in _TOKEN.finditer(_CHINESE_INTERROGATIVES.sub(" ", plain)):
         if token["run"]:
             terms += _pairs(token[0])
         elif token[0] not in stop_words:

@@ -42,7 +42,7 @@ class Findings:
         if self.faults:
             raise InputError("\n".join(self.faults + self.first_skipped))
         if self.skipped and not kept:
-            others = f"\nNor can the next {self.skipped - 1:,} be used." if self.skipped > 1 else ""
+            others = f" Nor can the next {self.skipped - 1:,} be used." if self.skipped > 1 else ""
             raise InputError(self.first_skipped[0] + others)
         if self.skipped > max_share * total:
             limit = f"{source}: {self.skipped:,} of {total:,} cannot be used, and the limit is {max_share:.0%}."

@@ -99,8 +99,8 @@ def _lines(file: TextIO) -> Iterator[str]:
 def _text(path: Path, file: TextIO, schema: Schema, findings: Findings) -> Rows:
     start = file.read(4096)
     file.seek(0)
-    if start.lstrip().startswith("```"):
-        raise InputError(f"{path} begins with a Markdown code fence. Remove it, and the one at the end.")
+    if start.lstrip().startswith(("```", "//", "/*")):
+        raise InputError(f"{path} begins with a comment or a Markdown code fence. Leave only the table in it.")
     if is_json_lines(file):
         for number, line in enumerate(_lines(file), start=1):
             place = f"{path}, line {number}"

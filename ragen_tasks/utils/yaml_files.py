@@ -1,5 +1,6 @@
 """Reading a task's YAML, strictly and within limits."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,37 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_VALUES = 1_000_000  # with every alias written out
 
+_HINTS = {
+    r"^ *\t": "is indented with a tab. Use spaces.",
+    r"(^ *|:)\xa0": "has a no-break space. Type a plain one.",
+    r"^```": "is a Markdown code fence. Remove it.",
+}
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The keys of one file, without those that it extends."""
+    with open_text(path) as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path} has over {MAX_BYTES >> 20} MiB, the limit for a task. Move data to a file.")
     try:
-        with open_text(path) as file:
-            if path.stat().st_size > MAX_BYTES:
-                raise InputError(f"{path} has over {MAX_BYTES >> 20} MiB, the limit for a task. Move data to a file.")
-            config = yaml.load(file, _Loader)
+        config = yaml.load(text, _Loader)
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not text, at character {error.position}. Save the file in UTF-8.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {error}{_hint(text)}") from None
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold keys and values, such as `task: my_task`.")
     return config
+
+
+def _hint(text: str) -> str:
+    """Causes that are hard to see in an editor, or that PyYAML's message does not name."""
+    for pattern, fix in _HINTS.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f"\nLine {line} {fix}"
+    return ""
 
 
 class _Loader(yaml.SafeLoader):

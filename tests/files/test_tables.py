@@ -152,6 +152,12 @@ def test_an_ambiguous_file_gets_a_warning_that_its_setting_ends(tmp_path, caplog
     assert warning in caplog.text
 
 
+def test_an_index_column_is_no_answer_but_options_are_named(tmp_path, caplog):
+    (tmp_path / "q").write_text("Unnamed: 0,question,A,B,answer\n0,Which?,Oslo,Orsa,B\n")
+    assert read_questions(tmp_path / "q")[0]["answers"] == ["B"]
+    assert ["looks like options" in message for message in caplog.messages] == [True]
+
+
 def test_a_named_column_must_exist(tmp_path):
     path = write_rows(tmp_path / "q", [{"question": "Q?", "answer": "a"}])
     for setting in ({"question_column": "nope"}, {"answer_column": "nope"}, {"answer_column": ["answer", "nope"]}):

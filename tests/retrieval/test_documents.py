@@ -98,7 +98,8 @@ def write_docx(path, paragraph, table):
 
 
 def write_pdf(path, text):
-    content = f"BT /F 12 Tf 50 700 Td ({text}) Tj ET"
+    words = "-250".join(f"({word})" for word in text.split())  # as TeX sets them: gaps, and no spaces
+    content = f"BT /F 10 Tf 50 700 Td [{words}] TJ ET"
     font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
     objects = [
         "<</Type/Catalog/Pages 2 0 R>>",
@@ -138,6 +139,7 @@ def test_without_the_extra_the_rest_is_searched(tmp_path, monkeypatch, caplog):
         ("p17.md", '---\ntitle: "Annual leave"\n---\nTen days.', "p17: Annual leave"),
         ("annual-leave.md", "+++\ntitle = 'Annual leave'\n+++\nTen days.", "Annual leave"),
         ("hr/index.md", "# Leave\n## Sick\nOne day.\n## Annual\nTen days.", "hr: Leave: Annual"),
+        ("a.md", "---\ntitle: In/out\n---\n# In/out\nTen days.\n# Rest\n***", "a: In/out"),
         ("a.md", f"# {'Long ' * 17}\n## Annual\nTen days.", "a: Annual"),
     ],
 )

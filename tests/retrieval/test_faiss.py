@@ -1,5 +1,6 @@
 """Real faiss indexes over a tiny encoder, and the real E5 where the conventions matter."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -19,6 +20,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.store import Manifest
+from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.search import made_up_passages, tiny_encoder, write_corpus
 from verl_ext.cli import main
@@ -221,6 +223,14 @@ def test_a_larger_corpus_is_sent_to_the_index_command(built, monkeypatch):
         opened(built.corpus, encoder=built.encoder)
 
 
+def test_an_index_remembers_the_size_of_its_passages(built, tmp_path):
+    (path := tmp_path / "notes.txt").write_text("The ferry sails at noon. " * 10)
+    assert main(["index", str(path), "--passage-chars", "60", "--encoder", built.encoder]) == 0
+    env = {"corpus": path, "index": tmp_path / "notes.index", "retriever": "faiss"}
+    task = load_spec("agentic_rag_mini", {"env": env}).open()
+    assert asyncio.run(task.search_for({})("ferry"))[0].text == "The ferry sails at noon. The ferry sails at noon."
+
+
 def test_folders_that_are_no_index_of_ours(built, index, tmp_path, capsys):
     with pytest.raises(InputError, match="Lucene"):
         opened(built.corpus, index=tmp_path)
@@ -229,8 +239,8 @@ def test_folders_that_are_no_index_of_ours(built, index, tmp_path, capsys):
         assert main(["index", str(built.corpus), "--out", str(index)]) == 2
     errors = capsys.readouterr().err
     assert "holds other files" in errors and "Another process" in errors
-    (index / "index.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="has format 2"):
+    (index / "index.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(InputError, match="has format 3"):
         opened(built.corpus, index=index)
 
 

@@ -50,6 +50,8 @@ def test_a_relative_path_is_refused_when_the_yamls_folder_is_unknown(tmp_path):
         ("task: [", "not valid YAML"),
         ("", "must hold keys"),
         ("task: 2026-13-01", "line 1: month must be in 1..12"),
+        ("task:\xa0mine\nextends: x", "Line 1 has a no-break space"),
+        ("env:\n\tseed: 1", "Line 2 is indented with a tab"),
         ("task: \0", "Save the file in UTF-8"),
         ("#" * (2**20 + 1), "over 1 MiB"),
         ("env: " + "[" * 10_000, "line 1 is nested over 50 deep"),

@@ -4,6 +4,7 @@ import datetime
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from ragen_tasks.utils.tables import column_key
 
 #: What may join answers, and the share of the rows that must hold it. Honest answers have commas, and seldom bars.
 _SEPARATORS = {"||": 0, "|": 0, "##": 0, "\t": 0, "\n": 0.01, ";": 0.03, " / ": 0.05, " or ": 0.1, ", ": 0.4}
-_LIKE_ANSWERS = re.compile(r"answer|alias|groundtruth|^(gold|targets?|reference|unnamed\d+)$|alternat|accept|synonym")
+_LIKE_ANSWERS = re.compile(r"answer|alias|groundtruth|^(gold|targets?|reference|unnamed[2-9])$|altern|accept|synonym")
 _ABOUT_ANSWERS = re.compile(r"(type|start|end|ids?|idx|able|count|score|urls?|sources?)$|^[so]aliases$|^(has|num)")
 _VAGUE = ("prompt", "problem", "user_input", "instruction", "input")  # each may hold only a part of the question
-_OPTIONS = ("choices", "options", "option_a")
+_OPTIONS = ("choices", "options", "option_a", "b")
 
 
 class Doubts:
@@ -69,7 +70,7 @@ class Doubts:
         if is_guess and (other := cells.first(name for name in _VAGUE if name != question_column)):
             yield f"the question is {question_column!r}, and {other!r} is not shown. Set env.question_column."
         if options := cells.first(_OPTIONS):
-            yield f"there are {options!r}, which the model sees only if the question or `prompt_template` shows them."
+            yield f"{options!r} looks like options, which the model sees only if `prompt_template` shows them."
         if any(_lost_its_format(cells.get(name)) for name in answers.columns):
             yield "the answer is a number or date that has lost its format, so that 25% is 0.25. Store it as text."
 
@@ -79,8 +80,14 @@ def _answer_like(cells: Cells) -> Iterator[tuple[str, Any]]:
     if isinstance(extra := unprinted(cells.get("extra_info")), Mapping):
         fields |= {f"extra_info.{name}": value for name, value in extra.items() if isinstance(value, list)}
     for name, value in fields.items():
-        if _LIKE_ANSWERS.search(key := column_key(name)) and not _ABOUT_ANSWERS.search(key):
+        if _sounds_like_answers(name):
             yield name, value
+
+
+@lru_cache(maxsize=4096)
+def _sounds_like_answers(name: str) -> bool:
+    key = column_key(name)
+    return bool(_LIKE_ANSWERS.search(key)) and not _ABOUT_ANSWERS.search(key)
 
 
 def _has_other_answers(value: Any, known: list[str]) -> bool:

@@ -1,6 +1,6 @@
 """The keys of a task of kind `agentic_rag`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,8 @@ from ragen_tasks.retrieval import RetrieverSettings
 from ragen_tasks.spec import TaskSpec, counted
 
 MAX_OBJECTIVES = 256
+#: Each may map tasks' names to files, so that one setting serves all the tasks of a group or a mix.
+_BY_TASK = ("questions", "train_questions")
 
 Objectives = Annotated[int, Field(ge=1, le=MAX_OBJECTIVES)]
 HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+/.+$")]  # OWNER/DATASET/FILE
@@ -75,6 +77,27 @@ class RagSettings(TaskSpec):
     outcome: str = "em"
     judge: JudgeSettings | None = None
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
+
+    @classmethod
+    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
+        keys = super().locate_files(keys, resolve)
+        for key in _BY_TASK:
+            if isinstance(files := keys["env"].get(key), Mapping):
+                keys["env"][key] = {task: file and resolve(str(file)) for task, file in files.items()}
+        return keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_own_files(cls, keys: Any) -> Any:
+        if not isinstance(keys, Mapping) or not isinstance(keys.get("env"), Mapping):
+            return keys
+        env, task = dict(keys["env"]), keys.get("task")
+        for key in _BY_TASK:
+            if isinstance(files := env.get(key), Mapping):
+                if task not in files:
+                    raise ValueError(f"env.{key} has files for {list(files)}. Add {task}, with null for its usual one.")
+                env[key] = files[task]
+        return {**keys, "env": env}
 
     @classmethod
     def default_memory(cls, keys: Mapping[str, Any]) -> str:
