@@ -121,6 +121,8 @@ def test_a_workbooks_values_and_what_they_have_lost(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("row", "warning", "setting", "answers"),
     [
+        ({"answer": "a,b"}, "answer_separator to ','", {"answer_separator": ","}, ["a", "b"]),
+        ({"answer": "[1,2]"}, "a list without quotes", {"answer_separator": ","}, ["[1", "2]"]),
         ({"answer": "a; b"}, "answer_separator to ';'", {"answer_separator": ";"}, ["a", "b"]),
         ({"answer": "a\nb"}, r"answer_separator to '\n'", {"answer_separator": r"\n"}, ["a", "b"]),
         (
@@ -171,7 +173,7 @@ def test_sound_public_files_give_no_warning(caplog, name):
 
 
 def test_several_faults_are_listed_at_once(tmp_path):
-    (tmp_path / "q").write_text("question,answer\n" + "Q?,a\n" * 50 + "Q?,\n" + "Well, who?,a\n" * 2)
+    (tmp_path / "q").write_text("question,answer\n" + "Q?,a\n" * 50 + "Q?,#N/A\n" + "Well, who?,a\n" * 2)
     with pytest.raises(InputError, match=r"line 53 has more.*\n.*line 54 has more.*\n.*line 52 has no answer: its"):
         read_questions(tmp_path / "q")
 

@@ -15,6 +15,7 @@ from ragen_tasks.errors import InputError
 #: Where SQuAD, TriviaQA, KILT, IRCoT and verl keep the answers within an object.
 _KEYS = ("text", "value", "aliases", "answer", "answers", "spans", "number", "target", "ground_truth")
 _KILT_EVIDENCE = {"provenance", "meta"}
+_SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!")
 _MARKER = re.compile(r"<\|\w*(?:split|sep)\w*\|>|<sep>|\[SEP\]")
 
 _QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
@@ -85,7 +86,7 @@ def _texts(cell: Any) -> Iterator[str]:
 
 def _spellings(value: Any) -> list[str]:
     """A value that is not text has lost its spelling, so each usual one is right."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or (isinstance(value, float) and math.isnan(value)) or value in _SPREADSHEET_ERRORS:
         return []
     if isinstance(value, bool):
         return ["yes", "true"] if value else ["no", "false"]

@@ -14,7 +14,10 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.utils.tables import column_key
 
 #: What may join answers, and the share of the rows that must hold it. Honest answers have commas, and seldom bars.
-_SEPARATORS = {"||": 0, "|": 0, "##": 0, "\t": 0, "\n": 0.01, ";": 0.03, " / ": 0.05, " or ": 0.1, ", ": 0.4}
+_SEPARATORS = {
+    **dict.fromkeys(("||", "|", "##", "\t"), 0.0),
+    **{"\n": 0.01, ";": 0.03, "\N{FULLWIDTH SEMICOLON}": 0.03, " / ": 0.05, " or ": 0.1, ", ": 0.4, ",": 0.1},
+}
 _LIKE_ANSWERS = re.compile(r"answer|alias|groundtruth|^(gold|targets?|reference|unnamed[2-9])$|altern|accept|synonym")
 _ABOUT_ANSWERS = re.compile(r"(type|start|end|ids?|idx|able|count|score|urls?|sources?)$|^[so]aliases$|^(has|num)")
 _VAGUE = ("prompt", "problem", "user_input", "instruction", "input")  # each may hold only a part of the question
@@ -37,7 +40,7 @@ class Doubts:
         self._rows += 1
         self._absent = {name for name in self._absent if not cells.has(name)}
         if len(answers.texts) == 1 and not self._settings.answer_separator:
-            text = re.sub(r", (?=\d{4}$)", " ", answers.texts[0])  # a date
+            text = re.sub(r", (?=\d{4}$)|,(?=\d)", " ", answers.texts[0])  # in a date or a number
             if separator := next((mark for mark in _SEPARATORS if mark in text), None):
                 self._separators[separator] += 1
                 self._examples.setdefault(separator, answers.texts[0])
@@ -69,6 +72,8 @@ class Doubts:
         is_guess = not self._settings.question_column and question_column in _VAGUE
         if is_guess and (other := cells.first(name for name in _VAGUE if name != question_column)):
             yield f"the question is {question_column!r}, and {other!r} is not shown. Set env.question_column."
+        if not self._settings.answer_separator and re.fullmatch(r"\[[^'\"]*,[^'\"]*\]", answers.texts[0][:500]):
+            yield "a list without quotes is read as one answer. If any item is right, set env.answer_separator to ','."
         if options := cells.first(_OPTIONS):
             yield f"{options!r} looks like options, which the model sees only if `prompt_template` shows them."
         if any(_lost_its_format(cells.get(name)) for name in answers.columns):

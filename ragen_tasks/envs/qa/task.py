@@ -87,7 +87,7 @@ class RagTask(Task[RagSettings]):
         questions, sizes = self._questions(path, columns), self._env.group_sizes
         if not sizes:
             return questions
-        instances = [{"row": {}} | instance for instance in in_groups(questions, sizes)]
+        instances: list[Instance] = [{"row": {}} | instance for instance in in_groups(questions, sizes)]
         if not instances:
             raise InputError(f"{path} has {len(questions)} questions, and env.objectives joins {sizes[0]}. Lower it.")
         if left_over := len(questions) - sum(len(instance["objectives"]) for instance in instances):
@@ -98,7 +98,7 @@ class RagTask(Task[RagSettings]):
     def _questions(self, path: Path, columns: ColumnSettings) -> list[Instance]:
         env = self._env
         file = read_question_file(path, columns)
-        questions = [{"row": {}} | question for question in file.questions]
+        questions: list[Instance] = [{"row": {}} | question for question in file.questions]
         self._read = {"normalization": self.spec.normalization_of(questions[0]), "questions_skipped": file.skipped}
         if env.mode == "no_retrieval":
             return questions
