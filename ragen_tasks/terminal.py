@@ -17,6 +17,8 @@ class _Person(Policy):
             print("\n(You may type the actions alone. End the input, or press Ctrl-C, to stop.)")
         elif turns and (gone := turns[-1].popped + len(turns[-1].dropped)):
             print(f"\n(Earlier turns that have left the context: {gone}.)")
+        elif turns and turns[-1].popped_result:
+            print("\n(The latest result has left the context.)")
         return Reply(_as_reply(await on_calling_thread(partial(input, "\n> ")), episode.format))
 
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Episode, Message, Policy, Reply
 from ragen_tasks.episode.decoding import ReplyDecoder
-from ragen_tasks.episode.encoding import PLAIN_STOP, Prompt, encode_prompt
+from ragen_tasks.episode.encoding import PLAIN_STOP, Prompt, encode_prompt, first_tokens
+from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.seeds import derive_seed
@@ -27,7 +28,8 @@ class ServerPolicy(Policy):
     """Samples as lm-eval does: from a context that is encoded from its text, and on to the model's own end token.
 
     An earlier reply may therefore be encoded otherwise than it was sampled. `pack` then branches, and trains the
-    sampled ids. No closing tag stops a reply, since a later `</think>` would make it part of the reasoning.
+    sampled ids. No closing tag stops a reply, since a later `</think>` would make it part of the reasoning. A
+    running text is the exception: its reply ends with its action, and tokens past that are not trained on.
 
     Args:
         generate: The server.
@@ -59,12 +61,16 @@ class ServerPolicy(Policy):
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         return self._decoder.as_history(reply, needs_reasoning)
 
+    def first_tokens(self, text: str, count: int) -> str:
+        return first_tokens(text, count, self._tokenizer)
+
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
         assert prompt.ids is not None and prompt.text is not None
         max_tokens, is_plain = episode.settings.max_tokens, not self._tokenizer.chat_template
         request = {**self._params, "max_tokens": max_tokens}
-        if is_plain:
-            request["stop"] = [PLAIN_STOP]
+        running = episode.format if isinstance(episode.format, RunningTextFormat) else None
+        if running or is_plain:
+            request["stop"] = list(running.stops) if running else [PLAIN_STOP]
         if self._seed is not None:
             request["seed"] = derive_seed(*self._seed, len(self.calls) if prompt.key is None else prompt.key)
         output = await self._generate(prompt.ids, request)
@@ -72,12 +78,17 @@ class ServerPolicy(Policy):
             return Reply(failure=f"The rollout server gave no reply (stop reason: {output.stop_reason}).")
 
         ids = list(output.token_ids)
+        if running and (end := running.end_of(text := self._decoder.verbatim(ids))):
+            ids = self._decoder.covering(ids, text[:end])
         versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
         known_versions = [version for version in versions if version is not None]
-        self.calls.append(SampledCall(prompt.ids, ids, output.log_probs or [], known_versions))
+        self.calls.append(SampledCall(prompt.ids, ids, (output.log_probs or [])[: len(ids)], known_versions))
 
         # The server reports a stop string, an end token and the token limit alike, so the tokens tell them apart.
-        text, ended = self._decoder.decode(ids), len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
+        ended = len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
+        if running:
+            return Reply(self._decoder.verbatim(ids), reply_tokens=len(ids), cut=not ended)
+        text = self._decoder.decode(ids)
         if is_plain and PLAIN_STOP in text:
             text, ended = text.partition(PLAIN_STOP)[0], True
         return Reply(self._decoder.complete(prompt.text, text, not ended), reply_tokens=len(ids), cut=not ended)

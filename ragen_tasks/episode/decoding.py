@@ -1,6 +1,7 @@
 """From a model's tokens to the reply that an episode reads, in evaluation and in training alike."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -27,11 +28,16 @@ class ReplyDecoder:
     def decode(self, ids: Sequence[int]) -> str:
         """The text without special tokens, but for those that mark reasoning or an action."""
         text = self._tokenizer.decode(ids, skip_special_tokens=False)
-        if not self._has_think_end(text):
-            text = self._with_think_tags(text)
-        for token in self._dropped_tokens.keys() & set(ids):
-            text = text.replace(self._dropped_tokens[token], "")
-        return text
+        return self._without_special_tokens(text if self._has_think_end(text) else self._with_think_tags(text), ids)
+
+    def verbatim(self, ids: Sequence[int]) -> str:
+        """As `decode`, with the model's own marks of reasoning. A running text continues from this."""
+        return self._without_special_tokens(self._tokenizer.decode(ids, skip_special_tokens=False), ids)
+
+    def covering(self, ids: Sequence[int], start: str) -> list[int]:
+        """The fewest of the first `ids` whose verbatim text holds `start`, with which that of all of them begins."""
+        count = bisect_left(range(len(ids)), True, key=lambda count: self.verbatim(ids[:count]).startswith(start))
+        return list(ids[:count])
 
     def complete(self, prompt: str | None, text: str, cut: bool | None) -> str:
         """What the episode gets of a decoded reply, or of a server's text.
@@ -50,6 +56,11 @@ class ReplyDecoder:
         if self._template:
             return self._template.as_history(reply, needs_reasoning)
         return as_thought(reply) if needs_reasoning and self._tokenizer is None else reply
+
+    def _without_special_tokens(self, text: str, ids: Sequence[int]) -> str:
+        for token in self._dropped_tokens.keys() & set(ids):
+            text = text.replace(self._dropped_tokens[token], "")
+        return text
 
     def _has_think_end(self, text: str) -> bool:
         return bool(self.think_end and self.think_end in text)

@@ -30,7 +30,8 @@ def encode_prompt(
 ) -> Prompt:
     """Write a context with the tokenizer's chat template, or as plain text if it has none, and encode it.
 
-    Every context is encoded from its text, so an earlier reply may get other tokens than it was sampled in.
+    Every context is encoded from its text, so an earlier reply may get other tokens than it was sampled in. A running
+    text follows the template's opening of the assistant's turn, or with no template, the bare prompt.
 
     Args:
         messages: The context.
@@ -42,10 +43,27 @@ def encode_prompt(
     """
     has_template = bool(tokenizer.chat_template)
     render = template_of(tokenizer, template_kwargs).render if has_template else plain_prompt
-    text = render(messages, tools)
+    parts = messages[-1].get("parts")
+    if parts is None:
+        text = render(messages, tools)
+    elif has_template:
+        text = render(messages[:-1], tools)
+    else:
+        text = "\n\n".join(message["content"] for message in messages[:-1])
     starts_with_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     add_special_tokens = not has_template if add_bos is None else add_bos and not starts_with_bos
-    return Prompt(messages, text, tokenizer.encode(text, add_special_tokens=add_special_tokens), tools)
+    ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    for part in parts or ():
+        limit = part.get("max_tokens")
+        text += first_tokens(part["content"], limit, tokenizer) if limit else part["content"]
+        ids += tokenizer.encode(part["content"], add_special_tokens=False)[:limit]
+    return Prompt(messages, text, ids, tools)
+
+
+def first_tokens(text: str, count: int, tokenizer: Any) -> str:
+    """As much of a text as its first `count` tokens cover. A character that they only begin is included."""
+    spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    return text if len(spans) <= count else text[: spans[count - 1][1]]
 
 
 def plain_prompt(messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.formats.base import Reading
-from ragen_tasks.episode.formats.parsing import parse_reply
+from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
 from ragen_tasks.episode.outcome import Outcome
 from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
@@ -19,7 +19,7 @@ from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.toolbox import DONE, Toolbox, ToolProvider, check_names
 from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, map_texts
-from ragen_tasks.errors import ServerError
+from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.utils.threads import Slots, run_blocking
 
 GO_AHEAD = "Go on."
@@ -92,7 +92,7 @@ class Episode:
 
     def is_complete(self, reply: str) -> bool:
         """Whether `reply` holds one of `tags`, closed and outside reasoning."""
-        return parse_reply(reply, self.tags).block is not None
+        return self.format.is_complete(reply)
 
     def counts(self) -> dict[str, float]:
         """How often things happened in this episode, for logs."""
@@ -100,7 +100,7 @@ class Episode:
         counts: dict[str, float] = {
             "turns": len(turns),
             "malformed_replies": sum(not turn.well_formed for turn in turns),
-            "pops": sum(turn.popped > 0 for turn in turns),
+            "pops": sum(turn.is_pop for turn in turns),
             "context_overflows": int(self.transcript.stop_reason is StopReason.CONTEXT_OVERFLOW),
         }
         for name, tool in (("backtracks", BACKTRACK), ("summaries", SUMMARY)):
@@ -116,12 +116,16 @@ class Episode:
         self.memory = self._parts.new_memory(replace(opening, tools=[*built_in, *own]))
         check_names(own, [*built_in, *self.memory.tools()])
         tools = {tool.name: tool for tool in [*built_in, *own, *self.memory.tools()]}
+        for name in dict.fromkeys(self.settings.without_actions):
+            if name not in tools or not tools.pop(name).is_note:
+                raise InputError(f"`without_actions` names {name}, which this task and its memory lack. Remove it.")
         self.format = self._parts.new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
         self._answers_questions = any(tool.is_final for tool in built_in)
 
         transcript = self.transcript
         transcript.prompt = self._prompt(opening, self._shown(self.environment.state(0, is_over=False)))
         transcript.history = self.memory.window(self._prompt(opening, state=""))
+        transcript.running_text = self.settings.running_text
         transcript.tools, transcript.tool_schemas = list(self.format.tools), self.format.schemas()
         transcript.metrics.update(opening.metrics)
         self.is_started = True
@@ -179,7 +183,7 @@ class Episode:
         if self.is_started:
             self.environment.finish(transcript)
             if self.memory.tools():
-                transcript.metrics["pops"] = float(sum(turn.popped > 0 for turn in transcript.turns))
+                transcript.metrics["pops"] = float(sum(turn.is_pop for turn in transcript.turns))
 
     async def grade(self) -> None:
         """Let the task's own outcome, if it has one, replace the environment's rewards, once the episode has ended."""
@@ -251,7 +255,7 @@ class Episode:
         in_view = joined("\n", self.memory.rules(), room_rule(self._capacity) if settings.show_room else "")
         if settings.prompt == "full":
             explanation = joined("\n", syntax.explain(joined("\n", instructions, rules)), in_view)
-        default = joined("\n\n", explanation, syntax.escape(opening.question))
+        default = self._own_prompt() or joined("\n\n", explanation, syntax.escape(opening.question))
         if settings.prompt_template is None:
             return joined("\n\n", default, state)
         essentials = {name: syntax.escape(text) for name, text in opening.essentials.items()}
@@ -267,6 +271,13 @@ class Episode:
             row=map_texts(self.instance.get("row", self.instance), syntax.escape),
         )
         return prompt_template(settings.prompt_template).render(parts, essentials, self.transcript.instance)
+
+    def _own_prompt(self) -> str | None:
+        """The instance's, if it is written for this format and the task's settings ask for no other."""
+        prompt = self.instance.get("prompt")
+        if not isinstance(prompt, str) or self.settings.instructions or self.settings.prompt == "short":
+            return None
+        return self.format.adopt(prompt, self.transcript.system)
 
     async def _carry_out(self, calls: Sequence[ToolCall], is_last_turn: bool) -> StepResult:
         """The user's tools run one after another, and then the environment gets its calls. Each gets a result."""
@@ -285,6 +296,12 @@ class Episode:
         """Write what answers the reply: each call's result, then the feedback and the state."""
         results = [self.format.escape(text) for text in result.results]
         ending = joined("\n\n", self.format.escape(result.feedback), self._shown(state))
+        if isinstance(self.format, RunningTextFormat):
+            if not reading.calls:
+                turn.observation = self.format.as_observation(self.settings.retry_note or self.format.reminder(), False)
+            elif not turn.memory_action and result.stop_reason is None and len(self.transcript.turns) < self.max_turns:
+                turn.observation = self.format.as_observation(joined("\n\n", *results, ending), is_result=True)
+            return
         if state is None and turn.memory_action:
             ending = GO_AHEAD
         if not turn.written_calls:
@@ -318,7 +335,8 @@ class Episode:
 
     def _forget(self, turn: Turn) -> None:
         turns = self.transcript.turns
-        turn.popped = self.memory.pops(self.transcript.stack(len(turns) - 1), turn)
+        stack = self.transcript.stack(len(turns) - 1)
+        turn.popped, turn.popped_result = self.memory.pops(stack, turn), self.memory.pops_result(stack, turn)
         in_view = self.transcript.in_view()
         turn.dropped = [in_view[place] for place in self.memory.drops([turns[number] for number in in_view])]
 

@@ -14,6 +14,11 @@ def as_messages(transcripts: Sequence[Transcript]) -> list[Message]:
     messages: list[Message] = []
     for transcript in transcripts:
         messages.append({"role": "user", "content": transcript.prompt})
+        if transcript.running_text:
+            messages.append(
+                {"role": "assistant", "content": transcript.running_text.message(transcript.turns)["content"]}
+            )
+            continue
         for turn in transcript.turns:
             shown = turn.model_copy(update={"kept": as_thought(turn.kept)})  # which no chat template erases
             messages += shown.messages(_FIRST_NUMBER + len(messages))

@@ -16,7 +16,7 @@ from ragen_tasks.episode.transcript import Turn, Window
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.utils.importing import class_named
 
-PopRule = Literal["stretch", "one"]
+PopRule = Literal["stretch", "one", "paper"]
 
 PLAN = Tool("plan", "steps", "notes a plan.", is_note=True)
 BACKTRACK, SUMMARY = "backtrack", "summary"
@@ -28,6 +28,7 @@ class MemorySettings(Settings):
     memory: str
     history: NonNegativeInt | None = None  # under `window`
     pop_rule: PopRule = "stretch"  # under `stack`
+    without_actions: tuple[Literal["plan", "summary", "backtrack"], ...] = ()  # the model cannot take these
 
     @property
     def memory_class(self) -> type["Memory"]:
@@ -102,6 +103,10 @@ class Memory:
         """How many turns leave the top of `stack`, the turns in the context, before the new `turn` enters it."""
         return 0
 
+    def pops_result(self, stack: Sequence[Turn], turn: Turn) -> bool:
+        """Whether `turn` removes the observation of the top turn of `stack`, and leaves that turn's reply."""
+        return False
+
     def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
         """The places in `stack`, from 0, of the turns that leave it now that the new one is its last."""
         return ()
@@ -166,22 +171,29 @@ class StackMemory(Memory):
         plan search search think        backtrack   plan search backtrack
         search plan think               backtrack   search plan backtrack
 
-    Under `pop_rule: one`, both actions pop the top turn.
+    Under `pop_rule: one`, both actions pop the top turn. Under `paper`, they pop the top entry, and a call and its
+    result are two entries. So after a search the passages go, and the query stays.
     """
 
     edits = "top"
 
     def tools(self) -> list[Tool]:
         erased = replaced = "your latest step"
-        if self.settings.pop_rule == "stretch":
+        anchors = [name for name in (PLAN.name, SUMMARY) if name not in self.settings.without_actions]
+        anchor = " or ".join(anchors)
+        if self.settings.pop_rule == "paper":
+            erased = replaced = "the result of your latest step, or that step itself if it has none"
+        elif self.settings.pop_rule == "stretch":
+            none = "neither" if len(anchors) > 1 else "none"
             replaced = (
-                "the steps since your latest plan or summary, or all steps if there is neither. "
+                f"the steps since your latest {anchor}, or all steps if there is {none}. "
                 "Right after a summary, it replaces that one and any summaries directly before it"
             )
             if calls := [tool.name for tool in self.opening.tools if not (tool.is_note or tool.is_final)]:
+                since = f" since your latest {anchor}" if anchors else ""
                 erased = (
                     f"your latest {' or '.join(calls)} and what followed it. "
-                    "If there is none since your latest plan or summary, it erases your latest step"
+                    f"If there is none{since}, it erases your latest step"
                 )
         return [
             PLAN,
@@ -195,10 +207,10 @@ class StackMemory(Memory):
         return "Erased and replaced steps only leave your view. Nothing is undone, and you see the current state again."
 
     def pops(self, stack: Sequence[Turn], turn: Turn) -> int:
-        if turn.memory_action not in (BACKTRACK, SUMMARY):
+        if turn.memory_action not in (BACKTRACK, SUMMARY) or self.pops_result(stack, turn):
             return 0
         top = min(len(stack), 1)
-        if self.settings.pop_rule == "one":
+        if self.settings.pop_rule != "stretch":
             return top
         from_top = stack[::-1]
         stretch = list(takewhile(lambda entry: entry.memory_action not in (PLAN.name, SUMMARY), from_top))
@@ -206,6 +218,10 @@ class StackMemory(Memory):
             return next((depth for depth, entry in enumerate(stretch, start=1) if entry.calls), top)
         summaries = list(takewhile(lambda entry: entry.memory_action == SUMMARY, from_top))
         return len(stretch or summaries)
+
+    def pops_result(self, stack: Sequence[Turn], turn: Turn) -> bool:
+        has_result_on_top = bool(stack and stack[-1].calls)
+        return self.settings.pop_rule == "paper" and turn.memory_action in (BACKTRACK, SUMMARY) and has_result_on_top
 
 
 #: The values of the key `memory`.

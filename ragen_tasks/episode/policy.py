@@ -43,6 +43,10 @@ class Policy(ABC):
         """
         return reply
 
+    def first_tokens(self, text: str, count: int) -> str:
+        """As much of a text as the model's first `count` tokens cover. Without a tokenizer, that is all of it."""
+        return text
+
     @abstractmethod
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
         """The next reply, or None to leave the episode unfinished."""

@@ -84,5 +84,11 @@ async def _play_turn(episode: Episode, reply: Reply, policy: Policy) -> None:
     count_tokens(turn, reply)
     tool_calls = sum(call.name in episode.toolbox for call in reading.calls)
     await guarded(episode, "step", partial(episode.act, turn, reading), tool_calls)
+    if running_text := episode.transcript.running_text:
+        if turn.cut and episode.is_complete(turn.reply):  # the limit ended only what followed the action
+            turn.cut = False
+        if running_text.max_observation_tokens:
+            turn.observation = policy.first_tokens(turn.observation, running_text.max_observation_tokens)
+        return
     needs_reasoning = turn.memory_action == "think" or episode.memory.needs_notes
     turn.kept = policy.as_history(turn.kept, needs_reasoning)

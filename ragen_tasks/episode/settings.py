@@ -8,9 +8,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from ragen_tasks.episode.formats import FORMATS, Format
 from ragen_tasks.episode.formats.agent import AgentFormat
+from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.memory import MemorySettings
 from ragen_tasks.episode.prompt import PromptTemplate
 from ragen_tasks.episode.toolbox.settings import McpEntry, parse_entry, with_absolute_paths
+from ragen_tasks.episode.transcript import RunningText
 from ragen_tasks.errors import suggest
 from ragen_tasks.utils.importing import class_named, with_absolute_path
 
@@ -39,6 +41,10 @@ class EpisodeSettings(MemorySettings):
     show_room: bool = False  # each observation says how many tokens the context still has room for
     num_fewshot: NonNegativeInt = Field(0, le=64)  # how many of the teacher's episodes stand before the prompt
 
+    # For a format that is one running text. By default each is the format's own.
+    max_observation_tokens: PositiveInt | None = None  # only so many of an observation are shown
+    retry_note: str | None = Field(None, min_length=1)  # what answers a reply that has no action
+
     tools: tuple[str | McpEntry, ...] = ()
     tool_timeout: float = Field(30, gt=0, le=10**6)  # seconds for each call
     max_tool_chars: int = Field(4000, ge=100)  # of each result
@@ -52,6 +58,15 @@ class EpisodeSettings(MemorySettings):
         if self.agent:
             return AgentFormat
         return class_named(self.format, "format", FORMATS, Format)  # type: ignore[type-abstract]
+
+    @property
+    def running_text(self) -> RunningText | None:
+        """How a context is written, if the format makes one assistant turn of all replies."""
+        syntax = self.format_class
+        if not issubclass(syntax, RunningTextFormat):
+            return None
+        limit = self.max_observation_tokens or syntax.max_observation_tokens
+        return RunningText(separator=syntax.separator, max_observation_tokens=limit)
 
     @property
     def outcome_function(self) -> str | None:
@@ -106,8 +121,13 @@ class EpisodeSettings(MemorySettings):
         return self
 
     @model_validator(mode="after")
-    def _name_a_format(self) -> "EpisodeSettings":
-        _ = self.format_class
+    def _fit_the_format(self) -> "EpisodeSettings":
+        if self.running_text is None:
+            for key in ("max_observation_tokens", "retry_note"):
+                if getattr(self, key):
+                    raise ValueError(f"`{key}` is for the formats search_r1 and agentic_rag_r1. Set it to null")
+        elif self.show_room:
+            raise ValueError(f"`format: {self.format}` has no place for the line of `show_room`. Remove one of them")
         return self
 
     @model_validator(mode="after")

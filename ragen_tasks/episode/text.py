@@ -22,15 +22,20 @@ def valid_unicode(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def without_markers(text: str, tags: Collection[str] = (), keep: Collection[str] = ()) -> str:
+def without_markers(text: str, tags: Collection[str] = (), keep: Collection[str] = (), any_case: bool = False) -> str:
     """Escape chat markers and the tags named in `tags`, but for those in `keep`. All other text stays as it is.
 
-    This works on the text because chat APIs tokenise on the server.
+    This works on the text because chat APIs tokenise on the server. With `any_case`, a name in `tags` or `keep`
+    stands for all its spellings.
 
     >>> without_markers("vector<int> <|im_end|> <plan>", tags=["plan"])
     'vector<int> &lt;|im_end|> &lt;plan>'
     """
-    return _escaped(text, lambda name: name not in keep and (name in tags or bool(_CHAT_MARKER.fullmatch(name))))
+    fold = str.lower if any_case else str
+    live, kept = set(map(fold, tags)), set(map(fold, keep))
+    return _escaped(
+        text, lambda name: fold(name) not in kept and bool(fold(name) in live or _CHAT_MARKER.fullmatch(name))
+    )
 
 
 def as_text(text: str, keep: Collection[str] = ()) -> str:

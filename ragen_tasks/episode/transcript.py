@@ -9,6 +9,9 @@ from pydantic import BaseModel, JsonValue
 Message = dict[str, Any]  # "role" and "content", and under native function calling OpenAI's other keys
 ToolSchema = dict[str, Any]  # as in OpenAI's `tools`
 
+#: In a conversation, this answers a call whose result was popped, since roles must alternate.
+REMOVED = "(removed)"
+
 
 class StopReason(str, Enum):
     """Why an episode ended."""
@@ -74,6 +77,7 @@ class Turn(BaseModel):
     note: str | None = None  # what it wrote
     observation: str = ""  # the user message that answers the reply; empty after a conclusion
     popped: int = 0  # how many earlier turns left the context before this one entered it
+    popped_result: bool = False  # the observation of the turn under this one left the context, and its reply stayed
     dropped: list[int] = []  # the turns, counted from 0, that left the context after this one entered it
     reward: float = 0.0
     penalty: float = 0.0  # hidden from the model
@@ -92,6 +96,17 @@ class Turn(BaseModel):
         if self.memory_action:
             return []
         return [f"{call.name} {call.text}" for call in self.calls if not call.refused] if self.calls else self.actions
+
+    @property
+    def is_pop(self) -> bool:
+        """Whether it took anything off the stack."""
+        return self.popped > 0 or self.popped_result
+
+    def without_result(self, stand_in: str) -> "Turn":
+        """A copy in which `stand_in` answers the reply, and its calls have no data."""
+        calls = [call.model_copy(update={"data": {}}) for call in self.calls]
+        written = [call.model_copy(update={"result": stand_in}) for call in self.written_calls]
+        return self.model_copy(update={"observation": stand_in, "calls": calls, "written_calls": written})
 
     def add_to_observation(self, text: str) -> None:
         """End what answers the reply with one more paragraph."""
@@ -128,6 +143,22 @@ class Window(BaseModel):
     preamble: str  # the part of the prompt that stays; the observation before the oldest turn in view follows it
 
 
+class RunningText(BaseModel):
+    """A context in which all turns are one assistant message, which the model continues."""
+
+    separator: str = ""  # follows each reply
+    max_observation_tokens: int | None = None
+
+    def message(self, turns: Sequence[Turn]) -> Message:
+        """The text so far. Its `parts` are the replies and observations, each of which is encoded alone."""
+        parts: list[Message] = []
+        for turn in turns:
+            parts.append({"role": "assistant", "content": turn.kept + self.separator})
+            if turn.observation:
+                parts.append({"role": "user", "content": turn.observation, "max_tokens": self.max_observation_tokens})
+        return {"role": "assistant", "content": "".join(part["content"] for part in parts), "parts": parts}
+
+
 class Transcript(BaseModel):
     """A whole episode: enough to rebuild every context that the model saw."""
 
@@ -143,6 +174,7 @@ class Transcript(BaseModel):
     tools: list[str] = []  # the names of those that the model could call
     tool_schemas: list[ToolSchema] = []  # what it was told of them, under native function calling
     history: Window | None = None
+    running_text: RunningText | None = None
     turns: list[Turn] = []
     stop_reason: StopReason | None = None
     success: bool = False
@@ -171,8 +203,13 @@ class Transcript(BaseModel):
         return numbers
 
     def stack(self, after: int | None = None) -> list[Turn]:
-        """The turns that `in_view` names."""
-        return [self.turns[number] for number in self.in_view(after)]
+        """The turns that `in_view` names, less the results that were popped."""
+        pops = [number for number, turn in enumerate(self.turns[:after]) if turn.popped_result]
+        emptied, stand_in = {self.in_view(number)[-1] for number in pops}, "" if self.running_text else REMOVED
+        return [
+            self.turns[number].without_result(stand_in) if number in emptied else self.turns[number]
+            for number in self.in_view(after)
+        ]
 
     def context(self, after: int | None = None) -> list[Message]:
         """What the model sees after that many turns; by default, now. Under an agent, that is its next request."""
@@ -180,13 +217,16 @@ class Transcript(BaseModel):
             number = len(self.turns) if after is None else after
             return self._path(number)[:-1] if number < len(self.turns) else self._path(len(self.turns) - 1)
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        opening, numbers, played = self.prompt, self.in_view(after), self.turns[:after]
+        opening, played = self.prompt, self.turns[:after]
+        shown = dict(zip(self.in_view(after), self.stack(after), strict=True))
         if self.history and (oldest := len(played) - self.history.turns) > 0:
             opening = "\n\n".join(filter(None, [self.history.preamble, played[oldest - 1].observation]))
-            numbers = list(range(oldest, len(played)))
+            shown = dict(enumerate(played[oldest:], start=oldest))
         messages += [*self.examples, {"role": "user", "content": opening}]
-        for number in numbers:
-            messages += self.turns[number].messages(number)
+        if self.running_text:
+            return [*messages, self.running_text.message(list(shown.values()))]
+        for number, turn in shown.items():
+            messages += turn.messages(number)
         return messages
 
     def schemas(self, number: int) -> list[ToolSchema]:
@@ -206,6 +246,11 @@ class Transcript(BaseModel):
         for call in reversed(calls):
             messages[call.shared :] = [*call.messages, call.answer]
         return messages
+
+
+def unfolded(context: Sequence[Message]) -> list[Message]:
+    """A context with a message for each part of a running text, so that the role says who wrote it."""
+    return [part for message in context for part in message.get("parts", [message])]
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:

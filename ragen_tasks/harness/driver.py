@@ -39,11 +39,15 @@ class _Play(Policy):
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         return self._backend.as_history(reply, needs_reasoning)
 
+    def first_tokens(self, text: str, count: int) -> str:
+        return self._backend.first_tokens(text, count)
+
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
         so_far = episode.transcript
         number = len(so_far.turns) if prompt.key is None else None
         seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, prompt.key or number)
-        reply = await self._schedule.ask(PendingCall(self._place, so_far, number, self._call._replace(seed=seed)))
+        call = self._call._replace(seed=seed, stops=episode.format.stops)
+        reply = await self._schedule.ask(PendingCall(self._place, so_far, number, call))
         self.calls += 1
         if self.request.run.spec.grad_norm:
             self.sampled.append((prompt.ids or [], reply.ids or []))

@@ -21,6 +21,8 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
         raise InputError(fault)
     run.seed = call_seed(run.seed)
     backend = open_backend(lm, run.gen_kwargs, spec.max_context_tokens)
+    if spec.running_text:
+        backend.continue_text(spec.format)
     if backend.overflows(prompt_tokens=1):
         raise InputError(
             f"{spec.task} gives a reply {spec.max_tokens} tokens, but the backend holds {backend.context_limit}. "

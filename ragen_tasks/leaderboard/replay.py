@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ragen_tasks.episode import Reply, Script, StopReason, Transcript, rollout
+from ragen_tasks.episode.transcript import unfolded
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import StoredEpisode, StoredTurn
 from ragen_tasks.leaderboard.protocol import Protocol, short_hash
@@ -37,7 +38,7 @@ def stored(transcript: Transcript) -> StoredEpisode:
 
 def _context_hash(transcript: Transcript, after: int) -> str:
     """It leaves the earlier replies' text out, since the model's chat template decides what stays of that."""
-    shown = [message for message in transcript.context(after) if message["role"] != "assistant"]
+    shown = [message for message in unfolded(transcript.context(after)) if message["role"] != "assistant"]
     return short_hash([transcript.in_view(after), shown], 8)
 
 

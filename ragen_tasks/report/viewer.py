@@ -115,7 +115,8 @@ def _parts(turn: Turn, tools: Sequence[str]) -> dict[str, str | None]:
     """
     names = [call.name for call in turn.calls] or tools
     tool = next((action for action in turn.actions if action in names), None)
-    parsed = parse_reply(turn.reply, ["answer", *(re.escape(name) for name in tools if name != "think")])
+    tags = ["answer", *(re.escape(name) for name in tools if name != "think")]
+    parsed = parse_reply(turn.reply, [tool] if tool == "think" else tags, any_case="conclusion" in tools)
     block = parsed.thought if tool == "think" else parsed.block
     if block is None and not turn.well_formed:
         return {}

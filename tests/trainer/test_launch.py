@@ -16,6 +16,7 @@ from verl.utils.import_utils import load_extern_object
 
 from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
+from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.verl_runs import compose_config, with_ext
 from verl_ext.config import hardware
@@ -169,6 +170,16 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
     validate_config(config, use_reference_policy=True, use_critic=False)
     assert ExtSettings.of(config.ext).specs()[0].env.outcome == "f1"
     assert config.actor_rollout_ref.actor.ppo_mini_batch_size == mini_batch
+
+
+@pytest.mark.parametrize(
+    ("recipe", "task"), [(PAPER, "agentic_rag_mini_paper"), (["+ext=search_r1"], "search_r1_mini")]
+)
+def test_a_preset_plays_any_question_task_under_its_protocol(monkeypatch, recipe, task):
+    pretend_gpus(monkeypatch, 8)
+    [spec] = ExtSettings.of(compose_config(*recipe, "ext.tasks=[agentic_rag_nq]").ext).specs()
+    keys = {"format", "memory", "pop_rule", "outcome", "max_turns", "max_tokens", "max_context_tokens"}
+    assert spec.model_dump(include=keys) == load_spec(task).model_dump(include=keys)
 
 
 def test_the_papers_preset_asks_for_its_judge():

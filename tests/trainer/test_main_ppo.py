@@ -159,6 +159,7 @@ def unmasked_paper(tiny_run, tmp_path_factory):
     """Two things in one run, as each takes minutes: the paper's preset, and the control without the mask."""
     folder = tmp_path_factory.mktemp("paper")
     overrides = ["ext.rewards.judge=lexical", "ext.pop_mask=off", "trainer.total_training_steps=1"]
+    overrides += ["ext.format=tags", "ext.pop_rule=stretch"]  # as the tiny agent was taught
     overrides.append("ext.max_failed_share=0.2")  # with 7 episodes left in each group, keeping 24 must split one
     run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper", FAIL_EPISODES="1:7")
     assert run.code == 0, run.output

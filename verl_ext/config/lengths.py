@@ -14,7 +14,10 @@ def longest_response(spec: TaskSpec) -> int:
     again where it survives, and an observation, counted at one token a character.
     """
     earlier_turns, edits = spec.max_turns - 1, spec.memory_class.edits
-    is_one_action = not spec.tools and spec.format == "tags"  # and so one observation of a known size
+    is_one_action = not spec.tools and spec.format in (
+        "tags",
+        "agentic_rag_r1",
+    )  # and so one observation of a known size
     bounds = [spec.max_tokens + earlier_turns * spec.max_context_tokens]
     if spec.agent:  # no two of its calls need share a token
         return spec.max_turns * spec.max_context_tokens

@@ -17,7 +17,10 @@ _TASK_KEYS = {
     "memory",
     "history",
     "pop_rule",
+    "without_actions",
     "format",
+    "max_observation_tokens",
+    "retry_note",
     "step_timeout",
     "system",
     "instructions",
@@ -83,7 +86,10 @@ class ExtSettings(Settings):
     memory: str | None = None
     history: int | None = None
     pop_rule: str | None = None
+    without_actions: list[str] | None = None
     format: str | None = None
+    max_observation_tokens: int | None = None
+    retry_note: str | None = None
     step_timeout: float | None = None
     system: str | None = None
     instructions: str | None = None
@@ -117,8 +123,8 @@ class ExtSettings(Settings):
         """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
         keys = self.model_dump(include=_TASK_KEYS, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
-        if self.outcome:  # a recipe may set the alias
-            env.pop("outcome", None)
+        for alias in keys.keys() & {"outcome", "pop_rule"}:  # which a recipe may set
+            env.pop(alias, None)
         envs = [env] * len(self.tasks)
         if env and len(self.tasks) > 1:
             known = [load_spec(task).model_dump().get("env", {}) for task in self.tasks]
@@ -130,6 +136,10 @@ class ExtSettings(Settings):
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."
+            )
+        if self.think_end_token is not None and any(spec.running_text for spec in specs):
+            raise InputError(
+                "ext.think_end_token would remove part of a running text. Set it to null, or ext.format=tags."
             )
         return [self._with_time_limit(spec) for spec in specs]
 

@@ -36,16 +36,19 @@ def found_by(turn: Turn) -> tuple[Passage, ...]:
 
 
 def backtracked(transcript: Transcript) -> set[int]:
-    """The numbers of the turns that a backtrack removed."""
+    """The numbers of the turns that a backtrack removed, or whose result it removed."""
     pops = (popped for _, turn, _, popped in _stacks(transcript) if turn.memory_action == BACKTRACK)
     return {number for popped in pops for number in popped}
 
 
 def _stacks(transcript: Transcript) -> Iterator[tuple[int, Turn, list[int], list[int]]]:
-    """Each turn with its number, the numbers of the turns that stay under it, and of those that it pops."""
+    """Each turn with its number, the numbers of the turns that stay under it, and of those that it pops.
+
+    A turn that loses only its result counts as popped, since the result is what a judge weighs.
+    """
     for number, turn in enumerate(transcript.turns):
         before = transcript.in_view(number)
-        height = len(before) - turn.popped
+        height = len(before) - turn.popped - turn.popped_result
         yield number, turn, before[:height], before[height:]
 
 

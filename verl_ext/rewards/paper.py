@@ -7,6 +7,7 @@ from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH
 from ragen_tasks.episode import Instance, Message, Transcript, Turn
 from ragen_tasks.episode.episode import GO_AHEAD
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY
+from ragen_tasks.episode.transcript import REMOVED, unfolded
 from verl_ext.rewards.actions import Claim, found_by, queries_of
 from verl_ext.rewards.cases import Case, PaperPop, PaperSearch
 from verl_ext.rewards.words import rouge_l, terms
@@ -37,8 +38,8 @@ def claims(transcript: Transcript, instance: Instance) -> dict[str, list[Claim]]
 
 def _stack(transcript: Transcript, after: int) -> tuple[str, ...]:
     """The actions and observations above the prompt, after that many turns."""
-    entries = map(_text, transcript.context(after)[len(transcript.context(0)) :])
-    return tuple(entry for entry in entries if entry not in ("", GO_AHEAD))
+    entries = map(_text, unfolded(transcript.context(after))[len(unfolded(transcript.context(0))) :])
+    return tuple(entry for entry in entries if entry not in ("", GO_AHEAD, REMOVED))
 
 
 def _text(message: Message) -> str:

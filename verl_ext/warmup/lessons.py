@@ -31,6 +31,11 @@ def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: flo
 
 def write(path: Path, transcripts: Sequence[Transcript]) -> None:
     """A line for each turn, since a context is not always the one before it and more."""
+    if any(transcript.running_text for transcript in transcripts):
+        raise InputError(
+            "--write-episodes writes chat messages, and in this format a reply continues the last one. "
+            "Other trainers would start a new turn for it. Leave the option out, or set `format: tags`."
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

@@ -14,7 +14,7 @@ _TEMPLATE = (
     "{% for m in messages %}{{ m.content }}{{ '<|end|>' if m.role == 'assistant' else '<|reply|>' }}{% endfor %}"
 )
 # No token spans two of these pieces: a tag, a word, or any other single character, such as a cell of a board.
-_PIECES = Regex(r"</?[a-z]+>| ?\|\|| ?\[\d+\]| ?[A-Z]?[a-z]+| ?\S|\s")
+_PIECES = Regex(r"</?[A-Za-z]+>| ?\|\|| ?\[\d+\]| ?[A-Z]?[a-z]+| ?\S|\s")
 #: A token is made of what occurs in this share of the episodes, so that no instance's own words become one.
 _COMMON = 0.02
 

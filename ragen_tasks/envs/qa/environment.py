@@ -8,7 +8,7 @@ from typing import Any
 from ragen_tasks.envs.qa import guesses
 from ragen_tasks.envs.qa.evidence import support_recall
 from ragen_tasks.envs.qa.objectives import scores_of
-from ragen_tasks.envs.qa.results import SearchResult, search_result, shown_passages
+from ragen_tasks.envs.qa.results import SearchResult, search_r1_result, search_result, shown_passages
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
 from ragen_tasks.episode.memory import PLAN
@@ -53,13 +53,14 @@ class QuestionEnvironment(Environment):
         asked, form = "the question", ""
         if (count := len(self._instance.get("objectives", ()))) > 1:
             asked, form = f"all {count} questions", " Give the answers together, in order, separated by semicolons."
+        limit = f"at most {spec.max_turns} {'steps' if spec.running_text else 'replies'}"
         if spec.env.mode == "agent":
             tools = [PLAN, THINK, SEARCH, CONCLUSION]
-            rules = f"Answer {asked} in at most {spec.max_turns} replies.{form}"
+            rules = f"Answer {asked} in {limit}.{form}"
         else:
             tools = [replace(THINK, description=""), CONCLUSION]
             given = f"Passages that may help:\n{self._given.text}\n\n" if self._given else ""
-            how = f"at most {spec.max_turns} replies" if spec.tools else "as few words as possible"
+            how = limit if spec.tools else "as few words as possible"
             rules = f"{given}Answer {asked} in {how}.{form}"
         essentials = {"passages": self._given.text, "question": question} if self._given else {"question": question}
         shown = "\n".join(essentials.values()) if spec.prompt == "short" else f"Question: {question}"
@@ -85,7 +86,7 @@ class QuestionEnvironment(Environment):
             **scores,
             **of_source(self._instance.get("source"), {name: scores[name] for name in _BY_SOURCE if name in scores}),
             "searches": float(self._searches(transcript)),
-            "pops": float(sum(turn.popped > 0 for turn in transcript.turns)),
+            "pops": float(sum(turn.is_pop for turn in transcript.turns)),
         }
         if answers := self._instance.get("answers"):
             wanted, got = " | ".join(answers), transcript.answer or ""
@@ -109,6 +110,8 @@ class QuestionEnvironment(Environment):
         started = time.monotonic()
         passages = await self._search(query[:MAX_QUERY_CHARS])
         self._waited += time.monotonic() - started
+        if self._spec.is_search_r1:
+            return search_r1_result(passages)
         return search_result(passages, self._spec.env.max_result_chars)
 
     def _scores(self, answer: str | None) -> dict[str, float]:

@@ -11,6 +11,7 @@ from random import Random
 from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH
 from ragen_tasks.episode import Episode, Message
 from ragen_tasks.episode.memory import SUMMARY
+from ragen_tasks.episode.transcript import unfolded
 
 _NAME = r"[A-Z][a-z]+"
 _QUESTION = re.compile(rf"What is the name of ((?:the \w+ of )+)({_NAME})\?")
@@ -38,6 +39,7 @@ class Progress:
 
 def read(context: Sequence[Message]) -> list[Progress]:
     """The progress of each question of the prompt."""
+    context = unfolded(context)
     text = "\n".join(message["content"] or "" for message in context)
     replies = "\n".join(message["content"] or "" for message in context if message["role"] == "assistant")
     noted = dict(_NOTE.findall(replies))

@@ -35,6 +35,12 @@ def search_result(passages: Sequence[Passage], max_chars: int) -> SearchResult:
     return SearchResult("\n".join(lines) or NO_RESULT, tidy)
 
 
+def search_r1_result(passages: Sequence[Passage]) -> SearchResult:
+    """The passages in full, as Search-R1 prints those of wiki-18, whose titles are in quotes."""
+    lines = [f'Doc {rank}(Title: "{title}") {text}' for rank, (title, text) in enumerate(passages, start=1)]
+    return SearchResult("\n".join(lines).strip(), list(passages))
+
+
 def shown_passages(call: ToolCall) -> list[Passage]:
     """The passages of a recorded search, as far as the model saw them."""
     pairs: list[list[str]] = call.data.get("passages", [])  # type: ignore[assignment]

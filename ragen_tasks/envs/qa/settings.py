@@ -10,6 +10,7 @@ from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.judge import JudgeSettings
 from ragen_tasks.envs.qa.outcome import Normalization
 from ragen_tasks.episode import Instance
+from ragen_tasks.episode.formats.search_r1 import SearchR1Format
 from ragen_tasks.episode.memory import PopRule
 from ragen_tasks.retrieval import RetrieverSettings
 from ragen_tasks.spec import TaskSpec, counted
@@ -29,6 +30,7 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     train_questions: Path | None = None
     hub_questions: HubFile | None = None  # played when there are no `questions`
     hub_train_questions: HubFile | None = None  # trained on when there are no `train_questions`
+    source: str | None = None  # of a file that mixes data sets, only this `data_source` is played
     normalization: Normalization | None = None  # by default, as `RagSettings.normalization_of` says
     #: How many questions an instance joins. A list gives instances of each of its sizes in turn.
     objectives: Objectives | Annotated[list[Objectives], Field(min_length=1)] | None = None
@@ -52,11 +54,9 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     teacher: Literal["solver", "reader"] = "solver"  # of `verl-ext warmup`. The reader sums up every answer
 
     @model_validator(mode="after")
-    def _passages_are_shown_whole(self) -> "RagEnv":
+    def _cut_a_corpus(self) -> "RagEnv":
         if self.passage_chars and not self.corpus:
             raise ValueError("`passage_chars` cuts the documents of `corpus`, and there is none. Remove it.")
-        if (needed := self.top_k * (self.passage_chars or 0)) > self.max_result_chars:
-            raise ValueError(f"`top_k` passages of `passage_chars` need `max_result_chars` over {needed}. Raise it.")
         return self
 
     @property
@@ -77,6 +77,11 @@ class RagSettings(TaskSpec):
     outcome: str = "em"
     judge: JudgeSettings | None = None
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
+
+    @property
+    def is_search_r1(self) -> bool:
+        """Whether passages are shown as Search-R1 shows them: in full, up to a number of tokens."""
+        return issubclass(self.format_class, SearchR1Format)
 
     @classmethod
     def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
@@ -101,7 +106,8 @@ class RagSettings(TaskSpec):
 
     @classmethod
     def default_memory(cls, keys: Mapping[str, Any]) -> str:
-        return "stack" if dict(keys.get("env") or {}).get("mode", "agent") == "agent" else "full"
+        is_agent = dict(keys.get("env") or {}).get("mode", "agent") == "agent"
+        return "stack" if is_agent and keys.get("format") != "search_r1" else "full"
 
     @classmethod
     def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,6 +149,20 @@ class RagSettings(TaskSpec):
             raise ValueError("`prompt: short` shows no `instructions`. Remove one of them")
         return self
 
+    @model_validator(mode="after")
+    def _fit_results_to_the_format(self) -> "RagSettings":
+        env = self.env
+        if not self.is_search_r1:
+            if (needed := env.top_k * (env.passage_chars or 0)) > env.max_result_chars:
+                raise ValueError(
+                    f"`top_k` passages of `passage_chars` need `max_result_chars` over {needed}. Raise it."
+                )
+        elif env.max_result_chars != RagEnv.model_fields["max_result_chars"].default:
+            raise ValueError("`format: search_r1` counts tokens. For env.max_result_chars, set max_observation_tokens")
+        elif self.memory != "full" or self.without_actions:
+            raise ValueError("`format: search_r1` has no memory actions, and every turn stays. Set `memory: full`")
+        return self
+
     @classmethod
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
         if objectives := instance.get("objectives"):
@@ -162,8 +182,8 @@ class RagSettings(TaskSpec):
     def brings_validation_set(self) -> bool:
         return bool(self.env.questions or self.env.hub_questions)
 
-    def longest_observation(self) -> int:
-        return self.env.max_result_chars
+    def longest_observation(self) -> int | None:
+        return None if self.is_search_r1 else self.env.max_result_chars
 
 
 def _as_bool(value: Any) -> bool:

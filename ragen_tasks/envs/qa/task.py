@@ -21,7 +21,7 @@ from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
 from ragen_tasks.episode import Baseline, Bounds, Episode, Instance, Split, Task
 from ragen_tasks.episode.outcome import Outcome
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.retrieval import (
     BM25Retriever,
     HttpRetriever,
@@ -98,7 +98,8 @@ class RagTask(Task[RagSettings]):
     def _questions(self, path: Path, columns: ColumnSettings) -> list[Instance]:
         env = self._env
         file = read_question_file(path, columns)
-        questions: list[Instance] = [{"row": {}} | question for question in file.questions]
+        chosen = _of_source(file.questions, env.source, path)
+        questions: list[Instance] = [{"row": {}} | question for question in chosen]
         self._read = {"normalization": self.spec.normalization_of(questions[0]), "questions_skipped": file.skipped}
         if env.mode == "no_retrieval":
             return questions
@@ -169,7 +170,7 @@ class RagTask(Task[RagSettings]):
                 f"{self.spec.task} searches its made-up worlds with bm25. For {env.retriever}, set env.questions "
                 "(in verl, data.train_files) and env.corpus."
             )
-        if idle := [key for key in ColumnSettings.model_fields if getattr(env, key)]:
+        if idle := [key for key in (*ColumnSettings.model_fields, "source") if getattr(env, key)]:
             raise InputError(f"env.{idle[0]} is for a question file, and there is none. Set env.questions.")
         self._read = {"normalization": env.normalization or "squad"}
         self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
@@ -230,6 +231,19 @@ class RagTask(Task[RagSettings]):
                 f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."
             )
         return served
+
+
+def _of_source(questions: list[Instance], source: str | None, path: Path) -> list[Instance]:
+    """One data set's questions. A file that names no data set holds one, and verl's files prefix the names."""
+    sources = {question["source"] for question in questions if "source" in question}
+    if source is None or not sources:
+        return questions
+    chosen = [question for question in questions if question.get("source") in (source, f"searchR1_{source}")]
+    if not chosen:
+        raise InputError(
+            f"{path} has no question whose data_source is {source!r} (env.source). {suggest(source, sources)}"
+        )
+    return chosen
 
 
 def _digest(corpus: Path, passage_chars: int | None) -> str:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ragen_tasks.episode.formats.parsing import parse_reply
 from ragen_tasks.episode.reasoning import with_think_tags
 from ragen_tasks.episode.text import as_text, without_markers
 from ragen_tasks.episode.tool import Tool
@@ -32,6 +33,10 @@ class Format(ABC):
     tags: tuple[str, ...] = ()
     #: Whether reasoning stays in the context, as far as the format decides that.
     keeps_reasoning = True
+    #: Texts after which nothing can change how a reply is read, so sampling may stop. They stay in the reply.
+    stops: tuple[str, ...] = ()
+    #: Whether a tag may be written in any letter case.
+    any_case = False
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         self.tools = {tool.name: tool for tool in tools}
@@ -59,6 +64,14 @@ class Format(ABC):
     def write(self, tool: str, *texts: str) -> str:
         """The reply that calls `tool` once for each text. Teachers and people reply through this."""
 
+    def is_complete(self, reply: str) -> bool:
+        """Whether `reply` holds one of `tags`, closed and outside reasoning."""
+        return parse_reply(reply, self.tags, self.any_case).block is not None
+
+    def adopt(self, prompt: str, system: str | None) -> str | None:
+        """The prompt that an instance brings, ready to be shown, if it or its system message explains this format."""
+        return None
+
     def with_think_tags(self, reply: str) -> str:
         """A reply as `read` gets it. Tasks whose versions fix their rules leave other marks to the policy."""
         return reply if self._escape_every_tag else with_think_tags(reply)
@@ -73,7 +86,7 @@ class Format(ABC):
 
     def escape(self, text: str, keep: Sequence[str] = ()) -> str:
         """`text` with no chat marker and none of the format's tags left in it, but for the tags in `keep`."""
-        return as_text(text, keep) if self._escape_every_tag else without_markers(text, self.tags, keep)
+        return as_text(text, keep) if self._escape_every_tag else without_markers(text, self.tags, keep, self.any_case)
 
     @staticmethod
     def _calls(tool: Tool, body: str) -> list[ToolCall]:

@@ -24,7 +24,22 @@ class Parsed(NamedTuple):
     ends_in_thought: bool = False  # nothing but more reasoning follows that block
 
 
-def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
+def respelt(text: str, tags: Sequence[str]) -> str:
+    """`text` with each of these tags in the letter case that is given. Every character keeps its place.
+
+    >>> respelt("<SEARCH>Oslo</Search>", ["search"])
+    '<search>Oslo</search>'
+    """
+    spellings = {tag.lower(): tag for tag in tags} | {tag: tag for tag in tags}
+
+    def respell(found: re.Match[str]) -> str:
+        slash, name = found.groups()
+        return f"<{slash}{spellings.get(name) or spellings[name.lower()]}>"
+
+    return re.sub(f"<(/?)({'|'.join(map(re.escape, tags))})>", respell, text, flags=re.IGNORECASE | re.ASCII)
+
+
+def parse_reply(reply: str, tags: Sequence[str], any_case: bool = False) -> Parsed:
     """Read a reply from the left, up to the end of its first action.
 
     Reasoning may be missing, and so may its opening tag. A tag inside reasoning, finished or not, is no action.
@@ -33,10 +48,11 @@ def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
     'Down'
     """
     thought, at, has_prose = None, 0, False
+    written, reply = reply, respelt(reply, ["think", *tags]) if any_case else reply
     closed = reply.find(END_THINK)
     if closed >= 0 and THINK not in reply[:closed]:
         at = closed + len(END_THINK)
-        thought = Block("think", reply[:closed].strip(), 0, at)
+        thought = Block("think", written[:closed].strip(), 0, at)
 
     opening_tag = re.compile(f"<(think|{'|'.join(map(re.escape, tags))})>")
     while opened := opening_tag.search(reply, at):
@@ -48,7 +64,7 @@ def parse_reply(reply: str, tags: Sequence[str]) -> Parsed:
         if thought and reply[at : opened.start()].strip():
             has_prose = True
         at = closed + len(f"</{tag}>")
-        block = Block(tag, reply[start + len(opened[0]) : closed].strip(), start, at)
+        block = Block(tag, written[start + len(opened[0]) : closed].strip(), start, at)
         if tag != "think":
             return Parsed(block=block)
         thought = thought or block

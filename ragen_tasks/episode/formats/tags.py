@@ -8,12 +8,16 @@ from ragen_tasks.episode.tool import Tool
 
 
 class TagsFormat(Format):
-    """The first action outside reasoning counts. What follows it is ignored, and does not stay in the context."""
+    """The first action outside reasoning counts. What follows it is ignored, and does not stay in the context.
+
+    In a task that asks a question, tags may have any letter case.
+    """
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         super().__init__(tools, think, escape_every_tag)
         self._by_tag = {tag: tool for tool in tools for tag in (tool.name, *tool.aliases)}
         self.tags = tuple(tag for tag in self._by_tag if tag != "think")
+        self.any_case = any(tool.is_final for tool in tools) and not escape_every_tag
 
     def explain(self, rules: str) -> str:
         main, listed = self.main_tool, [tool for tool in self.tools.values() if tool.description]
@@ -41,7 +45,7 @@ class TagsFormat(Format):
         return f"That was no action. Reply with one, such as {self._example(self.main_tool)}."
 
     def read(self, reply: str) -> Reading:
-        block = self._action(parse_reply(reply, self.tags))
+        block = self._action(parse_reply(reply, self.tags, self.any_case))
         keep = ("think", *self.tags)
         if block is None:
             return Reading(self.escape(reply, keep))

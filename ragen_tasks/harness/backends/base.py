@@ -9,7 +9,7 @@ from lm_eval.api.model import LM, CacheHook
 
 from ragen_tasks.episode import Message, Reply
 from ragen_tasks.episode.decoding import ReplyDecoder
-from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, plain_prompt
+from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, first_tokens, plain_prompt
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES
@@ -25,6 +25,7 @@ class Call(NamedTuple):
     prompt_ids: list[int] | None  # where the backend has a tokenizer
     seed: int
     tools: Sequence[ToolSchema] = ()  # for a chat API. Elsewhere the prompt holds them
+    stops: Sequence[str] = ()  # of a running text: sampling may end after any, which stays in the reply
 
 
 Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
@@ -59,6 +60,7 @@ class Backend:
             author(lm, "apply_chat_template") in ("HFLM", "VLLM", "TemplateAPI")
         )
         self.max_tokens: int = gen_kwargs["max_gen_toks"]
+        self._continues_text = False
 
         self.kwargs = {key: value for key, value in gen_kwargs.items() if key not in LENGTH_ALIASES}
         self.kwargs["until"] = [PLAIN_STOP] if self.prompt_format == "plain" else []
@@ -79,6 +81,29 @@ class Backend:
         if "LocalCompletionsAPI" in families(lm) or type(lm).apply_chat_template is LM.apply_chat_template:
             return "plain"
         return "chat_template"
+
+    def continue_text(self, format_name: str) -> None:
+        """Have replies continue one running text, or raise `InputError` if this backend cannot."""
+        needs = f"Under `format: {format_name}` the model continues its own unfinished turn"
+        if self.prompt_format == "messages":
+            raise InputError(
+                f"{needs}, and a chat API starts a new turn for every reply. Use hf, vllm or, for the same server, "
+                "local-completions with base_url=http://HOST:PORT/v1/completions. Or set `format: tags`."
+            )
+        if not (self._tokenizes and self._has_stock_template):
+            raise InputError(
+                f"{needs}, which takes its tokenizer and chat template. Use hf, vllm, or local-completions with "
+                "tokenizer_backend=huggingface and tokenizer=NAME in --model_args."
+            )
+        if self._decoder.think_end:
+            raise InputError(f"{needs}, and think_end_token would remove part of that. Leave it out of --model_args.")
+        self._continues_text = True
+        if self.prompt_format == "plain":  # there is no next user message
+            self.kwargs["until"] = [stop for stop in [self.lm.tokenizer.eos_token] if stop]
+
+    def first_tokens(self, text: str, count: int) -> str:
+        """See `Policy.first_tokens`."""
+        return first_tokens(text, count, self.lm.tokenizer)
 
     def identity(self) -> dict[str, Any]:
         """What tells this model from another in a cache."""
@@ -128,7 +153,7 @@ class Backend:
         return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None
 
     def decode(self, ids: list[int]) -> str:
-        return self._decoder.decode(ids)
+        return self._decoder.verbatim(ids) if self._continues_text else self._decoder.decode(ids)
 
     def overflows(self, prompt_tokens: int | None) -> bool:
         """Whether a prompt is known to leave no room for a whole reply."""
@@ -158,4 +183,6 @@ class Backend:
         return Reply(self._whole_reply(call, text, cut), prompt_tokens, tokens, cut)
 
     def _whole_reply(self, call: Call, text: str, cut: bool | None) -> str:
+        if self._continues_text:
+            return text
         return self._decoder.complete(call.prompt if isinstance(call.prompt, str) else None, text, cut)

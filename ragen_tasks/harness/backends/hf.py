@@ -13,6 +13,7 @@ from transformers import LogitsProcessorList
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply
 from ragen_tasks.harness.backends.decoding import grouped_attention
 from ragen_tasks.harness.backends.prefixes import PrefixCache, can_reuse
+from ragen_tasks.harness.backends.stops import EndAfterStops
 from ragen_tasks.utils.seeds import derive_seed
 
 
@@ -61,10 +62,11 @@ class HfBackend(Backend):
 
     def _sample(self, calls: Sequence[Call]) -> list[Reply]:
         lm, entropies = self.lm, []
+        end_after_stops = EndAfterStops([call.stops for call in calls], self.decode, self._ends[0])
 
-        def measure(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:  # runs before the temperature is applied
+        def measure(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:  # runs before the temperature is applied
             entropies.append(torch.special.entr(logits.float().softmax(-1)).sum(-1))
-            return logits
+            return end_after_stops(ids, logits)
 
         kwargs, prompt_ids = dict(self._arguments), [call.prompt_ids or [] for call in calls]
         on_cpu = lm.device.type == "cpu"
@@ -103,5 +105,7 @@ class HfBackend(Backend):
             if stop in text:
                 count = next(n for n in range(1, end + 1) if stop in self.decode(ids[:n]))
                 text, cut = text.partition(stop)[0], False
+        if any(stop in text for stop in call.stops):
+            count, cut = end, False  # the end token was forced
         entropy = None if entropies is None else sum(entropies[:count])
         return Reply(self._whole_reply(call, text, cut), len(call.prompt_ids or ()), count, cut, entropy, ids[:count])

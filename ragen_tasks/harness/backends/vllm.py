@@ -31,8 +31,15 @@ class VllmBackend(Backend):
             size = 4 * SAVE_EVERY if lm.cache_hook.dbdict is not None and lm.data_parallel_size <= 1 else len(calls)
         for first in range(0, len(calls), size or 1):
             batch = calls[first : first + size]
-            seeds = [derive_seed(lm.model_args["seed"], call.seed) for call in batch]
-            sampling = [SamplingParams(max_tokens=self.max_tokens, stop=stops, seed=seed, **kwargs) for seed in seeds]
+            sampling = [
+                SamplingParams(
+                    max_tokens=self.max_tokens,
+                    stop=[*stops, *call.stops],
+                    seed=derive_seed(lm.model_args["seed"], call.seed),
+                    **kwargs,
+                )
+                for call in batch
+            ]
             outputs = lm._model_generate([call.prompt_ids for call in batch], generate=True, sampling_params=sampling)
             for index, (call, output) in enumerate(zip(batch, outputs, strict=True), start=first):
                 yield index, self._reply(call, output.outputs[0])
@@ -46,7 +53,7 @@ class VllmBackend(Backend):
         # vLLM's own text drops an unfinished character, so the next prompt would not be the one of `hf` or of training.
         ends_in_a_token = not cut and not isinstance(output.stop_reason, str)
         text = self.decode(list(output.token_ids)[: -1 if ends_in_a_token else None])
-        if isinstance(output.stop_reason, str):
+        if isinstance(output.stop_reason, str) and output.stop_reason not in call.stops:
             text = text.partition(output.stop_reason)[0]
         return Reply(
             self._whole_reply(call, text, cut), len(call.prompt_ids or ()), len(output.token_ids), cut, entropy

@@ -28,6 +28,7 @@ function drawTurn(turn) {
   const facts = [
     turn.invalid_actions > 0 && badge(count(turn.invalid_actions, "invalid action"), "bad"),
     turn.popped > 0 && badge(`pops ${turn.popped}`),
+    turn.popped_result && badge("pops a result"),
     turn.cut && badge("cut at the token limit", "warn"),
     turn.reply_tokens != null && badge(count(turn.reply_tokens, "token")),
   ];

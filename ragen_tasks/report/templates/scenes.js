@@ -73,10 +73,11 @@ const actionName = (turn) => turn.tool ?? (turn.well_formed ? "moves" : "malform
 
 // Every entry so far, oldest first. Those that have left the context are grey.
 function drawStack(episode, step, hasScene) {
-  const turns = episode.turns.slice(0, step), left = new Map();
+  const turns = episode.turns.slice(0, step), left = new Map(), lostResult = new Map();
   let stack = [];
   turns.forEach((turn, index) => {
     for (const gone of stack.splice(Math.max(0, stack.length - turn.popped))) left.set(gone, `popped at step ${index + 1}`);
+    if (turn.popped_result) lostResult.set(stack.at(-1), `result popped at step ${index + 1}`);
     for (const gone of turn.dropped) left.set(gone, `dropped at step ${index + 1}`);
     stack = [...stack, index].filter((number) => !left.has(number));
   });
@@ -88,8 +89,9 @@ function drawStack(episode, step, hasScene) {
       h("div", { class: "head" },
         h("small", null, index + 1), badge(actionName(turn), turn.well_formed ? "action" : "bad"),
         h("span", { class: "body" }, turn.body ?? turn.reply), rewardBadges(turn),
-        left.has(index) && h("small", null, left.get(index))),
-      !hasScene && turn.well_formed && !isNote(turn) && turn.observation && h("pre", null, turn.observation))));
+        [lostResult.get(index), left.get(index)].map((note) => note && h("small", null, note))),
+      !hasScene && turn.well_formed && !isNote(turn) && turn.observation &&
+        h("pre", { class: lostResult.has(index) ? "popped" : "" }, turn.observation))));
 }
 
 const shownAt = (episode, step) => (step ? episode.turns[step - 1].observation : episode.prompt);

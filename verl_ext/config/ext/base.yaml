@@ -18,7 +18,10 @@ ext:
   memory: null
   history: null
   pop_rule: null
+  without_actions: null
   format: null
+  max_observation_tokens: null
+  retry_note: null
   step_timeout: null
   system: null
   instructions: null

@@ -51,7 +51,7 @@ def write_transcripts(path: Path, groups: Groups) -> None:
 def dialogue(transcript: Transcript) -> str:
     """All that followed the prompt, in order. A decoded row would repeat what survives a pop."""
     turns = [
-        f"[reply {number}{f', popping {turn.popped}' if turn.popped else ''}]\n{turn.reply}\n\n{turn.observation}"
+        f"[reply {number}{f', popping {turn.popped or 1}' if turn.is_pop else ''}]\n{turn.reply}\n\n{turn.observation}"
         for number, turn in enumerate(transcript.turns, 1)
     ]
     return "\n\n".join(turns).rstrip()

@@ -1,0 +1,9 @@
+# NQ under the protocol of the AgenticRAG-R1 paper.
+task: agentic_rag_nq_paper
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: agentic_rag_mini_paper
+version: 1
+
+env:
+  hub_questions: RUC-NLPIR/FlashRAG_datasets/nq/test.jsonl
+  hub_train_questions: RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl

@@ -1,0 +1,9 @@
+# TriviaQA under the protocol of the AgenticRAG-R1 paper.
+task: agentic_rag_triviaqa_paper
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: agentic_rag_mini_paper
+version: 1
+
+env:
+  hub_questions: RUC-NLPIR/FlashRAG_datasets/triviaqa/test.jsonl
+  hub_train_questions: RUC-NLPIR/FlashRAG_datasets/triviaqa/train.jsonl
