@@ -12,7 +12,16 @@ from ragen_tasks.utils.threads import on_calling_thread, run_blocking
 class _Person(Policy):
     async def reply(self, prompt: Prompt, episode: Episode) -> Reply:
         turns = episode.transcript.turns
+        if episode.agent:
+            print(*(f"[{message['role']}] {message['content']}" for message in prompt.messages), sep="\n")
+            return Reply(await on_calling_thread(partial(input, "\n> ")))
+        if not turns and episode.transcript.system:
+            print(f"[system] {episode.transcript.system}\n")
         print(turns[-1].observation if turns else episode.transcript.prompt)
+        if not turns and prompt.tools:
+            tools = (episode.format.tools[schema["function"]["name"]] for schema in prompt.tools)
+            print("\n(To call a tool, type its name and its arguments.)")
+            print(*(f"  {tool.name} {tool.placeholder}: {tool.description}" for tool in tools), sep="\n")
         if not turns and episode.format.main_tool.example is not None:
             print("\n(You may type the actions alone. End the input, or press Ctrl-C, to stop.)")
         elif turns and (gone := turns[-1].popped + len(turns[-1].dropped)):
@@ -39,7 +48,9 @@ def play(task: Task, instance: Instance, number: int) -> None:
 
 def _as_reply(line: str, syntax: Format) -> str:
     """A game's moves may be typed without tags, and apart by commas or spaces."""
-    tool = syntax.main_tool
+    tool, (name, _, arguments) = syntax.main_tool, line.strip().partition(" ")
+    if any(schema["function"]["name"] == name for schema in syntax.schemas()):
+        return syntax.write(name, arguments)
     if tool.example is None or any(f"<{tag}>" in line for tag in syntax.tags):
         return line
     is_one_word = line.strip().casefold() in (choice.casefold() for choice in tool.choices)

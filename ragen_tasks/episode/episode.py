@@ -9,6 +9,7 @@ from ragen_tasks.episode.environment import Environment, Opening, State, StepRes
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.formats.base import Reading
 from ragen_tasks.episode.formats.running import RunningTextFormat
+from ragen_tasks.episode.instances import Columns
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
 from ragen_tasks.episode.outcome import Outcome
 from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
@@ -268,7 +269,7 @@ class Episode:
             passages=essentials.get("passages", ""),
             state=state,
             max_turns=settings.max_turns,
-            row=map_texts(self.instance.get("row", self.instance), syntax.escape),
+            row=Columns(map_texts(self.instance.get("row", self.instance), syntax.escape)),
         )
         return prompt_template(settings.prompt_template).render(parts, essentials, self.transcript.instance)
 

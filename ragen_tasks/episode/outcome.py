@@ -1,12 +1,12 @@
 """An episode's score from the user's function, in place of the environment's rewards."""
 
-import copy
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from numbers import Real
 from typing import Any
 
+from ragen_tasks.episode.instances import users_copy
 from ragen_tasks.episode.transcript import Transcript
 from ragen_tasks.errors import ServerError, raised_in_words
 from ragen_tasks.utils.importing import load_function
@@ -35,7 +35,7 @@ class FunctionOutcome:
     async def __call__(self, transcript: Transcript, instance: dict[str, Any]) -> float:
         shown, caller = transcript.model_copy(update={"answer": transcript.answer or ""}, deep=True), Caller()
         try:
-            value = await caller.call(partial(self._function, shown, copy.deepcopy(instance)), self._timeout)
+            value = await caller.call(partial(self._function, shown, users_copy(instance)), self._timeout)
         except TookTooLong:
             raise OutcomeError(f"{self._name} gave no answer in {self._timeout:g} s (step_timeout)") from None
         except Exception as error:

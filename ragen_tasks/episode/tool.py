@@ -8,6 +8,9 @@ from typing import Any
 from ragen_tasks.episode.call_syntax import read_json
 from ragen_tasks.episode.transcript import ToolCall, ToolSchema
 
+#: What a short note can say of an argument. Lists, objects and bounds need the schema itself.
+_PLAIN_KEYS = {"type", "title", "description", "enum", "default"}
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -39,6 +42,8 @@ class Tool:
     @property
     def argument_notes(self) -> str:
         """What its schema says of each argument, to follow its description in a prompt."""
+        if self.schema and any(set(schema) - _PLAIN_KEYS for schema in self._properties.values()):
+            return f" Its arguments have the JSON schema {json.dumps(self.schema, ensure_ascii=False)}"
         notes = []
         for name, schema in (self._properties if self.schema else {}).items():
             choices = f"One of: {', '.join(map(str, schema['enum']))}." if "enum" in schema else ""

@@ -86,7 +86,8 @@ def _has_shrinking_prompt(transcript: Transcript) -> bool:
     has_grown = False
     for played, (turn, following) in enumerate(pairwise(transcript.turns), start=1):
         slides = transcript.history is not None and played > transcript.history.turns
-        if turn.is_pop or turn.dropped or slides or not (turn.prompt_tokens and following.prompt_tokens):
+        is_edited = turn.is_pop or turn.dropped or slides or turn.agent_call
+        if is_edited or not (turn.prompt_tokens and following.prompt_tokens):
             continue
         growth = following.prompt_tokens - turn.prompt_tokens
         if growth < 0 or (growth == 0 and has_grown):

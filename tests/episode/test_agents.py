@@ -149,8 +149,9 @@ def test_settings_of_the_built_in_loop_are_refused(keys):
 def test_lm_eval_caches_an_agents_calls(tmp_path):
     with serve(lambda body: f"query {body['seed']}") as server:
         options = {"model_args": f"base_url={server.url},num_concurrent=8", "use_cache": str(tmp_path / "cache")}
-        runs = [evaluate("local-chat-completions", "researcher", None, str(AGENTS), **options)[1] for _ in range(2)]
-    first, second = ([sorted(turn.reply for turn in transcript.turns) for transcript in run] for run in runs)
+        runs = [evaluate("local-chat-completions", "researcher", None, str(AGENTS), **options) for _ in range(2)]
+    assert not runs[0][0]["record"].get("marks")  # its prompts shrink because it trims them
+    first, second = ([sorted(turn.reply for turn in transcript.turns) for transcript in run] for _, run in runs)
     assert (first, len(server.bodies)) == (second, 10)
 
 

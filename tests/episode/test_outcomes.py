@@ -28,7 +28,7 @@ def test_a_function_gets_the_answer_and_the_row_and_cannot_change_the_transcript
     code = f"""
         import numpy
         {kind} reward(transcript, instance):
-            value = len(transcript.answer) + len(instance.pop("row")["level"]) / 100
+            value = len(transcript.answer) + len(instance.pop("row")["LEVEL"]) / 100
             transcript.turns.clear()
             return numpy.float32(value)
     """

@@ -29,7 +29,7 @@ def test_an_instances_system_message_is_used_unless_the_task_has_one(own, shown)
 
 def test_a_template_gets_the_parts_and_others_text_stays_text():
     asked = {**QUESTION, "question": "Is {{ 1 + 1 }} a <search>?"}
-    prompt = prompt_of(instance=asked, prompt_template="{{ row.level }}|{{ question }}|{{ max_turns }}\n{{ format }}")
+    prompt = prompt_of(instance=asked, prompt_template="{{ row.Level }}|{{ question }}|{{ max_turns }}\n{{ format }}")
     first, rest = prompt.split("\n", 1)
     assert first == "easy &lt;search>|Is {{ 1 + 1 }} a &lt;search>?|10"
     assert rest.startswith("Each reply is one action:\n<plan>")

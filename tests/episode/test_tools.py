@@ -171,6 +171,19 @@ def test_the_schema_is_that_of_transformers():
     assert Signature(book, "book").tool.function_schema() == get_json_schema(book)
 
 
+def test_a_prompt_gives_the_schema_of_arguments_that_are_not_plain():
+    def total(prices: list[float]):
+        """Adds up.
+
+        :param prices: In euros.
+        :return: Their sum.
+        """
+
+    tool = Signature(total, "total").tool
+    assert tool.description == "Adds up."
+    assert '"prices": {"description": "In euros.", "items": {"type": "number"}, "type": "array"}' in tool.argument_notes
+
+
 def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monkeypatch):
     monkeypatch.setenv("UNIT", " kg")
     server = {"command": ["python", "own.py"], "only": ["double"], "pass_env": ["UNIT"]}

@@ -1,6 +1,5 @@
 """Python functions and classes as tools."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from ragen_tasks.episode.instances import users_copy
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.base import ToolResult, ToolSource, timed_out
 from ragen_tasks.episode.toolbox.signatures import Signature
@@ -31,7 +31,7 @@ class PythonTools:
         if isinstance(self.target, type):
             self.takes_instance = _takes_instance(self.target, reference)
             self.signatures = _methods(self.target, reference)
-        elif inspect.isroutine(self.target):
+        elif inspect.isroutine(inspect.unwrap(self.target)):
             self.signatures = {name: Signature(self.target, name)}
         else:
             raise InputError(f"tools: {reference} must be a function or a class, not a {type(self.target).__name__}.")
@@ -49,7 +49,7 @@ class _Source(ToolSource):
     async def open(self) -> list[Tool]:
         tools = self._tools
         if isinstance(tools.target, type):
-            arguments = {"instance": copy.deepcopy(self._instance)} if tools.takes_instance else {}
+            arguments = {"instance": users_copy(self._instance)} if tools.takes_instance else {}
             self._object = await self._caller.call(partial(tools.target, **arguments))
         return [signature.tool for signature in tools.signatures.values()]
 

@@ -63,9 +63,13 @@ def _field(parameter: inspect.Parameter, hints: Mapping[str, Any], notes: Mappin
 
 
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The description, and what `Args:` says of each parameter."""
-    description, *sections = _SECTION.split(docstring)
+    """The description, and what `Args:` or `:param NAME:` says of each parameter."""
+    prose, *fields = re.split(r"^:(\w[^:\n]*):", docstring, flags=re.MULTILINE)
+    description, *sections = _SECTION.split(prose)
     body = "".join(text for title, text in zip(sections[::2], sections[1::2], strict=True) if title.startswith("Arg"))
     entries = re.split(r"^(\w+)(?: \(.*?\))?:", inspect.cleandoc(f"\n{body}"), flags=re.MULTILINE)[1:]
+    for field, text in zip(fields[::2], fields[1::2], strict=True):
+        if field.startswith("param "):
+            entries += [field.split()[-1], text]
     notes = {name: " ".join(text.split()) for name, text in zip(entries[::2], entries[1::2], strict=True)}
     return " ".join(description.split()), notes

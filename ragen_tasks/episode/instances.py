@@ -1,0 +1,34 @@
+"""An instance as users' code gets it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ragen_tasks.utils.tables import column_key
+
+
+class Columns(dict[str, Any]):
+    """A file's row, whose columns answer to their names in any letter case and with any separator.
+
+    >>> row = Columns({"max error": 2})
+    >>> row["Max_Error"], row.get("MaxError"), "min error" in row
+    (2, 2, False)
+    """
+
+    def __missing__(self, name: str) -> Any:
+        for own, value in self.items():
+            if column_key(own) == column_key(str(name)):
+                return value
+        raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return column_key(str(name)) in map(column_key, self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
+
+def users_copy(instance: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that the user's code may change, with its `row` as `Columns`."""
+    own = copy.deepcopy(dict(instance))
+    return {**own, "row": Columns(own["row"])} if isinstance(own.get("row"), dict) else own
