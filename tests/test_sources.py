@@ -1,6 +1,8 @@
 """Rules for every source file that ships."""
 
 import ast
+import doctest
+import importlib
 import subprocess
 
 import pytest
@@ -18,6 +20,13 @@ def places_where(matches):
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         places += [f"{path.relative_to(ROOT)}:{node.lineno}" for node in nodes if matches(node)]
     return places
+
+
+@pytest.mark.parametrize("path", [path for path in SOURCES if ">>> " in path.read_text()], ids=lambda path: path.stem)
+def test_the_examples_in_docstrings_are_true(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    results = doctest.testmod(module)
+    assert (results.failed, results.attempted > 0) == (0, True)
 
 
 def test_nothing_imports_mock():

@@ -22,6 +22,16 @@ def reference_rows(name):
     return read_rows(reference_path(name))
 
 
+def recordings(name, count):
+    """All `count` recordings of RAGEN's own code where the reference data is present, and else the few that ship."""
+    path = ROOT.parent / "shared" / "data" / "ragen" / name
+    if not path.exists():
+        return read_rows(ROOT / "tests" / "tasks" / "recorded" / name)
+    rows = read_rows(path)
+    assert len(rows) == count
+    return rows
+
+
 def read_rows(path):
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]

@@ -6,16 +6,14 @@ import pytest
 from ragen_tasks.envs.games.instances import shipped_instances
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
-from support import reference_rows
+from support import recordings, reference_rows
 
 FIELD = ["F" * 23] * 11 + ["F" * 11 + "S" + "F" * 11] + ["F" * 23] * 10 + ["G" + "F" * 22]  # ten moves reach no edge
 
 
 @pytest.mark.parametrize("name", ["frozenlake_traces", "frozenlake_slippery_traces"])
 def test_every_recorded_trace(name):
-    traces = reference_rows(f"ragen/{name}.jsonl")
-    assert len(traces) == 60
-    for trace in traces:
+    for trace in recordings(f"{name}.jsonl", 60):
         env = gymnasium.make("ragen/FrozenLake-v0", slippery="slippery" in name)
         assert env.reset(seed=trace["seed"], options={"instance": trace})[0].split() == trace["board"]
         for step in trace["steps"]:

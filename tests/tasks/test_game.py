@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
-from support import reference_rows
+from support import recordings
 
 CORRIDOR = {"id": "corridor", "seed": 0, "board": ["#######", "#@ $ .#", "#######"]}
 TASK = load_spec("ragen_sokoban").open()
@@ -20,9 +20,7 @@ def play(*replies, instance=CORRIDOR, **settings):
 
 def test_every_recorded_episode():
     task = load_spec("ragen_sokoban_paper", {"max_turns": 99}).open()
-    recordings = reference_rows("ragen/sokoban_episodes.jsonl")
-    assert len(recordings) == 40
-    for recording in recordings:
+    for recording in recordings("sokoban_episodes.jsonl", 40):
         episode = task.start({"id": "recorded", **recording}, 0)
         turns = episode.transcript.turns
         for recorded in recording["turns"]:

@@ -5,7 +5,7 @@ import pytest
 
 from ragen_tasks.envs.games.instances import shipped_instances
 from ragen_tasks.errors import InputError
-from support import reference_rows
+from support import recordings, reference_rows
 
 
 def seen(xsb_rows):
@@ -18,9 +18,7 @@ def start(board):
 
 
 def test_every_recorded_trace():
-    traces = reference_rows("ragen/sokoban_traces.jsonl")
-    assert len(traces) == 150
-    for trace in traces:
+    for trace in recordings("sokoban_traces.jsonl", 150):
         env, observation = start(trace["board"])
         assert observation == seen(trace["board"])
         for step in trace["steps"]:

@@ -43,7 +43,7 @@ def test_a_relative_path_is_refused_when_the_yamls_folder_is_unknown(tmp_path):
         ("task: mine\nextends: ragen_sokoban\nenv: levels.xsb", "`env` must hold keys"),
         ("extends: ragen_sokobn", "Did you mean 'ragen_sokoban'?"),
         ("extends: mine.yaml", "extends itself"),
-        ("kind: gaem", "Did you mean 'game'?"),
+        ("kind: sokobn", "Did you mean 'sokoban'?"),
         ("task: mine", "add `extends:`"),
         ("extends: ragen_sokoban", "add `task:`"),
         ("task: mine\nextends: ragen_sokoban\nenv: {levels: a}\nenv: {}", "line 4 repeats the key 'env'"),
