@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# verl needs Python 3.10 to 3.12.
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null
+PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do $$name $(IS_SUPPORTED) && echo $$name && break; done)
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
@@ -10,7 +12,10 @@ setup: $(VENV)/.installed
 
 # An editable install copies the two start-up files, so a change to them needs a new one.
 $(VENV)/.installed: pyproject.toml ragen_tasks/harness/startup.py ragen_tasks/harness/startup.pth
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@if ! { $(BIN)/python $(IS_SUPPORTED) && test -x $(BIN)/pip; }; then \
+	    "$(PYTHON)" $(IS_SUPPORTED) || { echo "verl needs Python 3.10 to 3.12. Name one: make PYTHON=/path/to/python3.12" >&2; exit 1; }; \
+	    "$(PYTHON)" -m venv $$(test -f $(VENV)/pyvenv.cfg && echo --clear) $(VENV); \
+	fi
 	if nvidia-smi -L >/dev/null 2>&1; then \
 	    $(BIN)/pip install -e '.[dev,vllm]'; \
 	elif [ "$$(uname)" = Linux ]; then \
