@@ -57,7 +57,9 @@ def main() -> None:
     parser.add_argument("--repeated", type=int, default=2, help="how many episodes `generate` repeats")
     args = parser.parse_args()
     spec = load_spec(args.task, {"max_tokens": args.max_tokens, "max_turns": args.turns})
-    settings = SimpleNamespace(dtype="float32", ignore_eos=False, max_num_seqs=256, response_length=args.max_tokens)
+    settings = SimpleNamespace(
+        dtype="float32", ignore_eos=False, max_num_seqs=256, response_length=args.max_tokens, seed=0
+    )
     server = TransformersServer(settings, {"_target_": "verl.workers.config.HFModelConfig", "path": args.model})
     tokenizer = AutoTokenizer.from_pretrained(args.model)
 

@@ -122,13 +122,15 @@ def _add_doctor(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="check a training run without starting it",
-        description="Check versions, config, data, retriever, judge, and that packed rows are exact on the model.",
+        description="Check versions, config, data, retriever, judge, and that packed rows are exact on the model. "
+        "With ext.device=cuda, a machine without GPUs checks a run for one that has them.",
     )
     parser.add_argument("overrides", nargs="*", help="what you would give main_ppo, such as +ext=starpo")
     parser.set_defaults(run=_doctor)
 
 
 def _doctor(args: argparse.Namespace) -> None:
+    sys.path.insert(0, str(Path.cwd()))  # as `python -m verl.trainer.main_ppo` has it
     with needing_extra("train"):
         from verl_ext.trainer.launch.doctor import examine
 

@@ -1,10 +1,13 @@
 """Making lm-eval find our tasks, and recognise users' own."""
 
+import os
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ragen_tasks.spec import TASK_CONFIGS
+from ragen_tasks.utils.flashinfer import sampler_variables
 
 #: Every task name that lm-eval has indexed in this process.
 indexed_names: set[str] = set()
@@ -37,6 +40,8 @@ def register() -> None:
         return index
 
     manager.TaskIndex.build = staticmethod(build)
+    if find_spec("vllm"):  # lm-eval starts the model before it loads any task, so there is no later chance
+        os.environ.update(sampler_variables())
     _mark_our_yamls()
     _name_missing_extras()
 

@@ -60,6 +60,11 @@ def open_local(corpus: Corpus, settings: RetrieverSettings) -> LocalRetriever:
     return _opened[key]
 
 
+def close_local() -> None:
+    """Forget the retrievers that are open, so that each is freed once its tasks are."""
+    _opened.clear()
+
+
 def check_size(path: Path, settings: RetrieverSettings) -> None:
     """Refuse, before reading it, a corpus that is too large to do without an index."""
     files = [] if settings.index else list_files(path)

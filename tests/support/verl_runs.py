@@ -1,6 +1,5 @@
 """verl's stock entry point and config."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -9,6 +8,8 @@ from functools import cache
 from types import SimpleNamespace
 
 from hydra import compose, initialize_config_module
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from support import ROOT, read_rows
@@ -18,8 +19,18 @@ PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
 
 def compose_config(*overrides):
+    """As Hydra composes it. Reading verl's files takes a second, so each choice of files is read once."""
+    files = tuple(override for override in overrides if override.lstrip("+").startswith(("ext=", "model_engine=")))
+    config = _composed(files).copy()
+    values = OverridesParser.create().parse_overrides([override for override in overrides if override not in files])
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return config
+
+
+@cache
+def _composed(files):
     with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", list(overrides))
+        return compose("ppo_trainer", list(files))
 
 
 def with_ext(config):
@@ -27,14 +38,20 @@ def with_ext(config):
     return config, ExtSettings.of(config.ext)
 
 
-def main_ppo(folder, *overrides, recipe="agentic_rag", **env):
+def main_ppo(folder, *overrides, recipe="agentic_rag", launcher=None, **env):
     """Runs with Ray kept on this machine. Gives the exit code, output, metrics by step, and what probes.py saw."""
-    modules = "verl_ext.trainer.plugin,support.probes" + (",support.faults" if "FAIL_EPISODES" in env else "")
+    modules = "support.probes" + (",support.faults" if "FAIL_EPISODES" in env else "")
     probed = f"ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES='{modules}'"
-    command = [ROOT / "scripts/local-ray", sys.executable, "-m", "verl.trainer.main_ppo", f"+ext={recipe}"]
+    command = launcher or [sys.executable, "-m", "verl.trainer.main_ppo", f"+ext={recipe}", "ext.device=cpu"]
+    return run_training(folder, [*command, probed, *overrides], **env)
+
+
+def run_training(folder, command, **env):
+    """As `main_ppo`, for any command that ends in verl's overrides."""
     paths = {"VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"), "PROBES": str(folder), "PYTHONPATH": PYTHONPATH}
+    logger = [] if any(str(part).startswith("trainer.logger=") for part in command) else ["trainer.logger=[file]"]
     result = subprocess.run(
-        [*command, "ext.device=cpu", "trainer.logger=[file]", probed, *overrides],
+        [ROOT / "scripts/local-ray", *command, *logger],
         cwd=folder,
         env={**os.environ, **paths, **env},
         stdout=subprocess.PIPE,
@@ -57,13 +74,8 @@ def main_ppo(folder, *overrides, recipe="agentic_rag", **env):
 
 
 def varied(recipe, *overrides):
-    """`with_ext` of a recipe on the CPU. Hydra is slow, so each is composed once, and overrides are laid over it."""
-    config = copy.deepcopy(_composed(recipe))
+    """`with_ext` of a recipe on the CPU."""
+    config = compose_config(f"+ext={recipe}", "ext.device=cpu")
     OmegaConf.set_struct(config.ext.rewards.custom, False)
     config.merge_with_dotlist(list(overrides))
     return with_ext(config)
-
-
-@cache
-def _composed(recipe):
-    return compose_config(f"+ext={recipe}", "ext.device=cpu")

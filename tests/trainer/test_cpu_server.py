@@ -24,7 +24,7 @@ def serve(tmp_path, monkeypatch):
         model.save_pretrained(tmp_path)
         tiny_tokenizer(["text"]).save_pretrained(tmp_path)
         source = {"_target_": "verl.workers.config.HFModelConfig", "path": str(tmp_path)}
-        settings = SimpleNamespace(dtype="float32", ignore_eos=True, max_num_seqs=8, response_length=4)
+        settings = SimpleNamespace(dtype="float32", ignore_eos=True, max_num_seqs=8, response_length=4, seed=0)
         server = TransformersServer(settings, source)
         actor = SimpleNamespace(
             **{name: SimpleNamespace(remote=getattr(server, name)) for name in ("receive", "update")}

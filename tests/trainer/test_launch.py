@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -15,15 +17,19 @@ from verl.utils.config import validate_config
 from verl.utils.import_utils import load_extern_object
 
 from ragen_tasks.envs.qa.settings import RagEnv
+from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
+from ragen_tasks.utils.flashinfer import sampler_variables
 from support import write_rows
+from support.own_loops import write_recipe
 from support.verl_runs import compose_config, with_ext
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer.dataset import TaskDataset
+from verl_ext.trainer.dataset import TaskDataset, close_tasks, open_tasks
 from verl_ext.trainer.launch import machines
-from verl_ext.trainer.launch.checks import check_run
+from verl_ext.trainer.launch.checks import check_run, refuse_copies_on_gpus
+from verl_ext.trainer.launch.doctor import examine
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +68,7 @@ def test_with_gpus_the_config_is_vllm_fsdp2_and_qwen_and_passes_verls_validation
     assert f"{gpus} GPU(s) (an NVIDIA device): Qwen/Qwen2.5-1.5B-Instruct, vllm rollouts, fsdp2" in said
     assert "VERL_PLATFORM" not in config.ray_kwargs.ray_init.runtime_env.env_vars
     assert config.actor_rollout_ref.actor.ppo_mini_batch_size % gpus == 0
-    assert "${" not in OmegaConf.to_yaml(config)
+    assert re.findall(r"\$\{.*", OmegaConf.to_yaml(config)) == ["${ext}"]  # the dataset's copy
 
     config, _ = settled(f"actor_rollout_ref.model.path={tiny_agent}", "algorithm.adv_estimator=gae")
     validate_config(config, use_reference_policy=True, use_critic=True)
@@ -284,3 +290,105 @@ def test_without_ext_verl_is_as_if_we_were_not_installed(tmp_path):
     hidden = f"import sys; sys.modules['hydra_plugins'] = None\n{code}\nassert 'verl_ext' not in sys.modules"
     subprocess.run([sys.executable, "-c", hidden, "without"], cwd=tmp_path, check=True)
     assert (tmp_path / "with").read_text() == (tmp_path / "without").read_text()
+
+
+def test_under_a_containers_quota_ray_is_offered_what_verl_reserves(monkeypatch):
+    pretend_gpus(monkeypatch, 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(128), raising=False)
+    monkeypatch.setattr("multiprocessing.cpu_count", lambda: 128)
+    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 16)
+    assert settled()[0].ray_kwargs.ray_init.num_cpus == 28
+    with pytest.raises(InputError, match=r"num_cpus=16 the run would wait for ever.*set 28"):
+        settled("ray_kwargs.ray_init.num_cpus=16")
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    """Makes the only programs on the PATH."""
+
+    def make(name, output=""):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.delenv("VLLM_USE_FLASHINFER_SAMPLER", raising=False)
+    return make
+
+
+def test_a_driver_too_old_for_torchs_cuda_is_refused(monkeypatch, programs):
+    pretend_gpus(monkeypatch, 1)
+    programs("nvidia-smi", "570.86.15")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    settled()
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    with pytest.raises(InputError, match=r"driver 580 or later, and this machine has 570\.86\.15"):
+        settled()
+
+
+def test_without_nvcc_vllm_gets_a_sampler_that_needs_none(monkeypatch, programs):
+    pretend_gpus(monkeypatch, 1)
+    assert settled()[0].ray_kwargs.ray_init.runtime_env.env_vars.VLLM_USE_FLASHINFER_SAMPLER == "0"
+    programs("nvcc")
+    assert sampler_variables() == {}
+
+
+def test_the_doctor_checks_a_gpu_run_from_a_machine_without_one(tiny_agent):
+    run = ["+ext=starpo", "ext.device=cuda", "trainer.nnodes=2", f"actor_rollout_ref.model.path={tiny_agent}"]
+    said = "\n".join(examine([*run, "ext.tasks=[ragen_bandit]"]))
+    assert "16 GPU(s)" in said and "driver and vLLM are not checked" in said and "a packed row is within" in said
+
+
+def test_the_users_levels_validate_a_run_on_other_files(tmp_path):
+    def levels(name, widths):
+        boards = (f"{'#' * (width + 5)}\n#@${' ' * width}.#\n{'#' * (width + 5)}\n" for width in widths)
+        (tmp_path / name).write_text("\n".join(boards))
+        return tmp_path / name
+
+    files = [f"data.train_files={levels('train.xsb', range(6))}", f"ext.env.levels={levels('test.xsb', [7, 8])}"]
+    data = compose_config("+ext=starpo", "ext.device=cpu", *files).data
+    assert [len(TaskDataset(files, data)) for files in (data.train_files, data.val_files)] == [6, 2]
+
+
+@pytest.fixture
+def own_questions(tmp_path, tiny_agent):
+    train = write_rows(tmp_path / "train.jsonl", [{"question": f"Who is {i}?", "answer": "a"} for i in range(4)])
+    test = write_rows(tmp_path / "test.jsonl", [{"question": f"who  is {i}", "answer": "a"} for i in (3, 4, 5)])
+    corpus = write_rows(tmp_path / "corpus.jsonl", [{"text": "text"}])
+    files = [f"data.train_files={train}", f"data.val_files={test}", f"ext.env.corpus={corpus}"]
+    return [*files, f"actor_rollout_ref.model.path={tiny_agent}"]
+
+
+def test_validation_questions_that_are_trained_on_are_warned_of(own_questions):
+    assert "overlap in 1 of 3 validation instances, such as 'who" in "\n".join(checked(settled(*own_questions)[0]))
+
+
+def test_closing_the_tasks_frees_their_retriever(own_questions):
+    config, ext = with_ext(settled(*own_questions)[0])
+    TaskDataset(config.data.train_files, config.data, ext=ext)
+    retriever = weakref.ref(open_tasks(ext)["agentic_rag_mini"].task._shared)
+    close_tasks()
+    assert retriever() is None
+
+
+def test_an_index_on_a_gpu_is_refused_where_every_worker_would_have_a_copy(own_questions, monkeypatch):
+    monkeypatch.setattr(RagTask, "sharing", lambda task: nullcontext({"retriever": "url"}))
+    on_gpu = [*own_questions, "ext.env.retriever=faiss", "ext.env.device=cuda:0"]
+    refuse_copies_on_gpus(*with_ext(compose_config("+ext=agentic_rag", *on_gpu)))
+    with pytest.raises(InputError, match="verl-ext serve CORPUS --device cuda:0"):
+        refuse_copies_on_gpus(*with_ext(compose_config("+ext=agentic_rag", *on_gpu, "trainer.nnodes=2")))
+
+
+def test_pop_mask_checks_the_users_parquet_file(tiny_agent, tmp_path):
+    def said(loops, *overrides):
+        run = [*write_recipe(tmp_path, loops), f"actor_rollout_ref.model.path={tiny_agent}", *overrides]
+        config = compose_config("+ext=pop_mask", "actor_rollout_ref.actor.ppo_mini_batch_size=4", *run)
+        machines.settle_hardware(*with_ext(config))
+        return "\n".join(checked(config))
+
+    assert "overlap in 4 of 4" in said(["tool_agent"], f"data.val_files={tmp_path}/train.parquet")
+    with pytest.raises(InputError, match="default_agent_loop=tool_agent"):
+        said(["single_turn_agent"])
+    with pytest.raises(InputError, match=r"cannot read data\.train_files=absent\.parquet"):
+        said(["tool_agent"], "data.train_files=absent.parquet")

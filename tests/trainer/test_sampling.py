@@ -57,7 +57,7 @@ def test_training_and_evaluation_record_the_same_turns(tiny_agent, tokenizer, ma
     """The model is greedy on both sides."""
     settings = {"temperature": 0, "rollouts": 1, "max_turns": 4, "max_tokens": max_tokens, "env": {"top_k": 1}}
     _, evaluated = evaluate("hf", "agentic_rag_mini", settings, model_args=f"pretrained={tiny_agent}", device="cpu")
-    limits = SimpleNamespace(dtype="float32", ignore_eos=False, max_num_seqs=8, response_length=max_tokens)
+    limits = SimpleNamespace(dtype="float32", ignore_eos=False, max_num_seqs=8, response_length=max_tokens, seed=0)
     server = TransformersServer(limits, {"_target_": "verl.workers.config.HFModelConfig", "path": str(tiny_agent)})
     task = load_spec("agentic_rag_mini", settings).open()
 

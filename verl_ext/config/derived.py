@@ -17,6 +17,13 @@ def has_critic(config: DictConfig) -> bool:
     return config.critic.enable
 
 
+def has_reference(config: DictConfig) -> bool:
+    """Whether a reference model is loaded. Under LoRA the actor without its adapter serves."""
+    parts = config.actor_rollout_ref
+    has_kl = config.algorithm.use_kl_in_reward or parts.actor.use_kl_loss
+    return has_kl and not (parts.model.lora_rank > 0 or parts.model.lora_adapter_path)
+
+
 def has_adaptive_kl(config: DictConfig) -> bool:
     """Whether the reward has a KL term whose coefficient changes during the run."""
     return config.algorithm.use_kl_in_reward and config.algorithm.kl_ctrl.type == "adaptive"
@@ -25,6 +32,11 @@ def has_adaptive_kl(config: DictConfig) -> bool:
 def rank_count(config: DictConfig) -> int:
     """The training ranks on all nodes."""
     return config.trainer.n_gpus_per_node * config.trainer.nnodes
+
+
+def reserved_cpus(config: DictConfig) -> int:
+    """The CPUs that verl and TransferQueue take from Ray and idle on. With fewer they wait for ever."""
+    return 3 * rank_count(config) + config.transfer_queue.backend.SimpleStorage.num_data_storage_units + 1
 
 
 def compute_dtype(config: DictConfig) -> str:

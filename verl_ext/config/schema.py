@@ -10,7 +10,7 @@ from ragen_tasks.spec import TaskSpec, load_spec
 from verl_ext.config.recipes import recipe_values
 from verl_ext.rewards.settings import RewardSettings
 
-_TASK_KEYS = {
+TASK_KEYS = {
     "max_turns",
     "max_tokens",
     "max_context_tokens",
@@ -121,7 +121,7 @@ class ExtSettings(Settings):
 
     def specs(self) -> list[TaskSpec]:
         """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
-        keys = self.model_dump(include=_TASK_KEYS, exclude_none=True)
+        keys = self.model_dump(include=TASK_KEYS, exclude_none=True)
         env = {key: value for key, value in self.env.items() if value is not None}
         for alias in keys.keys() & {"outcome", "pop_rule"}:  # which a recipe may set
             env.pop(alias, None)

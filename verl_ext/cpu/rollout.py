@@ -23,7 +23,7 @@ class TransformersReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         name = _server_name(self.replica_rank)
         actor = ray.remote(TransformersServer).options(name=name, num_cpus=0, max_concurrency=self.max_concurrency)
-        server = actor.remote(self.config, self.model_config, replicas=self.gpus_per_node)
+        server = actor.remote(self.config, self.model_config, replicas=self.gpus_per_node, rank=self.replica_rank)
         await server.ready.remote()
         self.servers, self._server_handle, self._server_address = [server], server, name
 

@@ -1,6 +1,7 @@
 """The rollout server of the CPU backend."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
+from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.cpu.decoding import Completion, Decoder
 from verl_ext.cpu.drawing import Request
 from verl_ext.cpu.runners import choose_runner
@@ -19,9 +21,9 @@ _HOLD = 0.5
 
 
 class TransformersServer:
-    """Answers as verl's vLLM server does. It is one of `replicas` on this machine."""
+    """Answers as verl's vLLM server does. It is number `rank` of the `replicas` on this machine."""
 
-    def __init__(self, rollout_config: Any, model_config: Any, replicas: int = 1) -> None:
+    def __init__(self, rollout_config: Any, model_config: Any, replicas: int = 1, rank: int = 0) -> None:
         source = omega_conf_to_dataclass(model_config)
         self._model = AutoModelForCausalLM.from_pretrained(
             source.local_path,
@@ -39,6 +41,8 @@ class TransformersServer:
             self._runner, source.tokenizer, () if rollout_config.ignore_eos else end_ids, rollout_config.max_num_seqs
         )
         self._response_length = rollout_config.response_length
+        self._seeds = (rollout_config.seed or 0, rank)
+        self._asked: Counter[int] = Counter()  # how often each prompt has come without a seed, under these weights
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._answers: dict[Completion, asyncio.Future[int | None]] = {}  # each gives the weights' version
         self._decoding: asyncio.Task[None] | None = None
@@ -51,6 +55,10 @@ class TransformersServer:
         wants_log_probs = params.pop("logprobs", False)
         if params.pop("repetition_penalty", 1.0) != 1.0:
             raise ValueError("The transformers rollout server has no repetition penalty.")
+        if params.get("seed") is None:  # verl's own agent loops send none, and `rollout.seed` must still hold
+            prompt = derive_seed(*map(int, prompt_ids))
+            self._asked[prompt] += 1
+            params["seed"] = derive_seed(*self._seeds, self._version, prompt, self._asked[prompt])
         request = Request(prompt_ids, **params)
         request.check(self._vocabulary)  # here, where a bad request fails alone
         completion = self._decoder.add(request)
@@ -104,6 +112,7 @@ class TransformersServer:
         else:
             self._weights.merge_adapter(whole, peft_config)
         self._version = global_steps
+        self._asked.clear()
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""

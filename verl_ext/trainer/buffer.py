@@ -1,6 +1,7 @@
 """Our `trainer.v1.sampler.custom_sampler`: verl's replay buffer, or the user's, with the trainer listening in."""
 
 import time
+from collections import Counter
 from typing import Any, Protocol
 
 from omegaconf import DictConfig, OmegaConf
@@ -9,10 +10,14 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 from verl.utils.import_utils import load_extern_object
 
 from ragen_tasks.errors import InputError
+from verl_ext.trainer.batches import group_of
+from verl_ext.trainer.refills import Refills
 
 
 class Listener(Protocol):
     """What the buffer asks of the trainer."""
+
+    refills: Refills
 
     def check_workers(self) -> None:
         """Raise if the episodes that the buffer waits for cannot come."""
@@ -31,6 +36,30 @@ class ScreenedBuffer(ReplayBuffer):
         self._waiting_since = time.monotonic()
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         return self.listener.screen_batch(batch, batch_size, metrics), metrics
+
+    def _dapo_filtered_keys(self, partition_id: str) -> tuple[set[str], Counter[float]]:
+        if partition_id != "train" or not (self.filter_groups_metric or self.sync_refill_failed_groups):
+            return super()._dapo_filtered_keys(partition_id)
+        refills, rows, finished = self.listener.refills, self.partitions["train"], self.finished_keys["train"]
+        ended = finished | self.failure_keys["train"]
+        if new := ended - refills.groups:
+            keys = [key for key in rows if group_of(key) in new]
+            refills.add(new, KVBatchMeta(partition_id="train", keys=keys, tags=[rows[key] for key in keys]))
+        if not self.filter_groups_metric:
+            return set(), Counter()
+
+        # verl compares only the episodes that did not fail. A group with too few of them is dropped too.
+        failed = refills.failed()
+        scored = {key: rows[key] for key in refills.played if key in rows and key not in failed}
+        sizes = Counter(map(group_of, scored))
+        too_small = {group for group in ended if sizes[group] < 2}
+        self.partitions["train"], self.finished_keys["train"] = scored, ended - too_small
+        try:
+            alike, values = super()._dapo_filtered_keys("train")
+        finally:
+            self.partitions["train"], self.finished_keys["train"] = rows, finished
+        refills.check_progress(usable=len(ended - alike - too_small))
+        return alike | too_small, values
 
     def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
         self.listener.check_workers()

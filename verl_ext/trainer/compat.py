@@ -4,7 +4,7 @@ tests/trainer/test_compat.py compares `INTERNALS` with the installed packages. I
 used and not listed, and on a patch outside this file.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 import ray
 import torch
 import transfer_queue
+from ray._private.utils import get_num_cpus
 from torch.utils.data import DataLoader
+from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
 from verl.models.transformers import monkey_patch
 from verl.utils import fsdp_utils
 from verl.utils import model as model_utils
@@ -69,6 +71,18 @@ INTERNALS = (
     # A custom sampler inherits a loop that waits for episodes with no time limit, and calls nothing public meanwhile.
     Internal(
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "_wait_for_next_poll", "self, partition_id, last_debug_time"
+    ),
+    # DAPO's filter would take a failed episode for one with reward 0, and no hook sees the groups that it drops.
+    Internal("verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "_dapo_filtered_keys", "self, partition_id"),
+    # Agent loops have a public way into their registry, and none to look a name up.
+    Internal("verl.experimental.agent_loop.agent_loop", "_agent_loop_registry", None),
+    # Ray has no public way to tell, before it starts, how many CPUs it will count under a container's quota.
+    Internal("ray", "_private", None),
+    Internal(
+        "ray._private.utils",
+        "get_num_cpus",
+        "override_docker_cpu_warning, truncate",
+        "ray._private.resource_and_label_spec",
     ),
     # A registered engine has no public method that sees the model before LoRA and FSDP wrap it.
     Internal(_ENGINE, "_build_module", "self"),
@@ -164,6 +178,21 @@ def store_with(put: Callable[..., Awaitable[None]]) -> None:
 def register_weight_sender(rollout: str, class_path: str) -> None:
     """Name the class by which training workers reach the servers of `rollout.name=<rollout>`."""
     _ROLLOUT_REGISTRY[rollout, "async"] = class_path
+
+
+def rollout_names() -> list[str]:
+    """What `rollout.name` can be."""
+    return [name for name, _ in _ROLLOUT_REGISTRY]
+
+
+def agent_loops() -> Mapping[str, Mapping[str, Any]]:
+    """The registered agent loops by name, each as Hydra's arguments."""
+    return _agent_loop_registry
+
+
+def cpus_for_ray() -> int:
+    """How many CPUs a Ray that starts here will have."""
+    return int(get_num_cpus(override_docker_cpu_warning=True))
 
 
 def ping(actor: ray.actor.ActorHandle) -> ray.ObjectRef:

@@ -1,5 +1,6 @@
 """Tasks' instances as a verl dataset."""
 
+import gc
 import json
 import random
 from collections.abc import Sequence
@@ -7,11 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from omegaconf import DictConfig
 from torch.utils.data import Dataset
 
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval.local import close_local
 from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
 
@@ -36,6 +39,9 @@ def open_tasks(ext: ExtSettings) -> dict[str, OpenTask]:
 def close_tasks() -> None:
     """Let go of what the tasks hold, such as an index."""
     _open_tasks.cache_clear()
+    close_local()
+    gc.collect()  # a task and its batcher refer to each other
+    torch.cuda.empty_cache()
 
 
 @lru_cache(maxsize=1)
@@ -61,8 +67,13 @@ class TaskDataset(Dataset):
         tasks = open_tasks(ext or ExtSettings.of(config.ext))
         self.held_out = False
         self.items: list[tuple[str, Instance]] = []
+        #: For each task, what its instances are played with, such as a corpus.
+        self.resources: dict[str, dict[str, Any]] = {}
         if len(tasks) > 1 and (config.train_files, config.val_files) != (OWN_TRAIN, OWN_VALIDATION):
-            raise InputError("data.train_files and data.val_files replace one task's instances. Name one in ext.tasks.")
+            raise InputError(
+                "data.train_files and data.val_files replace one task's instances. Name one in ext.tasks, or in a mix "
+                "set +ext.env.train_questions.TASK=FILE for each task."
+            )
         for number, (name, (spec, task)) in enumerate(tasks.items()):
             needs_validation_set = config.val_files == OWN_VALIDATION and not spec.brings_validation_set()
             if config.train_files != OWN_TRAIN and needs_validation_set:
@@ -73,6 +84,7 @@ class TaskDataset(Dataset):
                 instances = task.instances("train" if data_files == OWN_TRAIN else "validation")
             else:
                 instances = _read(task, data_files)
+            self.resources[name] = task.resources()
             # Each task gets its share of a cap. Validation is on the same instances in every run.
             share = max(1, (max_samples + number) // len(tasks))
             if max_samples > 0 and share < len(instances):

@@ -11,6 +11,7 @@ import verl_ext.trainer.agent_loop
 import verl_ext.trainer.engine
 import verl_ext.trainer.trainer  # noqa: F401
 from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
+from verl_ext.trainer.monitoring import lines
 
 
 def _transformers_replica() -> type[RolloutReplica]:
@@ -23,3 +24,5 @@ def _transformers_replica() -> type[RolloutReplica]:
 RolloutReplicaRegistry.register(TRANSFORMERS_ROLLOUT, _transformers_replica)
 compat.register_weight_sender(TRANSFORMERS_ROLLOUT, "verl_ext.cpu.rollout.WeightSender")
 compat.ignore_trl()
+if os.environ.get(lines.QUIET_VARIABLE):
+    lines.say_warnings()

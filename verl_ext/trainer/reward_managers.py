@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 from transformers import PreTrainedTokenizerBase
 from verl import DataProto
-from verl.trainer.ppo.reward import get_custom_reward_fn, resolve_reward_manager_cls
+from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
+from verl.trainer.ppo.reward import get_custom_reward_fn, load_reward_manager, resolve_reward_manager_cls
 
 from ragen_tasks.episode import Instance, Transcript
 from verl_ext.rewards.cases import RewardError
 from verl_ext.sampling import SampledCall
+from verl_ext.trainer.record import PLACEMENT_FIELD, Placement
 
 
 def has_verl_reward(config: DictConfig) -> bool:
@@ -78,6 +80,31 @@ class VerlReward:
             raise RewardError(f"{self._name} gave the score {reward}.")
         figures = result["reward_extra_info"]
         return reward, {name: value.item() if torch.is_tensor(value) else value for name, value in figures.items()}
+
+
+def use_unpacking_manager(config: DictConfig) -> None:
+    """Make `UnpackingManager` the reward manager. What was set before travels to it under another key."""
+    with open_dict(config.reward):
+        config.reward.users_reward_manager = config.reward.reward_manager
+    manager = config.reward.reward_manager
+    manager.source, manager.name, manager.module.path = "importlib", UnpackingManager.__name__, f"pkg://{__name__}"
+
+
+class UnpackingManager(RewardManagerBase):
+    """Stands before the user's manager in verl's reward workers. Only what `packed_output` made is changed."""
+
+    def __init__(self, config: DictConfig, tokenizer: PreTrainedTokenizerBase, compute_score: Any, **more: Any) -> None:
+        super().__init__(config, tokenizer, compute_score)
+        users_config = config.copy()
+        users_config.reward.reward_manager = config.reward.users_reward_manager
+        self._manager = load_reward_manager(users_config, tokenizer, **more)
+
+    async def run_single(self, data: DataProto) -> dict[str, Any]:
+        """The reward of one episode, and the other figures of its manager."""
+        if stored := data.non_tensor_batch["tool_extra_fields"][-1].get(PLACEMENT_FIELD):
+            sampled = data.batch["responses"][-1, Placement(**stored).sampled_places]
+            data = _one_row(data.batch["prompts"][-1].tolist(), sampled.tolist(), data[-1:].non_tensor_batch)
+        return await self._manager.run_single(data)
 
 
 def _task_score(extra_info: dict[str, Any], **_: Any) -> dict[str, float]:

@@ -24,7 +24,7 @@ def rows_to_keep(groups: Sequence[str], failures: Sequence[str | None], min_grou
     return [failure is None and survivors[group] >= min_group for group, failure in zip(groups, failures, strict=True)]
 
 
-def _charged(records: Mapping[str, EpisodeRecord]) -> list[str]:
+def charged_keys(records: Mapping[str, EpisodeRecord]) -> list[str]:
     """The episodes that are trained on though the environment raised, since their own action is the likely cause.
 
     Such an episode has kept its tokens. Another rollout of its instance must show that the environment can work.
@@ -52,7 +52,7 @@ class Screen:
 
         `partition_id` is `train` or `val`, and `instances` is how many verl was asked to play.
         """
-        charged = _charged(records)
+        charged = charged_keys(records)
         failures = [None if key in charged else record.failure for key, record in records.items()]
         keep = rows_to_keep(list(map(group_of, records)), failures, self._min_group[partition_id])
         kept = {key: records[key] for key, is_kept in zip(records, keep, strict=True) if is_kept}

@@ -1,5 +1,7 @@
 """verl's trainer, taught about packed episodes, rejection and token-level advantages."""
 
+import logging
+import time
 import warnings
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +16,7 @@ from verl.utils.device import get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor_data
 from verl.workers.rollout.llm_server import LLMServerClient
 
+from verl_ext.config.derived import reserved_cpus
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.assignment import Advantage
@@ -26,12 +29,18 @@ from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import check_engines
 from verl_ext.trainer.monitoring.gap import measure_gap
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
+from verl_ext.trainer.monitoring.lines import sample_lines, say
 from verl_ext.trainer.monitoring.reporter import Reporter
 from verl_ext.trainer.monitoring.work import work_metrics
 from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.refills import Refills
+from verl_ext.trainer.reward_managers import use_unpacking_manager
 from verl_ext.trainer.screening import Screen
 from verl_ext.trainer.selection import Selector
 from verl_ext.trainer.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
+from verl_ext.trainer.stock_rows import adopt_rows
+
+logger = logging.getLogger(__name__)
 
 
 class ExtMixin(PPOTrainer):
@@ -53,25 +62,32 @@ class ExtMixin(PPOTrainer):
         self.shortcuts = Shortcuts(config)
         self.reporter = Reporter(config, self.ext)
         self.checkpointer = Checkpointer(config, self.ext, self.reporter)
+        self.refills = Refills(config, self.ext, self._read)
         self._records: dict[str, EpisodeRecord] = {}  # of the last batch, without the failed episodes
         self._advantages: dict[str, Advantage] = {}  # of those that rejection kept
         self._sharing = ExitStack()
 
         use_screened_buffer(config)
+        if not self.ext.tasks:
+            use_unpacking_manager(config)
         warnings.filterwarnings("ignore", ".*load_extern_type", FutureWarning)  # verl's own way to load a sampler
         super().__init__(config)
         self.replay_buffer.listener = self
 
     def init(self) -> None:
         """Start verl's workers, and the retriever that those which play episodes can share."""
+        if (cpus := ray.cluster_resources().get("CPU", 0)) <= (reserved := reserved_cpus(self.config)):
+            logger.warning(
+                "Ray has %d CPUs, and verl waits until it has %d. `ray start --num-cpus` may name more than there are.",
+                *(cpus, reserved + 1),
+            )
         super().init()
         # verl starts the workers that play episodes next, with this config, on every node that Ray has.
-        (_, task), *others = open_tasks(self.ext).values()
-        one_node = sum(node["Alive"] for node in ray.nodes()) == 1
-        if one_node and not others:
+        if len(self.ext.tasks) == 1 and sum(node["Alive"] for node in ray.nodes()) == 1:
+            [(_, task)] = open_tasks(self.ext).values()
             for key, value in self._sharing.enter_context(task.sharing()).items():
                 OmegaConf.update(self.config, f"ext.env.{key}", value, force_add=True)
-                print(f"verl_ext: the workers share one {key}, at {value}.", flush=True)
+                say(f"the workers share one {key}, at {value}.")
 
     def get_llm_client(self) -> LLMServerClient:
         """What the agent loops send their requests to."""
@@ -92,8 +108,9 @@ class ExtMixin(PPOTrainer):
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, Any]) -> KVBatchMeta:
         """Play a batch, update on it, and add our figures to `metrics`."""
+        started = time.monotonic()
         batch = super().step(metrics, timing_raw)
-        self.reporter.report_step(self.global_steps, self.global_steps == self.total_training_steps, metrics)
+        self.reporter.report_step(self.global_steps, self.total_training_steps, time.monotonic() - started, metrics)
         return batch
 
     def check_workers(self) -> None:
@@ -102,12 +119,20 @@ class ExtMixin(PPOTrainer):
 
     def screen_batch(self, batch: KVBatchMeta, instances: int, metrics: dict[str, Any]) -> KVBatchMeta:
         """The episodes of `batch` that did not fail. The buffer calls this with every batch."""
+        failed_in_refills = self.refills.failed()
+        played = self.refills.take() or self._read(batch)  # DAPO's filter has dropped some of them
         # In an order that does not depend on which episode ended first, so that a run can be repeated.
-        records = dict(sorted(read_records(batch).items(), key=lambda item: (item[1].index, item[1].sample)))
-        self.reporter.collect(records, batch.partition_id)
+        played = dict(sorted(played.items(), key=lambda item: (item[1].index, item[1].sample)))
+        self.reporter.collect(played, batch.partition_id)
+        in_batch = set(batch.keys)
+        records = {key: record for key, record in played.items() if key in in_batch}
         self._records, figures = self.screen.apply(records, batch.partition_id, instances)
+        figures["ext/failed_episodes"] += len(failed_in_refills.keys() - in_batch)
         metrics.update(figures)
         return narrowed(batch, list(self._records))
+
+    def _read(self, batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+        return read_records(batch) if self.ext.tasks else adopt_rows(batch)
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
         batch = super()._next_train_batch(num_prompts)
@@ -139,7 +164,11 @@ class ExtMixin(PPOTrainer):
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         store_costs(batch, self._advantages)
         batch = super()._compute_advantage(batch, metrics)
-        return store_advantages(batch, self._advantages, self.config, self.ext)
+        if self.ext.tasks or self.selector.rejects:  # otherwise verl has seen all that there is to see
+            batch = store_advantages(batch, self._advantages, self.config, self.ext)
+        kept = {key: self._records[key] for key in self._advantages}
+        self.reporter.collect_advantages(self.global_steps, self.total_training_steps, kept)
+        return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         on_policy = self.shortcuts.is_on_policy(len(batch), self.global_steps)
@@ -155,11 +184,15 @@ class ExtMixin(PPOTrainer):
         metrics = super()._validate()
         return metrics | self.reporter.report_validation(self.global_steps, self.validation_generations_logger)
 
-    def _maybe_log_val_generations(self, **_: Any) -> None:
-        """The reporter logs transcripts in their place."""
+    def _maybe_log_val_generations(self, inputs: list[str], outputs: list[str], scores: list[float]) -> None:
+        if not self.ext.tasks:  # of tasks, the reporter logs transcripts in their place
+            super()._maybe_log_val_generations(inputs, outputs, scores)
+            prompt, response, score = min(zip(inputs, outputs, scores, strict=True))
+            say(sample_lines(f"return {score:.3g}", [("prompt", prompt), ("model", response)]))
 
     def _val_metrics_update(self, sources: Any, uids: Any, figures: Any, *args: Any, **kwargs: Any) -> Any:
-        return super()._val_metrics_update(sources, uids, {"reward": figures["reward"]}, *args, **kwargs)
+        figures = {"reward": figures["reward"]} if self.ext.tasks else figures
+        return super()._val_metrics_update(sources, uids, figures, *args, **kwargs)
 
     def _save_checkpoint(self) -> None:
         self.checkpointer.begin(self.global_steps)

@@ -35,6 +35,9 @@ class SokobanSpec(GridSpec):
     def open(self) -> "SokobanTask":
         return SokobanTask(self)
 
+    def brings_validation_set(self) -> bool:
+        return self.env.levels is not None
+
 
 class SokobanTask(GridTask[SokobanSpec]):
     actions = tuple(MOVES)

@@ -17,10 +17,19 @@ ext:
     rule: upper_bound
   env:  # null keeps the task's own value
     questions: null
+    train_questions: null
+    question_column: null
+    answer_column: null
+    answer_separator: null
+    source: null
+    normalization: null
+    objectives: null
     hub_questions: null
     hub_train_questions: null
     corpus: null
     retriever: null
+    passage_chars: null
+    bm25_terms: null
     index: null
     encoder: null
     device: null
@@ -39,6 +48,7 @@ ext:
     dead_end_rate: null
     train_size: null
     validation_size: null
+    teacher: null
 
 data:
   train_batch_size: ${ext.per_rank:${ext.by_device:16,2}}

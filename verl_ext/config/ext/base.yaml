@@ -89,3 +89,5 @@ trainer:
   logger: ${oc.create:[console]}  # by the interpolation the launch tells this from a user's own [console]
   project_name: verl_ext
   log_val_generations: 8
+  max_actor_ckpt_to_keep: 2
+  max_critic_ckpt_to_keep: 2

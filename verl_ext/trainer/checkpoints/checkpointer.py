@@ -10,11 +10,19 @@ from verl.trainer.ppo.checkpoint_callback import CheckpointCallback, build_check
 from verl.trainer.ppo.v1 import PPOTrainer
 
 from verl_ext.config.derived import compute_dtype, has_adaptive_kl
+from verl_ext.config.readers import matches
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import compat
 from verl_ext.trainer.checkpoints import manifest
-from verl_ext.trainer.checkpoints.manifest import RunIdentity, State
+from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
+from verl_ext.trainer.checkpoints.manifest import State
 from verl_ext.trainer.monitoring.reporter import Reporter
+
+#: Where one of these has changed, the saved place in the data means nothing.
+_DATA_ORDER = """
+    tasks training_instances instances_a_step data.train_files data.seed data.shuffle data.gen_batch_size
+    algorithm.filter_groups.enable trainer.v1.sampler.sync_refill_failed_groups
+"""
 
 
 class Checkpointer:
@@ -25,6 +33,7 @@ class Checkpointer:
 
     def __init__(self, config: DictConfig, ext: ExtSettings, reporter: Reporter) -> None:
         self._config, self._ext, self._reporter = config, ext, reporter
+        self._settings = shaping_settings(config, ext)
         self._users_callback = build_checkpoint_callback(config)
         config.trainer.checkpoint_callback_class = f"{__name__}.{CommitCallback.__name__}"
         self._limits = _take_limits(config.trainer)
@@ -32,7 +41,7 @@ class Checkpointer:
     def resume(self, trainer: PPOTrainer, load: Callable[[], None]) -> None:
         """Choose the checkpoint, have verl `load` it into `trainer`, and restore our own state."""
         settings = self._config.trainer
-        self._run = RunIdentity.of(self._config, self._ext, len(trainer.train_dataset))
+        self._run = RunIdentity.of(self._config, self._ext, trainer.train_dataset, self._settings)
         folder = manifest.resume_point(self._config, self._run)
         if folder is None:
             settings.resume_mode, settings.resume_from_path = "disable", None
@@ -40,7 +49,7 @@ class Checkpointer:
             return
         settings.resume_mode, settings.resume_from_path = "resume_path", str(folder)
         state = manifest.read_state(folder)
-        has_other_data = bool(self._run.changes(state.run).keys() - {"model"})
+        has_other_data = any(matches(key, _DATA_ORDER) for key in self._run.changes(state.run))
         if has_other_data:
             with compat.ignoring_saved_order(trainer.train_dataloader):
                 load()
@@ -71,7 +80,7 @@ class Checkpointer:
         manifest.commit(folder, state)
         self._users_callback.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **event)
         for role, limit in self._limits.items():
-            manifest.prune(folder.parent, role, limit)
+            manifest.prune(folder.parent, self._run, role, limit)
 
 
 class CommitCallback(CheckpointCallback):

@@ -14,8 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.atomic import replacing
-from verl_ext.config.derived import has_critic, rank_count
-from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer.checkpoints.identity import RunIdentity
 from verl_ext.trainer.monitoring.health import Health
 from verl_ext.trainer.monitoring.tokens import RunTokens
 
@@ -24,37 +23,6 @@ _DRAFT = f"{STATE}.part"  # marks a folder as ours until `replacing` writes it a
 TRACKER = "latest_checkpointed_iteration.txt"  # verl's
 
 logger = logging.getLogger(__name__)
-
-
-class RunIdentity(BaseModel):
-    """What must stay the same for a run to go on."""
-
-    model: str
-    lora_rank: int
-    ranks: int
-    critic: bool
-    tasks: list[str]
-    training_instances: int
-    instances_a_step: int
-
-    @classmethod
-    def of(cls, config: DictConfig, ext: ExtSettings, training_instances: int) -> "RunIdentity":
-        """The identity of the run that these settings start."""
-        model = config.actor_rollout_ref.model
-        return cls(
-            model=model.path,
-            lora_rank=model.lora_rank,
-            ranks=rank_count(config),
-            critic=has_critic(config),
-            tasks=[spec.task for spec in ext.specs()],
-            training_instances=training_instances,
-            instances_a_step=config.data.train_batch_size,
-        )
-
-    def changes(self, earlier: "RunIdentity") -> dict[str, str]:
-        """For each field that differs from `earlier`, a phrase that says how."""
-        then = dict(earlier)
-        return {key: f"{key} {then[key]}, not {now}" for key, now in self if now != then[key]}
 
 
 class State(BaseModel):
@@ -117,7 +85,7 @@ def _intact(path: Path, size: int) -> bool:
 def latest(root: Path, needed: tuple[str, ...] = ("",)) -> Path | None:
     """The checkpoint that verl's marker names, if it is whole; otherwise the whole one that was saved last."""
     marked = (root / TRACKER).read_text(encoding="utf-8-sig").strip() if (root / TRACKER).is_file() else None
-    committed = sorted((path.parent for path in root.glob(f"global_step_*/{STATE}")), key=_saved_at, reverse=True)
+    committed = list(reversed(states(root)))
     for folder in sorted(committed, key=lambda folder: folder.name != f"global_step_{marked}"):
         try:
             read_state(folder, needed)
@@ -133,10 +101,6 @@ def latest(root: Path, needed: tuple[str, ...] = ("",)) -> Path | None:
     return None
 
 
-def _saved_at(folder: Path) -> float:
-    return read_state(folder, needed=()).saved_at
-
-
 def resume_point(config: DictConfig, run: RunIdentity) -> Path | None:
     """The checkpoint to go on from, as `trainer.resume_mode` asks."""
     trainer = config.trainer
@@ -149,18 +113,29 @@ def resume_point(config: DictConfig, run: RunIdentity) -> Path | None:
     if folder is None:
         return None
     changes = run.changes(read_state(folder).run)
-    if named:  # then other data are meant, and the model may have moved
+    if named:  # then other settings are meant, and the model may have moved
         changes = {key: text for key, text in changes.items() if key in ("lora_rank", "ranks", "critic")}
     if changes:
+        on_purpose = (
+            f"To go on from it on purpose, add trainer.resume_mode=resume_path trainer.resume_from_path={folder}"
+        )
         raise InputError(
-            f"{folder} is from a run with {'; '.join(changes.values())}. Go back to those settings, or start a new "
-            "run under another trainer.experiment_name, from the model that `verl-ext export` gives if you like."
+            f"{folder} is from another run, which had\n"
+            + "".join(f"  {text}\n" for text in changes.values())
+            + "For a new run, set trainer.experiment_name (or trainer.default_local_dir, if you gave that). "
+            + ("It can start from the model that `verl-ext export` gives." if named else on_purpose)
         )
     return folder.absolute()
 
 
-def prune(root: Path, role: str, keep: int | None) -> None:
-    """Remove a role's files from all but the `keep` checkpoints that were saved last."""
-    holders = [path.parent for path in root.glob(f"global_step_*/{STATE}") if (path.parent / role).is_dir()]
-    for folder in sorted(holders, key=_saved_at)[:-keep] if keep else ():
+def states(root: Path) -> dict[Path, State]:
+    """Of each checkpoint that was completed, in the order of saving."""
+    found = {path.parent: read_state(path.parent, needed=()) for path in root.glob(f"global_step_*/{STATE}")}
+    return dict(sorted(found.items(), key=lambda item: item[1].saved_at))
+
+
+def prune(root: Path, run: RunIdentity, role: str, keep: int | None) -> None:
+    """Remove a role's files from all but the last `keep` checkpoints of `run`. Those of other runs stay."""
+    holders = [folder for folder, state in states(root).items() if state.run == run and (folder / role).is_dir()]
+    for folder in holders[:-keep] if keep else ():
         shutil.rmtree(folder / role)

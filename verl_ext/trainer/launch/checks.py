@@ -1,6 +1,7 @@
 """Refusing, before Ray starts, a run that would fail late or train wrongly."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from typing import Any
 
@@ -15,6 +16,7 @@ from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from ragen_tasks.utils.threads import gather, run_blocking
+from verl_ext.config import hardware
 from verl_ext.config.derived import has_critic, has_own_grpo
 from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
@@ -22,33 +24,35 @@ from verl_ext.popmask.guards import longest_exact_context, unsupported_reason
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
 from verl_ext.sampling import check_tags
-from verl_ext.trainer.buffer import users_sampler
-from verl_ext.trainer.checkpoints.manifest import RunIdentity, resume_point
 from verl_ext.trainer.dataset import TaskDataset, open_tasks
 from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
+from verl_ext.trainer.launch.names import check_names
+from verl_ext.trainer.launch.own_data import check_own_data, open_own_data, prompts_of
 from verl_ext.trainer.launch.refusals import refuse_uneven_ranks, refuse_unsupported
+from verl_ext.trainer.launch.resuming import settle_steps
+from verl_ext.trainer.launch.unread import idle_settings
 from verl_ext.trainer.selection import Selector
 
 
 def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
-    """Raise `InputError` for the first fault, and yield what the user should know of the run.
+    """Raise `InputError` for the first problem, and yield what the user should know of the run.
 
     Settings that depend on the data or the model get their values here.
     """
     refuse_unsupported(config, ext)
     refuse_uneven_ranks(config)
-    users_sampler(config.trainer.v1.sampler.custom_sampler)
-    train, validation = (
-        TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], ext)
-        for name in ("train", "val")
-    )
-    if len(train) < config.data.train_batch_size:
-        raise InputError(f"There are only {len(train)} training instances. Lower data.train_batch_size to that.")
-    held_out = ", held out of data.train_files" if validation.held_out else ""
-    yield f"{len(train)} training instances; {len(validation)} for validation{held_out}."
-    yield from settle_steps(config, ext, len(train))
-
-    yield check_rewards(ext.rewards)
+    check_names(config, ext)
+    yield from idle_settings(config)
+    if ext.tasks:
+        train, validation = (
+            TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], ext)
+            for name in ("train", "val")
+        )
+        held_out = ", held out of data.train_files" if validation.held_out else ""
+        yield from check_sets(config, len(train), len(validation), held_out)
+        yield from warn_of_overlap(_contents(train), _contents(validation))
+        refuse_copies_on_gpus(config, ext)
+        yield check_rewards(config, ext.rewards)
     yield from check_rejection(config, ext)
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
@@ -58,8 +62,70 @@ def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
         config.actor_rollout_ref.model.use_fused_kernels = reason is None
     elif model.use_fused_kernels and reason:
         raise InputError(f"Fused kernels cannot serve {model.path}: {reason}. Turn model.use_fused_kernels off.")
+    if ext.tasks:
+        yield from settle_steps(config, ext, train)
+        yield from check_tasks(config, ext, model, train.items + validation.items)
+    else:
+        rows, validation_rows = (open_own_data(config, split, model) for split in ("train", "val"))
+        yield from check_sets(config, len(rows), len(validation_rows))
+        yield from warn_of_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
+        yield from check_own_data(config, ext, rows)
+        yield from settle_steps(config, ext, rows)
+
+
+def check_sets(config: DictConfig, training: int, validation: int, remark: str = "") -> Iterator[str]:
+    """Refuse a training set that fills no step, and give the sizes of both sets."""
+    if training < config.data.train_batch_size:
+        raise InputError(f"There are only {training} training instances. Lower data.train_batch_size to that.")
+    yield f"{training} training instances; {validation} for validation{remark}."
+
+
+def warn_of_overlap(training: Iterable[str], validation: Sequence[str]) -> Iterator[str]:
+    """Each text stands for an instance. Letter case, spacing and a final question mark do not tell two apart."""
+
+    def normal(text: str) -> str:
+        return " ".join(text.casefold().split()).rstrip("? ")
+
+    trained = set(map(normal, training))
+    if shared := [text for text in validation if normal(text) in trained]:
+        yield (
+            f"WARNING: the training and validation sets overlap in {len(shared)} of {len(validation)} validation "
+            f"instances, such as {shared[0][:80]!r}. Validation scores will overstate what the model has learned."
+        )
+
+
+def _contents(dataset: TaskDataset) -> list[str]:
+    """Each instance's questions, or else all of it but its name. Synthetic questions differ by their own passages."""
+    contents = []
+    for task, instance in dataset.items:
+        if "question" in instance and "passages" not in instance:
+            contents += [part["question"] for part in instance.get("objectives") or [instance]]
+        else:
+            fields = {name: value for name, value in instance.items() if name != "id"}
+            contents.append(f"{task} {json.dumps(fields or instance, sort_keys=True)}")
+    return contents
+
+
+def refuse_copies_on_gpus(config: DictConfig, ext: ExtSettings) -> None:
+    """A retriever that the trainer cannot share would be opened by every worker, each time on the same GPU."""
     for name, (spec, task) in open_tasks(ext).items():
-        instances = [instance for task_name, instance in train.items + validation.items if task_name == name]
+        device = spec.model_dump().get("env", {}).get("device")
+        if device in (None, "cpu"):
+            continue
+        with task.sharing() as shared:
+            if not shared or len(ext.tasks) > 1 or config.trainer.nnodes > 1 or hardware.cluster_address(config):
+                raise InputError(
+                    f"{name}: with env.device={device}, each of the workers would put a copy of the index on that GPU. "
+                    f"Start `verl-ext serve CORPUS --device {device}` once, and set ext.env.retriever to its URL."
+                )
+
+
+def check_tasks(
+    config: DictConfig, ext: ExtSettings, model: HFModelConfig, items: Sequence[tuple[str, Instance]]
+) -> Iterator[str]:
+    """Check each task's prompts and lengths against the model, and give its limits."""
+    for name, (spec, task) in open_tasks(ext).items():
+        instances = [instance for task_name, instance in items if task_name == name]
         if not instances:
             continue
         check_first_prompts(config, model.tokenizer, task, instances)
@@ -69,17 +135,6 @@ def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
     # vLLM does not start unless its cache holds a context of this length, by default the model's longest.
     server = config.actor_rollout_ref.rollout
     server.max_model_len = server.max_model_len or max(spec.max_context_tokens for spec, _ in open_tasks(ext).values())
-
-
-def settle_steps(config: DictConfig, ext: ExtSettings, instances: int) -> Iterator[str]:
-    """Fit the number of steps to that many training instances, and say where the run resumes."""
-    trainer = config.trainer
-    steps = trainer.total_epochs * (instances // config.data.train_batch_size)
-    if steps < (trainer.total_training_steps or 0):  # verl would stop there too, with no last checkpoint or validation
-        yield f"WARNING: trainer.total_epochs={trainer.total_epochs} ends the run after {steps} steps."
-        trainer.total_training_steps = steps
-    if folder := resume_point(config, RunIdentity.of(config, ext, instances)):
-        yield f"resuming from {folder}. For a new run, set trainer.experiment_name."
 
 
 def settle_pop_mask(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) -> str:
@@ -125,11 +180,15 @@ def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instance
         )
 
 
-def check_rewards(rewards: RewardSettings) -> str:
+def check_rewards(config: DictConfig, rewards: RewardSettings) -> str:
     """Try the judge, and describe the rewards."""
     Scorer(rewards).check_judge()
     kinds = "".join(f", {kind} x {weight:g}" for kind, weight in rewards.weights.items())
-    return f"rewards: the outcome{kinds}{f'; judge: {rewards.judge}' if rewards.needs_judge else ''}."
+    function, manager = config.reward.custom_reward_function, config.reward.reward_manager.name
+    outcome = f"{function.path}:{function.name}" if function.path else "the outcome"
+    if manager != "naive":
+        outcome += f" through the reward manager {manager}"
+    return f"rewards: {outcome}{kinds}{f'; judge: {rewards.judge}' if rewards.needs_judge else ''}."
 
 
 def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:

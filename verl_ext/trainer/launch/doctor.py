@@ -12,11 +12,13 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from ragen_tasks.errors import InputError
+from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.exactness import largest_error
 from verl_ext.trainer.engine import MODE_VARIABLE
 from verl_ext.trainer.launch.checks import check_run
 from verl_ext.trainer.launch.machines import settle_hardware
+from verl_ext.trainer.launch.resuming import Finished
 from verl_ext.trainer.monitoring.health import MAX_GAP_FP32
 
 _SHOWN = ("ragen-agent-eval", "verl", "lm-eval", "torch", "transformers", "ray", "vllm")
@@ -36,9 +38,16 @@ def examine(overrides: Sequence[str]) -> Iterator[str]:
     except HydraException as error:
         raise InputError(str(error)) from None
     ext = ExtSettings.of(config.ext)
-    yield settle_hardware(config, ext)
+    runs_here = bool(hardware.local_gpus() or hardware.nvidia_device_files())
+    yield settle_hardware(config, ext, runs_here)
+    if not runs_here and ExtSettings.of(config.ext).device == "cuda":
+        yield "This machine has no GPU, so the GPUs, their driver and vLLM are not checked."
     yield from _version_conflicts(["train", "vllm"] if config.actor_rollout_ref.rollout.name == "vllm" else ["train"])
-    yield from check_run(config, ext)
+    try:
+        yield from check_run(config, ext)
+    except Finished as reason:
+        yield str(reason)
+        return
     try:
         validate_config(config, need_reference_policy(config), need_critic(config))
     except Exception as error:

@@ -1,54 +1,79 @@
 """Fitting a run's config to the machines that it has: the CPU, local GPUs or a Ray cluster."""
 
 import os
+import shutil
+import subprocess
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.flashinfer import sampler_variables
+from ragen_tasks.utils.importing import with_absolute_path
 from verl_ext.config import hardware
-from verl_ext.config.derived import rank_count
+from verl_ext.config.derived import rank_count, reserved_cpus
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer import TRANSFORMERS_ROLLOUT
+from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
+from verl_ext.trainer.launch.names import join_external_modules
 from verl_ext.trainer.launch.refusals import refuse_unsupported
+from verl_ext.trainer.launch.unread import refuse_unread
 
 #: Where our data lies. No secret belongs here, since verl prints its settings.
 _FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR")
 _PATH_KEYS = (
     "ext.tasks",
-    *(f"ext.env.{key}" for key in ("questions", "corpus", "index", "encoder", "levels", "data_dir")),
+    *(f"ext.env.{key}" for key in ("questions", "train_questions", "corpus", "index", "encoder", "levels", "data_dir")),
     "data.train_files",
     "data.val_files",
     "actor_rollout_ref.model.path",
     "actor_rollout_ref.model.lora_adapter_path",
     "critic.model.path",
     "trainer.resume_from_path",
+    "reward.custom_reward_function.path",
+    "actor_rollout_ref.rollout.agent.agent_loop_config_path",
+    "actor_rollout_ref.rollout.multi_turn.tool_config_path",
+    "actor_rollout_ref.rollout.multi_turn.function_tool_path",
 )
+#: These may be `file.py:name`, or a plain name that no file of that name must replace.
+_CODE_KEYS = [f"ext.{key}" for key in ("agent", "outcome", "tools", "memory", "format", "rejection", "rewards.custom")]
+#: The first Linux driver that runs each major version of CUDA.
+_DRIVERS = {12: 525, 13: 580}
 
 
-def settle_hardware(config: DictConfig, ext: ExtSettings) -> str:
+def settle_hardware(config: DictConfig, ext: ExtSettings, runs_here: bool = True) -> str:
     """Replace every interpolation by its value, and describe the result.
 
-    The choice must be made here: Ray may hide the GPUs from the process that runs the trainer.
+    The choice must be made here: Ray may hide the GPUs from the process that runs the trainer. Unless it
+    `runs_here`, this machine need not have the run's GPUs.
     """
     ext.specs()  # a fault in the tasks reads better here than from inside a resolver
     refuse_unsupported(config, ext)
+    users_modules = join_external_modules(config)
+    refuse_unread(config)
     device, reason = hardware.choose_device(config)
     config.ext.device = device
     for section in config:
         if section != "hydra" and OmegaConf.is_config(config[section]):
             OmegaConf.resolve(config[section])
-    config.data.ext = "${ext}"  # the dataset's copy follows what is settled from here on
+    if ext.tasks:
+        config.data.ext = "${ext}"  # the dataset's copy follows what is settled from here on
     ranks = rank_count(config)
     if device == "cpu":
         _use_cpu(config, ranks)
+        if users_modules:  # forked workers import them before Ray has put this folder on their path
+            _default_variables(
+                config, PYTHONPATH=os.pathsep.join(filter(None, [str(Path.cwd()), os.getenv("PYTHONPATH")]))
+            )
     elif hardware.cluster_address(config):
         _use_cluster(config)
-    else:
+    elif runs_here:
         _check_local_gpus(config, reason)
-        _offer_cpus(config, ranks)
+        _offer_cpus(config)
+        _default_variables(config, **sampler_variables())
     parts = config.actor_rollout_ref
     return (
         f"training on {'the CPU' if device == 'cpu' else f'{ranks} GPU(s)'} ({reason}): {parts.model.path}, "
@@ -60,7 +85,7 @@ def settle_hardware(config: DictConfig, ext: ExtSettings) -> str:
 def _use_cpu(config: DictConfig, ranks: int) -> None:
     if config.trainer.nnodes > 1:
         raise InputError("The CPU backend runs on one machine. Set trainer.nnodes=1, or ext.device=cuda.")
-    _offer_cpus(config, ranks)
+    _offer_cpus(config)
     ray_init = config.ray_kwargs.ray_init
     with open_dict(ray_init):
         # verl schedules by GPUs, so each rank gets a logical one.
@@ -84,38 +109,61 @@ def _use_cpu(config: DictConfig, ranks: int) -> None:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Ray counts a container's quota and not the affinity, so the lesser of the two is safe."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, compat.cpus_for_ray())
 
 
-def _offer_cpus(config: DictConfig, ranks: int) -> None:
-    """verl and TransferQueue reserve CPUs that they idle on, and wait for ever where there are too few."""
-    ray_init, units = config.ray_kwargs.ray_init, config.transfer_queue.backend.SimpleStorage.num_data_storage_units
-    needed = 3 * ranks + units + 2
+def _offer_cpus(config: DictConfig) -> None:
+    ray_init, needed = config.ray_kwargs.ray_init, reserved_cpus(config) + 1  # Ray needs one to start an actor
     if ray_init.num_cpus is None and _cores() < needed:
         ray_init.num_cpus = needed
+    elif ray_init.num_cpus is not None and ray_init.num_cpus < needed:
+        raise InputError(
+            f"With ray_kwargs.ray_init.num_cpus={ray_init.num_cpus} the run would wait for ever, since verl reserves "
+            f"more. Remove it, or set {needed}; Ray takes more than the machine has."
+        )
 
 
 def _use_cluster(config: DictConfig) -> None:
     """A cluster's workers have neither this process's folder nor its environment."""
 
-    def absolute(value: Any) -> Any:
-        if OmegaConf.is_list(value):
-            return [absolute(item) for item in value]
-        return str(Path(value).absolute()) if value and Path(value).exists() else value
-
-    for key in _PATH_KEYS:
-        if value := OmegaConf.select(config, key):
-            OmegaConf.update(config, key, absolute(value))
+    for keys, absolute in ((_PATH_KEYS, _absolute_path), (_CODE_KEYS, _absolute_code)):
+        for key in keys:
+            if value := OmegaConf.select(config, key):
+                OmegaConf.update(config, key, _mapped(absolute, value))
     config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).absolute())
+    _default_variables(
+        config, **{name: _absolute_path(os.environ[name]) for name in _FORWARDED if os.environ.get(name)}
+    )
+
+
+def _mapped(change: Callable[[str], str], value: Any) -> Any:
+    if OmegaConf.is_list(value):
+        return [_mapped(change, item) for item in value]
+    if OmegaConf.is_dict(value):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
+
+
+def _absolute_path(name: str) -> str:
+    return str(Path(name).absolute()) if name and Path(name).exists() else name
+
+
+def _absolute_code(reference: str) -> str:
+    return with_absolute_path(reference, lambda file: Path(file).absolute())
+
+
+def _default_variables(config: DictConfig, **variables: str) -> None:
     with open_dict(config):
-        for name in _FORWARDED:
-            if value := os.environ.get(name):
-                config.ray_kwargs.ray_init.runtime_env.env_vars.setdefault(name, absolute(value))
+        for name, value in variables.items():
+            config.ray_kwargs.ray_init.runtime_env.env_vars.setdefault(name, value)
 
 
 def _check_local_gpus(config: DictConfig, reason: str) -> None:
     if config.trainer.nnodes > 1:
         raise InputError(f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster. Set RAY_ADDRESS.")
+    _check_driver()
     if not hardware.local_gpus():
         raise InputError(
             f"GPUs were chosen ({reason}), but torch can use none. Check the driver, CUDA_VISIBLE_DEVICES and that "
@@ -123,3 +171,17 @@ def _check_local_gpus(config: DictConfig, reason: str) -> None:
         )
     if config.actor_rollout_ref.rollout.name == "vllm" and find_spec("vllm") is None:
         raise InputError("Training on GPUs needs vLLM. Run: pip install 'ragen-agent-eval[vllm]'")
+
+
+def _check_driver() -> None:
+    """torch counts GPUs even under a driver that cannot run it. With NVIDIA's compatibility libraries it can."""
+    needed = _DRIVERS.get(int((torch.version.cuda or "0").partition(".")[0]))
+    if not (needed and shutil.which("nvidia-smi")) or torch.cuda.is_available():
+        return
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.strip().partition("\n")[0]
+    if (major := driver.partition(".")[0]).isdigit() and int(major) < needed:
+        raise InputError(
+            f"torch is built for CUDA {torch.version.cuda}, which needs NVIDIA's driver {needed} or later, and this "
+            f"machine has {driver}. Update the driver, or install builds of torch and vLLM for an earlier CUDA."
+        )

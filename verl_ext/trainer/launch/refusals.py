@@ -35,7 +35,7 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "critic.model.use_fused_kernels": ((False,), "they give log-probabilities, not values"),
     "actor_rollout_ref.model.lora.rank": ((0,), "that is Megatron's key, and FSDP reads model.lora_rank"),
     "actor_rollout_ref.rollout.logprobs_mode": (("processed_logprobs",), "the trainer's include the temperature"),
-    "reward.reward_model.enable": ((False,), "episodes bring their own rewards"),
+    "reward.reward_model.enable": ((False,), "it would read packed sequences without the pop mask"),
     "distillation.enabled": ((False,), "the teacher would read packed rows without the pop mask"),
 }
 
@@ -54,6 +54,14 @@ def refuse_unsupported(config: DictConfig, ext: ExtSettings) -> None:
     dapo = config.algorithm.filter_groups
     if dapo and dapo.enable and not dapo.metric:
         raise InputError("algorithm.filter_groups has no metric. Set algorithm.filter_groups.metric=reward.")
+    if dapo and dapo.enable and config.actor_rollout_ref.rollout.n < 2:
+        raise InputError("algorithm.filter_groups compares an instance's rollouts. Raise actor_rollout_ref.rollout.n.")
+    if dapo and dapo.enable and dapo.metric in ("seq_reward", "seq_final_reward"):
+        raise InputError(f"{dapo.metric} is a name of older verls. Set algorithm.filter_groups.metric=reward.")
+    if not ext.tasks and "ext" in config.data:
+        raise InputError("ext.tasks is empty. Name a task, or use +ext=pop_mask with a dataset of your own.")
+    if ext.tasks and "ext" not in config.data:
+        raise InputError("+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag.")
     if config.actor_rollout_ref.rollout.temperature <= 0:
         raise InputError("Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature.")
 

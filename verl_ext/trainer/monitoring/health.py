@@ -40,14 +40,15 @@ class Health(BaseModel):
 
     def _signs(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> Iterator[tuple[str, str]]:
         if fall := self._collapse("reward_std"):
-            success = metrics["ext/success_rate"]
+            success = metrics.get("ext/success_rate")  # only tasks know it
             cause = (
                 "the instances are solved. Train on harder ones"
-                if success >= 0.9
+                if success is not None and success >= 0.9
                 else "an instance's rollouts now act alike. Go back to an earlier checkpoint, with a lower learning "
                 "rate or a higher temperature"
             )
-            yield "spread", f"The reward spread has collapsed, {fall}. With {success:.0%} success, {cause}."
+            lead = "Unless the instances are solved" if success is None else f"With {success:.0%} success"
+            yield "spread", f"The reward spread has collapsed, {fall}. {lead}, {cause}."
         if fall := self._collapse("token_entropy"):
             fix = "Raise actor_rollout_ref.actor.entropy_coeff or clip_ratio_high, or lower the learning rate"
             yield "entropy", f"The entropy has collapsed, {fall}: the policy has stopped exploring. {fix}."

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,9 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.batches import group_of
 from verl_ext.trainer.monitoring import scores
 from verl_ext.trainer.monitoring.health import Health
+from verl_ext.trainer.monitoring.lines import END, episode_lines, say, step_line
 from verl_ext.trainer.monitoring.tokens import RunTokens
+from verl_ext.trainer.monitoring.transcripts import turn_advantages, write_transcripts
 from verl_ext.trainer.record import EpisodeRecord
 
 logger = logging.getLogger(__name__)
@@ -26,54 +29,85 @@ _ALIASES = {"token_entropy": "actor/entropy", "grad_norm": "actor/grad_norm"}
 
 
 class Reporter:
-    """Logs the benchmark's metrics under lm-eval's names, keeps transcripts, counts tokens, and warns."""
+    """Logs the benchmark's metrics under lm-eval's names, keeps transcripts, counts tokens, and warns.
+
+    Without tasks it knows only each episode's reward, and leaves validation to verl.
+    """
 
     def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
         self._config, self._ext = config, ext
-        self._unreported: dict[str, list[list[Transcript]]] = defaultdict(list)  # by partition, a list an instance
+        self._unreported: dict[str, dict[str, Transcript]] = defaultdict(dict)  # by partition and key
+        self._advantages: dict[str, list[float]] | None = None  # of a step whose episodes are saved
         self.health = Health()
         self.tokens = RunTokens()
 
     def collect(self, records: Mapping[str, EpisodeRecord], partition_id: str) -> None:
         """Take a batch of `train` or `val` episodes, by their keys, with the failed ones."""
-        groups = defaultdict(list)
-        for key, record in records.items():
-            groups[group_of(key)].append(record.transcript)
-        self._unreported[partition_id] += groups.values()
+        self._unreported[partition_id] |= {key: record.transcript for key, record in records.items()}
         totals = TokenTotals.of(record.transcript for record in records.values())
         if partition_id == "train":
             self.tokens.training += totals
         else:
             self.tokens.validation += totals
 
-    def report_step(self, step: int, is_last: bool, metrics: dict[str, Any]) -> None:
-        """Add the scores of the step's episodes to verl's `metrics`, and warn of what they show."""
-        groups = self._unreported.pop("train", [])
+    def collect_advantages(self, step: int, steps: int, kept: Mapping[str, EpisodeRecord]) -> None:
+        """If this step's episodes are to be saved, read the advantages that the update gets."""
+        periods = (self._ext.transcript_freq, self._config.trainer.test_freq)
+        if self._ext.tasks and any(every > 0 and (step % every == 0 or step == steps) for every in periods):
+            self._advantages = turn_advantages("train", kept)
+
+    def report_step(self, step: int, steps: int, seconds: float, metrics: dict[str, Any]) -> None:
+        """Add the scores of the step's episodes to verl's `metrics`, show the step, and warn of what they show."""
+        episodes = self._unreported.pop("train", {})
+        groups = _grouped(episodes)
         figures = scores.mean_scores(groups)
+        if not self._ext.tasks:
+            figures = {name: figures[name] for name in ("reward", "reward_std") if name in figures}
         if len(self._ext.tasks) > 1:
             figures |= scores.scores_by_task(groups)
         figures |= {ours: metrics[verls] for ours, verls in _ALIASES.items() if verls in metrics}
         metrics.update({f"ext/{name}": value for name, value in figures.items()})
+        say(step_line(step, steps, metrics, seconds))
         for warning in self.health.observe(metrics, self._config, self._ext):
             logger.warning("Step %d: %s", step, warning)
-        every = self._config.trainer.test_freq
-        if every > 0 and (step % every == 0 or is_last):
-            scores.write_transcripts(self._transcripts_file("train", step), groups)
+        if self._advantages is not None:
+            write_transcripts(self._transcripts_file("train", step), episodes.items(), self._advantages)
+            self._advantages = None
 
     def report_validation(self, step: int, table: ValidationGenerationsLogger) -> dict[str, float]:
-        """The scores of the validation that has just ended. Some of its episodes go to `table`."""
-        groups = self._unreported.pop("val", [])
-        scores.write_transcripts(self._transcripts_file("validation", step), groups)
+        """The scores of the validation that has just ended. Some of its episodes go to `table`, and one is shown."""
+        episodes = self._unreported.pop("val", {})
+        groups, tasks = _grouped(episodes), self._ext.tasks
+        figures = scores.scores_by_task(groups)
+        for task in sorted({group[0].task for group in groups if f"{group[0].task}/reward" in figures}):
+            success = f"success {figures[f'{task}/success_rate']:.1%}, " if tasks else ""
+            say(f"validation at step {step}, {task}: {success}return {figures[f'{task}/reward']:.3f}")
+        if not tasks:
+            return {}
+        write_transcripts(self._transcripts_file("validation", step), episodes.items())
         played = [group[0] for group in groups if group[0].stop_reason is not StopReason.FAILED]
-        if count := min(self._config.trainer.log_val_generations, len(played)):
-            shown = random.Random(0).sample(played, count)  # the same instances every time
+        count = self._config.trainer.log_val_generations
+        shown = random.Random(0).sample(played, min(max(count, 1), len(played)))  # the same instances every time
+        if shown:
+            say(episode_lines(shown[0]))
+        if shown and count:
             samples = [(episode.prompt, scores.dialogue(episode), episode.score) for episode in shown]
             table.log(self._config.trainer.logger, samples, step)
-        return {f"val/{name}": score for name, score in scores.scores_by_task(groups).items()}
+        return {f"val/{name}": score for name, score in figures.items()}
 
     def report_end(self) -> None:
-        """Print the run's token totals."""
-        print(f"verl_ext: {self.tokens}.", flush=True)
+        """Print the run's token totals, and how to see its episodes."""
+        folder = Path(self._config.trainer.default_local_dir)
+        if self._ext.tasks and (folder / "transcripts").is_dir():
+            say(f"to see the episodes: ragen-tasks report {shlex.quote(str(folder))}")
+        say(f"{END}: {self.tokens}." if self._ext.tasks else f"{END}.")
 
     def _transcripts_file(self, split: str, step: int) -> Path:
         return Path(self._config.trainer.default_local_dir, "transcripts", f"{split}_{step:06d}.jsonl")
+
+
+def _grouped(episodes: Mapping[str, Transcript]) -> list[list[Transcript]]:
+    groups = defaultdict(list)
+    for key, transcript in episodes.items():
+        groups[group_of(key)].append(transcript)
+    return list(groups.values())

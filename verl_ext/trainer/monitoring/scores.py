@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import instance_scores, macro_average, macro_terms
-from ragen_tasks.utils.atomic import replacing
 
 Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
 
@@ -39,13 +37,6 @@ def scores_by_task(groups: Groups) -> dict[str, float]:
         for task in sorted({group[0].task for group in groups})
         for name, score in mean_scores(group for group in groups if group[0].task == task).items()
     }
-
-
-def write_transcripts(path: Path, groups: Groups) -> None:
-    """Write a JSON line for each episode."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_text("".join(episode.model_dump_json() + "\n" for group in groups for episode in group), "utf-8")
 
 
 def dialogue(transcript: Transcript) -> str:

@@ -1,0 +1,27 @@
+# @package _global_
+# Our engines, prefix sharing, rejection and gap check, for a verl run with its own dataset, agent loop and reward.
+# Whatever shapes training keeps verl's default.
+
+defaults:
+  - core
+  - _self_
+
+ext:
+  tasks: []
+  rewards:
+    idle_costs: false  # the reward is the user's, as it is
+  rejection:
+    rule: none
+    keep: 0.5
+    k: 1.0
+    top_p: 0.9
+
+data:
+  dataloader_num_workers: ${ext.by_device:8,0}
+
+actor_rollout_ref:
+  actor:
+    use_dynamic_bsz: ${ext.is_unset:${.ppo_micro_batch_size_per_gpu},${.ppo_micro_batch_size}}
+
+reward:
+  num_workers: ${ext.by_device:8,1}

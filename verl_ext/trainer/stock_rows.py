@@ -1,0 +1,67 @@
+"""Making the outputs of any agent loop look like our episodes, for a `+ext=pop_mask` run."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from transfer_queue import KVBatchMeta
+
+from ragen_tasks.episode import StopReason, Transcript, Turn
+from ragen_tasks.utils.seeds import derive_seed
+from verl_ext.trainer.batches import group_of, write_tensors
+from verl_ext.trainer.record import PLACEMENT_FIELD, EpisodeRecord
+
+_FIELDS = ["prompts", "loss_mask", "rm_scores", "extra_fields", "data_source"]
+
+
+def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+    """A record for each row, by its key. A row that is not from `packed_output` is one chain, and gets its depths."""
+    if not batch.keys:
+        return {}
+    if any(not key.endswith("_0") for key in batch.keys):
+        raise RuntimeError(
+            "An agent loop returned several outputs for one episode, which rejection and GRPO would take for several "
+            "episodes. Return one verl_ext.trainer.packed_output(calls) in their place."
+        )
+    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=_FIELDS)
+    columns = {name: column.unbind() if torch.is_tensor(column) else column.tolist() for name, column in data.items()}
+    records, chains = {}, {}
+    for number, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
+        row = {name: column[number] for name, column in columns.items()}
+        records[key] = record_of(key, row, tag["global_steps"])
+        if PLACEMENT_FIELD not in row["extra_fields"]:
+            chains[key] = torch.arange(tag["seq_len"])
+    if chains and batch.partition_id == "train":
+        write_tensors(batch.partition_id, list(chains), {"depths": list(chains.values())})
+    return records
+
+
+def record_of(key: str, row: dict[str, Any], step: int) -> EpisodeRecord:
+    """Each run of sampled tokens counts as a turn, and the last one has the reward. No text is decoded."""
+    edges = torch.nn.functional.pad(row["loss_mask"].bool().int(), (1, 1)).diff().nonzero().flatten().tolist()
+    starts, lengths = edges[::2], [stop - start for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    # verl's own index is 0 for every row of a file without one, and its uid differs from run to run.
+    index, sample = zlib.crc32(row["prompts"].numpy().tobytes()), int(key.split("_")[-2])
+    transcript = Transcript(
+        task=str(row.get("data_source", "unknown")), instance=f"{index:08x}", rollout=sample, prompt=""
+    )
+    reward = float(row["rm_scores"].sum())
+    if not lengths or not math.isfinite(reward):
+        transcript.stop_reason = StopReason.FAILED
+        transcript.failure = f"its reward is {reward}" if lengths else "the agent loop gave no sampled token"
+        return EpisodeRecord(transcript=transcript, index=index, sample=sample)
+    transcript.turns = [Turn(reply="", kept="", well_formed=True, reply_tokens=length) for length in lengths]
+    transcript.turns[-1].reward, transcript.stop_reason = reward, StopReason.FINISHED
+    placement = row["extra_fields"].get(PLACEMENT_FIELD, {})
+    return EpisodeRecord(
+        transcript=transcript,
+        index=index,
+        sample=sample,
+        group=f"{derive_seed(int(step), index)}:{group_of(key)}",
+        packed_tokens=len(row["prompts"]) + len(row["loss_mask"]),
+        reply_tokens=lengths,
+        reply_starts=starts,
+        sampled_before_pop=placement.get("sampled_before_pop", sum(lengths)),
+    )
