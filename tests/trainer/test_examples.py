@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zlib
 from operator import attrgetter
 from unittest.mock import patch
 
@@ -32,7 +33,7 @@ AGENTIC_RAG = {
     "algorithm.adv_estimator": "grpo",
     "data.train_batch_size": 16,
     "actor_rollout_ref.rollout.n": 4,
-    "actor_rollout_ref.actor.ppo_mini_batch_size": 8,
+    "actor_rollout_ref.actor.ppo_mini_batch_size": 10,
     "actor_rollout_ref.actor.kl_loss_coef": 0.04,
 }
 #: For each script: the model's size, the ranks, the steps, and more of what docs/reference/gpu.md says of it.
@@ -40,6 +41,7 @@ DOCUMENTED = {
     "starpo_0.5b_1gpu.sh": ("0.5B", 1, 200, STARPO),
     "starpo_3b_8gpus.sh": ("3B", 8, 100, STARPO),
     "agentic_rag_3b_8gpus.sh": ("3B", 8, 300, AGENTIC_RAG),
+    "search_r1_3b_8gpus.sh": ("3B", 8, 1005, {"data.train_batch_size": 512, "actor_rollout_ref.rollout.n": 5}),
     "agentic_rag_7b_cluster.sh": ("7B", 16, 300, AGENTIC_RAG),
 }
 
@@ -49,8 +51,13 @@ def machine(tmp_path, monkeypatch):
     """Eight pretended GPUs, a retriever, a judge, and a `python` that only tells how it was called."""
     (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\0" "$RAY_ADDRESS" "$@"\n')
     (tmp_path / "python").chmod(0o755)
-    questions = write_rows(tmp_path / "q.jsonl", [{"question": f"Who is {i}?", "answer": "Bo"} for i in range(200)])
-    monkeypatch.setattr(hub, "download", lambda name: questions)
+
+    def download(name):
+        file = zlib.crc32(str(name).encode())
+        questions = [{"question": f"Who is {i} of {file}?", "answer": "Bo"} for i in range(600)]
+        return write_rows(tmp_path / f"{file}.jsonl", questions)
+
+    monkeypatch.setattr(hub, "download", download)
     monkeypatch.setattr(hardware, "local_gpus", lambda: 8)
     monkeypatch.setattr(machines, "find_spec", lambda name: object())
     with retrieval_server() as retriever, serve(lambda body: "Score: 1") as judge:
@@ -67,7 +74,7 @@ def config_of(script, *overrides):
     return compose_config(*arguments[2:])
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in EXAMPLES.iterdir()))
+@pytest.mark.parametrize("script", sorted(path.name for path in EXAMPLES.glob("*.sh")))
 def test_an_example_is_as_documented_and_passes_verls_checks_and_ours(machine, tiny_agent, script):
     size, ranks, steps, settings = DOCUMENTED[script]
     assert config_of(script).actor_rollout_ref.model.path == f"Qwen/Qwen2.5-{size}-Instruct"
@@ -75,6 +82,7 @@ def test_an_example_is_as_documented_and_passes_verls_checks_and_ours(machine, t
     config = config_of(
         script,
         f"actor_rollout_ref.model.path={tiny_agent}",
+        "trainer.total_epochs=1005",  # the stand-ins for the data sets are small
         "+actor_rollout_ref.model.override_config.max_position_embeddings=32768",  # as Qwen2.5 has
     )
     assert f"training on {ranks} GPU(s)" in machines.settle_hardware(*with_ext(config))

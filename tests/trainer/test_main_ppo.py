@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from support import ROOT, read_rows, write_rows
+from support import ROOT, mock_vllm, read_rows, write_rows
 from support.rated import assigner
 from support.verl_runs import main_ppo
 from verl_ext.trainer.record import EpisodeRecord
@@ -156,12 +156,21 @@ def test_under_grpo_each_action_has_the_outcomes_z_score_and_its_own_credit(grpo
 
 @pytest.fixture(scope="module")
 def unmasked_paper(tiny_run, tmp_path_factory):
-    """Two things in one run, as each takes minutes: the paper's preset, and the control without the mask."""
+    """Three things in one run, as each takes minutes: the paper's script, its servers, and the control with no mask."""
     folder = tmp_path_factory.mktemp("paper")
-    overrides = ["ext.rewards.judge=lexical", "ext.pop_mask=off", "trainer.total_training_steps=1"]
+    overrides = ["ext.tasks=[agentic_rag_mini_paper]", "ext.pop_mask=off", "trainer.total_training_steps=1"]
     overrides += ["ext.format=tags", "ext.pop_rule=stretch"]  # as the tiny agent was taught
     overrides.append("ext.max_failed_share=0.2")  # with 7 episodes left in each group, keeping 24 must split one
-    run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, recipe="agentic_rag_paper", FAIL_EPISODES="1:7")
+    servers = [
+        sys.executable,
+        ROOT / "examples/train/with_servers.py",
+        "--cpu",
+        "--corpus=corpus.jsonl",
+        "--judge=mock",
+    ]
+    launcher = [*servers, ROOT / "examples/train/agentic_rag_3b_8gpus.sh"]
+    variables = {"FAIL_EPISODES": "1:7", "PATH": mock_vllm.install(folder)}
+    run = main_ppo(folder, *tiny_run, *yes_or_no(folder), *overrides, launcher=launcher, **variables)
     assert run.code == 0, run.output
     return run
 
@@ -169,6 +178,33 @@ def unmasked_paper(tiny_run, tmp_path_factory):
 def test_without_the_mask_the_gap_opens_after_the_first_pop(unmasked_paper):
     assert unmasked_paper.steps[1]["ext/logprob_gap_max"] > 0.05
     assert unmasked_paper.steps[1]["ext/logprob_gap_mean_after_pop"] > 0.01
+
+
+def test_the_papers_script_trains_with_the_servers_that_were_started_for_it(unmasked_paper):
+    [log] = unmasked_paper.folder.glob("outputs/servers/judge_*.log")
+    assert log.read_text().count("POST /v1/chat/completions") > 1
+    assert unmasked_paper.steps[1]["ext/reward/retrieval"] > 0
+
+
+def test_saved_episodes_say_whether_they_were_kept_and_what_advantage_each_action_got(unmasked_paper):
+    run = unmasked_paper
+    saved = [row["training"] for row in read_rows(next(run.folder.glob("checkpoints/*/*/transcripts/train_000001*")))]
+    given = []
+    for key in run.updates[0]["rows"].keys() & run.episodes[0].keys():
+        replies = np.split(run.updates[0]["rows"][key]["advantages"], np.cumsum(run.episodes[0][key]["reply_tokens"]))
+        given += [reply.mean() for reply in replies[:-1]]
+    assert (len(saved), sum(own["kept"] for own in saved)) == (32, 24) and np.std(given) > 0
+    assert sorted(value for own in saved for value in own["advantages"]) == pytest.approx(sorted(given), abs=1e-5)
+
+
+def test_the_console_is_short_and_verls_output_is_in_the_log(unmasked_paper):
+    [log] = unmasked_paper.folder.glob("checkpoints/*/*/train.log")
+    assert re.search(
+        r"step 1/1 +success +\d+% +return .* entropy .* grad norm .* kept .* gap .* s\n", unmasked_paper.output
+    )
+    assert "verl_ext: WARNING: Step 1: The sampler's and the trainer's" in unmasked_paper.output
+    assert "   model | " in unmasked_paper.output
+    assert len(unmasked_paper.output.splitlines()) < 200 < 1000 < len(log.read_text().splitlines())
 
 
 def test_under_the_papers_rule_a_part_of_a_group_keeps_the_whole_groups_statistics(unmasked_paper):
