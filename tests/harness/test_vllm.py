@@ -75,3 +75,10 @@ def test_a_cached_run_makes_no_call(model, tmp_path, monkeypatch):
     _, first = evaluate(model, ragen=SHORT, use_cache=str(tmp_path / "cache"))
     monkeypatch.setattr(model, "_model_generate", None)
     assert evaluate(model, ragen=SHORT, use_cache=str(tmp_path / "cache"))[1] == first
+
+
+def test_a_running_text_keeps_the_stop_that_ends_a_reply(model, monkeypatch):
+    monkeypatch.setattr("ragen_tasks.episode.formats.search_r1.SearchR1Format.stops", ("aa",))
+    only_a = {"allowed_token_ids": model.tokenizer.encode("a")}
+    _, transcripts = evaluate(model, "search_r1_mini", {**SHORT, "rollouts": 1}, gen_kwargs=only_a)
+    assert set(replies(transcripts)) == {("aa", "aa")}
