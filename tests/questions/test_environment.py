@@ -90,7 +90,7 @@ AFTER_A_THOUGHT = [
     "<search>b",
     " I will search.",
     "<tool_call>{}</tool_call>",
-    "<Search>b</Search>",
+    "<lookup>b</lookup>",
     "so <think>b</think>",
 ]
 
