@@ -1,25 +1,23 @@
-"""The end of demo.sh: a few Sokoban episodes and both scores, read from lm-eval's samples in this folder."""
+"""The end of demo.sh: one instance and the scores, before and after RL, read from lm-eval's results in this folder."""
 
-import json
 from pathlib import Path
-from statistics import fmean
 
-from ragen_tasks.episode import Transcript
+from ragen_tasks.results.lm_eval_output import Results, results_files
 
+success = {}
+for stage in ("before", "after"):
+    [path] = results_files(Path("scores", stage))
+    results = Results(path)
+    [task] = results.records
+    scores, episode = results.scores(task), results.played(task).transcripts[0]
+    success[stage] = scores["success_rate"]
 
-def episodes(model: str) -> list[Transcript]:
-    [path] = Path("scores", model).glob("*/samples_*.jsonl")
-    rows = map(json.loads, path.read_bytes().splitlines())
-    return [Transcript.model_validate_json(text) for row in rows for text in row["filtered_resps"]]
+    print(f"\n{stage.title()} RL: {scores['overflow_rate']:.0%} of the episodes overflow, ", end="")
+    print(f"and they have {scores['pops']:.1f} pops on average. The first, with its context's tokens at each turn:")
+    print(episode.prompt)
+    for turn in episode.turns:
+        print(f"{turn.prompt_tokens:5} {turn.reply.strip()}")
+    print(f"      {'Correct' if episode.success else 'Unsuccessful'} ({episode.stop_reason.value}).")
 
-
-for episode in episodes("pusher")[:3]:
-    boards = [episode.prompt, *(turn.observation for turn in episode.turns)]
-    moves = " | ".join(" ".join(turn.actions) for turn in episode.turns)
-    print(f"\nBoard {episode.instance}, {'solved' if episode.success else 'not solved'}: {moves}")
-    for rows in zip(*map(str.splitlines, boards), strict=True):
-        print("   ".join(rows))
-
-before, after = (fmean(episode.success for episode in episodes(model)) for model in ("before", "after"))
 print(f"\nEvery episode is in {Path('report.html').absolute()}")
-print(f"success_rate before {before:.3f} after {after:.3f}")
+print(f"success_rate before {success['before']:.3f} after {success['after']:.3f}")

@@ -12,5 +12,6 @@ env:
   train_size: 2048
   teacher: reader
 
+show_room: true
 max_turns: 64
 max_context_tokens: 1792

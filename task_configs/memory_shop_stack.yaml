@@ -6,6 +6,7 @@ version: 1
 
 browsing: true
 memory: stack
+show_room: true
 max_turns: 40
 max_actions_per_turn: 1
 max_tokens: 256

@@ -1,60 +1,94 @@
-"""A table and a plot of the finished runs."""
+"""The tables of the learning experiments, from the kept results. Nothing is trained.
 
-import json
-from itertools import groupby
+    python benchmarks/learning/summary.py [RESULTS]
+
+Scores are in percent. An interval is 95%, and paired over instances; an instance's score is its mean over the seeds.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
-from typing import Any
+from statistics import fmean
 
-import numpy as np
-from scipy.stats import t
+import bandit
+import memory
+import real_qa
+from stages import HERE, Runner, Score
 
-Runs = dict[str, list[dict[str, Any]]]  # an experiment's seeds
+from ragen_tasks.results.stats import paired_difference
 
-
-def interval(shares: list[float]) -> str:
-    """The mean in percent, with the half-width of Student's 95% interval over the seeds."""
-    if len(shares) < 2:
-        return "".join(f"{100 * share:.1f}" for share in shares)
-    half = t.ppf(0.975, len(shares) - 1) * stdev(shares) / len(shares) ** 0.5
-    return f"{100 * fmean(shares):.1f} ± {100 * half:.1f}"
+Values = Sequence[float]  # one for each instance
 
 
-def summarise(folder: Path, names: list[str]) -> None:
-    results = [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
-    runs = {name: own for name in names if (own := [result for result in results if result["experiment"] == name])}
-    print("| Experiment | Before | After | Gain | Each seed | In training | Wrong boards | Pops before, after |")
-    print("|---" * 8 + "|")
-    for name, own in runs.items():
-        before, after, wrong = (
-            [run[part]["success_rate"] for run in own if part in run] for part in ("before", "after", "wrong_board")
-        )
-        gains = [late - early for early, late in zip(before, after, strict=False)]
-        seeds = ", ".join(f"{100 * share:.1f}" for share in after or before)
-        pops = ", ".join(
-            f"{fmean(run[part]['pops'] for run in own):.2f}" for part in ("before", "after") if part in own[0]
-        )
-        training = [fmean(run["curve"]) for run in own if "curve" in run]
-        cells = [name, *map(interval, (before, after, gains)), seeds, *map(interval, (training, wrong)), pops]
-        print(f"| {' | '.join(cells)} |")
-    if trained := {name: own for name, own in runs.items() if "curve" in own[0]}:
-        plot(trained, folder / "curves.png")
+def values(runner: Runner, stage: Score) -> list[Values]:
+    """Those of each of a stage's tasks, by the tasks' names. Nothing, if it has no result."""
+    result = runner.result(stage)
+    return [result["tasks"][task]["instances"] for task in sorted(result["tasks"])] if result else []
 
 
-def plot(runs: Runs, path: Path) -> None:
-    """A panel for each first word of the names. A line is the mean over the seeds, and its band their range."""
-    from matplotlib.figure import Figure
+def of_seeds(runner: Runner, stages: Iterable[Score]) -> list[Values]:
+    """Those of each stage that has a result."""
+    return [own for stage in stages for own in values(runner, stage)]
 
-    panels = {word: list(names) for word, names in groupby(runs, lambda name: name.split("-")[0])}
-    figure = Figure(figsize=(3.4 * len(panels), 3.6), layout="constrained")
-    for axes, (word, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name in names:
-            width = max(1, len(runs[name][0]["curve"]) // 20)
-            curves = 100 * np.array([np.convolve(run["curve"], np.ones(width) / width, "valid") for run in runs[name]])
-            steps = np.arange(curves.shape[1]) + width
-            axes.plot(steps, curves.mean(axis=0), label=name)
-            axes.fill_between(steps, curves.min(axis=0), curves.max(axis=0), alpha=0.15)
-        axes.set(title=word, xlabel="step", ylabel="success in training batches, %", ylim=(0, 100))
-        if len(names) > 1:
-            axes.legend(fontsize=7, frameon=False)
-    figure.savefig(path, dpi=110)
+
+def pooled(seeds: Sequence[Values]) -> Values:
+    return [fmean(scores) for scores in zip(*seeds, strict=True)]
+
+
+def percent(scores: Values) -> str:
+    return f"{100 * fmean(scores):.1f}" if scores else "not run"
+
+
+def lead(first: Values, second: Values) -> str:
+    """First minus second, with its interval."""
+    gap = paired_difference(*({str(at): score for at, score in enumerate(own)} for own in (first, second)))
+    return f"{100 * gap.mean:+.1f} ({100 * gap.low:+.1f} to {100 * gap.high:+.1f})" if gap else ""
+
+
+def show(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(*(f"| {' | '.join(cells)} |" for cells in [heads, ["---"] * len(heads), *rows]), "", sep="\n")
+
+
+def memory_rules(runner: Runner) -> None:
+    sizes = len(memory.SIZES)  # the instances take the sizes in turn
+    runs = {rule: of_seeds(runner, (memory.tested(rule, seed) for seed in memory.SEEDS)) for rule in memory.RULES}
+    rows = []
+    for rule, seeds in runs.items():
+        by_size = [percent(pooled(seeds)[place::sizes]) for place in range(sizes)]
+        largest = [own[sizes - 1 :: sizes] for own in seeds]
+        gap = "" if rule == "stack" else lead(pooled(runs["stack"])[sizes - 1 :: sizes], pooled(largest))
+        rows.append([f"`{rule}`", *by_size, ", ".join(map(percent, largest)), gap])
+    show(["Rule", *(f"N = {size}" for size in memory.SIZES), "Each seed, at the largest N", "The stack's lead"], rows)
+
+
+def ablations(runner: Runner) -> None:
+    runs = {
+        variant: of_seeds(runner, (memory.tested_tight(variant, seed) for seed in memory.SEEDS))
+        for variant in (None, *memory.VARIANTS)
+    }
+    rows = []
+    for variant, seeds in runs.items():
+        gap = "" if variant == "default" else lead(pooled(seeds), pooled(runs["default"][: len(seeds)]))
+        rows.append([variant or "before RL", percent(pooled(seeds)), ", ".join(map(percent, seeds)), gap])
+    show(["`memory_tight`", "Success", "Each seed", "Against the default"], rows)
+
+
+def bandit_names(runner: Runner) -> None:
+    rows = []
+    for model in (bandit.SFT, bandit.RL):
+        scores = values(runner, bandit.scored(model)) or [[]] * len(bandit.TASKS)
+        rows.append([model.name, *map(percent, scores)])
+    show(["Success", *sorted(bandit.TASKS)], rows)
+
+
+def real_questions(runner: Runner) -> None:
+    floor = (runner.result(real_qa.SPLITS) or {}).get("f1_floor", [])
+    runs = {name: pooled(values(runner, stage)) for name, stage in real_qa.TESTS.items()}
+    rows = [[name, percent(own), lead(own, floor), lead(own, runs["sft"])] for name, own in runs.items()]
+    show(["Real questions", "F1", "Above the floor", "Above SFT"], [["guessing", percent(floor), "", ""], *rows])
+
+
+if __name__ == "__main__":
+    kept = Runner(Path(sys.argv[1]) if sys.argv[1:] else HERE / "results")
+    for table in (memory_rules, ablations, bandit_names, real_questions):
+        table(kept)

@@ -110,3 +110,24 @@ def test_the_groups_members_differ_only_in_their_memory_and_can_be_submitted():
         own = {"task": True, "memory": True, "history": True, "env": {"memory_actions"}}
         assert len({spec.model_dump_json(exclude=own) for spec in specs}) == 1
     assert all(map(eligible_spec, ["agentic_rag_multi", *shipped_groups()["memory"]]))
+
+
+def test_worlds_that_share_a_list_of_names_stay_apart():
+    env = {"objectives": 8, "hops": [1], "distractors": 2, "names": 112, "validation_size": 8}
+    task = load_task("agentic_rag_multi", env=env)
+    assert len({title for world in task.instances("validation") for title, _ in world["passages"]}) <= 112
+    assert scores_by_player(task)["reader"]["em"] == 1
+    with pytest.raises(InputError, match="Set it to 112 or more"):
+        load_task("agentic_rag_multi", env=env | {"names": 111})
+
+
+@pytest.mark.parametrize("keys", [{"format": "tool_calls"}, {"prompt_template": "Say something."}])
+def test_no_ceiling_is_claimed_where_the_reader_cannot_play(keys):
+    task = load_task("agentic_rag_multi", env={"validation_size": 1}, **keys)
+    assert task.bounds(task.instances("validation")) == [Bounds(0, None)]
+    assert "reader" not in scores_by_player(task)
+
+
+def test_a_later_answer_that_turns_up_by_accident_skips_no_question():
+    env = {"objectives": 8, "hops": [1], "distractors": 0, "top_k": 8, "validation_size": 4}
+    assert scores_by_player(load_task("agentic_rag_multi", env=env, **ROOMY))["reader"]["em"] == 1

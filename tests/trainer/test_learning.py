@@ -37,4 +37,4 @@ def test_the_demo_runs_to_its_last_line_at_a_small_size(tmp_path):
     run = subprocess.run([ROOT / "examples/demo.sh", tmp_path], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.fullmatch(r"success_rate before [01]\.\d+ after [01]\.\d+", run.stdout.splitlines()[-1])
-    assert run.stdout.count("\nBoard ") == 3
+    assert run.stdout.count("of the episodes overflow") == 2

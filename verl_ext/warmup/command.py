@@ -22,6 +22,7 @@ class _Numbers(Settings):
     lr: PositiveFloat | None
     width: int = Field(gt=0, multiple_of=8)
     layers: PositiveInt
+    rope_theta: PositiveFloat
     seed: NonNegativeInt
 
 
@@ -46,6 +47,7 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--optimizer", choices=("adamw", "muon"), help="default: muon for a new model, otherwise adamw")
     parser.add_argument("--width", type=int, default=64, help="of a new model (default: 64)")
     parser.add_argument("--layers", type=int, default=3, help="of a new model (default: 3)")
+    parser.add_argument("--rope-theta", type=float, default=100.0, help="of a new model (default: 100)")
     parser.add_argument("--seed", type=int, default=0, help="of the teacher, the batches and a new model (default: 0)")
     parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on a CPU too, for one that has AMX")
@@ -108,7 +110,8 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
         model, tokenizer = loaded
     else:
         tokenizer = tiny.new_tokenizer([transcript for _, played in taught for transcript in played])
-        model = tiny.new_model(tokenizer, args.width, args.layers, max(spec.max_context_tokens for spec, _ in taught))
+        context = max(spec.max_context_tokens for spec, _ in taught)
+        model = tiny.new_model(tokenizer, args.width, args.layers, context, args.rope_theta)
 
     rows = []
     for spec, played in taught:

@@ -41,7 +41,7 @@ def new_tokenizer(transcripts: Sequence[Transcript]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token=_PAD, chat_template=_TEMPLATE)
 
 
-def new_model(tokenizer: Any, width: int, layers: int, context: int) -> Any:
+def new_model(tokenizer: Any, width: int, layers: int, context: int, rope_theta: float = 100.0) -> Any:
     """A Llama: for a Qwen2, transformers would put that family's own tokenizer in the place of ours."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -50,7 +50,7 @@ def new_model(tokenizer: Any, width: int, layers: int, context: int) -> Any:
         num_hidden_layers=layers,
         num_attention_heads=4,
         max_position_embeddings=context,
-        rope_parameters={"rope_type": "default", "rope_theta": 100.0},  # contexts are short, and neighbours matter
+        rope_parameters={"rope_type": "default", "rope_theta": rope_theta},  # low by default: contexts are short
         tie_word_embeddings=True,
         initializer_range=0.06,  # the usual 0.02 suits models ten times as wide, and these then learn slowly
         bos_token_id=None,

@@ -19,7 +19,7 @@ _READER = "sees only its context, and answers at the last turn that fits; a word
 def bounds(task: Task[RagSettings], instance: Instance) -> Bounds:
     """The floor is the guess of the last option. Joined synthetic questions have the reader as their ceiling."""
     floor = guesses.guessed(guesses.last_option, instance, task.spec.normalization_of(instance))["em"] == 1
-    if not ("objectives" in instance and _is_synthetic(instance)):
+    if not ("objectives" in instance and _can_read(task, instance)):
         return Bounds(float(floor))
     _, scores = read(task, instance, _loses_turns(task))
     return Bounds(float(floor), float(scores["em"] == 1))
@@ -31,7 +31,7 @@ def baselines(task: Task[RagSettings], instances: Sequence[Instance]) -> list[Ba
     for name, (rule, method) in _GUESSERS.items():
         scores = [guesses.guessed(rule, instance, task.spec.normalization_of(instance)) for instance in instances]
         found.append(Baseline(name, _means(scores), method))
-    if all(map(_is_synthetic, instances)):
+    if all(_can_read(task, instance) for instance in instances):
         found.append(reader_baseline(task, instances, _loses_turns(task)))
         if task.spec.memory == "window":
             without = reader_baseline(task, instances, restates=False)
@@ -66,8 +66,11 @@ def _loses_turns(task: Task[RagSettings]) -> bool:
     return task.spec.memory not in ("full", "stack")
 
 
-def _is_synthetic(instance: Instance) -> bool:
-    return all("path" in question for question in instance.get("objectives", [instance]))
+def _can_read(task: Task[RagSettings], instance: Instance) -> bool:
+    """The reader knows only synthetic questions, in the built-in prompt and the format `tags`."""
+    spec = task.spec
+    is_standard = spec.format == "tags" and not (spec.agent or spec.prompt_template or spec.num_fewshot)
+    return is_standard and all("path" in question for question in instance.get("objectives", [instance]))
 
 
 def _means(scores: Sequence[dict[str, float]]) -> dict[str, float]:

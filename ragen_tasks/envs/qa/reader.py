@@ -41,8 +41,7 @@ def read(context: Sequence[Message]) -> list[Progress]:
     """The progress of each question of the prompt."""
     context = unfolded(context)
     text = "\n".join(message["content"] or "" for message in context)
-    replies = "\n".join(message["content"] or "" for message in context if message["role"] == "assistant")
-    noted = dict(_NOTE.findall(replies))
+    noted = dict(_NOTE.findall(_written(context)))
     is_real = {name: not negation for name, negation in _VERDICT.findall(text)}
     candidates: dict[tuple[str, str], list[str]] = {}
     for relation, subject, *names in _FACT.findall(text):
@@ -88,9 +87,10 @@ def replies(episode: Episode, restates: bool, rng: Random | None = None, mistake
     while True:
         context, write = episode.messages(), episode.format.write
         questions = read(context)
-        # What lies before the latest question with any progress was found and has left the context.
-        latest = max((at for at, question in enumerate(questions) if question.notes), default=0)
-        current = next((question for question in questions[latest:] if not question.answer), None)
+        # Questions before the first that its replies name have been answered, and have left the context.
+        written = _written(context)
+        first = next((at for at, question in enumerate(questions) if question.subject in written), 0)
+        current = next((question for question in questions[first:] if not question.answer), None)
         unnoted = [question for question in questions if question.answer and not question.is_noted]
         is_last_turn = len(episode.transcript.turns) + 1 == episode.max_turns
         has_stack, errs = SUMMARY in episode.format.tools, rng is not None and rng.random() < mistakes
@@ -102,6 +102,10 @@ def replies(episode: Episode, restates: bool, rng: Random | None = None, mistake
             yield write(SUMMARY, _notes([*unnoted, current]))
         else:
             yield (_notes(questions) if restates else "") + write(SEARCH.name, f" {current.query}")
+
+
+def _written(context: Sequence[Message]) -> str:
+    return "\n".join(message["content"] or "" for message in context if message["role"] == "assistant")
 
 
 def _notes(questions: Sequence[Progress]) -> str:

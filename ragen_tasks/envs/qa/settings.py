@@ -49,6 +49,7 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     hops: list[Annotated[int, Field(ge=1, le=4)]] = Field([1, 2, 3, 4], min_length=1)
     distractors: NonNegativeInt = Field(4, le=1000)
     dead_end_rate: float = Field(0.25, ge=0, le=1)
+    names: PositiveInt | None = Field(None, le=10**5)  # draw them from a list of so many
     train_size: PositiveInt = 8192
     validation_size: PositiveInt = 256
     teacher: Literal["solver", "reader"] = "solver"  # of `verl-ext warmup`. The reader sums up every answer
@@ -57,6 +58,13 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     def _cut_a_corpus(self) -> "RagEnv":
         if self.passage_chars and not self.corpus:
             raise ValueError("`passage_chars` cuts the documents of `corpus`, and there is none. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _have_enough_names(self) -> "RagEnv":
+        needed = 2 * max(self.group_sizes, default=1) * (1 + max(self.hops) * (2 + 2 * self.distractors))
+        if self.names is not None and self.names < needed:
+            raise ValueError(f"names: {self.names} are too few to keep these worlds apart. Set it to {needed} or more")
         return self
 
     @property

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -133,6 +133,8 @@ class RagTask(Task[RagSettings]):
             return QuestionTeacher(episode, instance, rng, mistakes).replies()
         if "passages" not in instance:
             raise InputError(f"{self.spec.task}: the reader plays only synthetic questions. Set env.teacher to solver.")
+        if self.spec.format != "tags":
+            raise InputError(f"{self.spec.task}: the reader needs `format: tags`. Set env.teacher to solver.")
         return reader.replies(episode, self.spec.memory_class.needs_notes, rng, mistakes)
 
     def grade(self, instance: Instance) -> str | None:
@@ -175,8 +177,8 @@ class RagTask(Task[RagSettings]):
         self._read = {"normalization": env.normalization or "squad"}
         self._searched = {"corpus": {"name": "a made-up world for each question"}, "retriever": {"name": "bm25"}}
         worlds = (
-            make_world(f"{split}-{env.seed}-{i}", env.hops[i % len(env.hops)], env.distractors, env.dead_end_rate)
-            for i in count()
+            make_world(f"{split}-{env.seed}-{i}", hops, env.distractors, env.dead_end_rate, env.names)
+            for i, hops in enumerate(cycle(env.hops))
         )
         size = env.train_size if split == "train" else env.validation_size
         if not env.group_sizes:
@@ -260,7 +262,7 @@ def _unrelated(worlds: Iterator[Instance], number: int) -> list[Instance]:
         world = next(worlds)
         titles = {title for title, _ in world["passages"]}
         visited = {hop[role] for hop in world["path"] for role in ("subject", "target", "dead_end") if hop[role]}
-        if visited.isdisjoint(all_titles) and titles.isdisjoint(all_visited):
+        if visited.isdisjoint(all_titles | all_visited) and titles.isdisjoint(all_visited):
             chosen.append(world)
             all_titles |= titles
             all_visited |= visited

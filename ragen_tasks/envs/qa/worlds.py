@@ -1,6 +1,7 @@
 """Made-up worlds for multi-hop questions. Each question has its own, so no answer can be known or memorised."""
 
 import random
+from functools import cache
 from itertools import product
 
 from ragen_tasks.episode import Instance
@@ -15,18 +16,19 @@ _RELATIONS = {
 _SYLLABLES = ["".join(pair) for pair in product("bdfgklmnprtvz", "aiou")]
 
 
-def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float) -> Instance:
+def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float, names: int | None = None) -> Instance:
     """A question that follows `hops` relations from a named thing, with the passages of its world.
 
     Each hop has one passage with the fact, and `distractors` with a fact that shares its subject or its relation.
     With probability `dead_end_rate` the fact offers two names. Only a search for a name shows whether it is the false
-    one, and then there is nothing to keep: the place for a backtrack.
+    one, and then there is nothing to keep: the place for a backtrack. With `names`, all worlds draw on one list of so
+    many names, which a tiny model's tokenizer can hold as one token each.
     """
     rng = random.Random(seed)
     used: set[str] = set()
 
     def new_name() -> str:
-        while (name := "".join(rng.choices(_SYLLABLES, k=3)).title()) in used:
+        while (name := rng.choice(_name_list(names)) if names else _name(rng)) in used:
             pass
         used.add(name)
         return name
@@ -58,6 +60,16 @@ def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float) -> 
         "path": path,
         "passages": [list(passage) for passage in passages],
     }
+
+
+def _name(rng: random.Random) -> str:
+    return "".join(rng.choices(_SYLLABLES, k=3)).title()
+
+
+@cache
+def _name_list(size: int) -> list[str]:
+    spellings = random.Random(0).sample(list(product(_SYLLABLES, repeat=3)), size)
+    return ["".join(syllables).title() for syllables in spellings]
 
 
 def _fact(subject: str, relation: str, target: str) -> Passage:

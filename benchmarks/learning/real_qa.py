@@ -1,0 +1,99 @@
+"""SmolLM2-135M-Instruct on real 2WikiMultiHopQA and HotpotQA questions."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stages import SMOLLM2, Result, Score, Stage, Train, Warmup, rounded, task_file
+
+from ragen_tasks import load_task
+from ragen_tasks.envs.qa import guesses
+from ragen_tasks.envs.qa.outcome import normalize
+from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.episode import Instance
+from verl_ext.warmup import lessons
+
+SOURCES = {
+    "2wiki": ("2wiki_dev_a_500.jsonl", "2wiki_dev_b_430.jsonl"),
+    "hotpotqa": ("hotpotqa_dev_500.jsonl", "hotpotqa_train_100.json"),
+}
+TEST_SIZE, DEV_SIZE, SFT_SIZE = 150, 50, 150  # from each source
+
+
+@dataclass(frozen=True)
+class Splits(Stage):
+    """Test, development, SFT and RL questions, none in two of them, from the files in the folder $QA_DATA.
+
+    SFT and RL get only questions that the teacher can answer from what its searches show. The result has the scores of
+    guessing on the test questions.
+    """
+
+    @property
+    def product(self) -> Path:
+        return self.folder / "data"
+
+    def command(self) -> list[str]:
+        return ["split", f"test={TEST_SIZE}", f"dev={DEV_SIZE}", f"sft={SFT_SIZE}", *SOURCES]
+
+    def run(self) -> Result:
+        if "QA_DATA" not in os.environ:
+            sys.exit(f"Set QA_DATA to the folder that holds corpus.jsonl and {SOURCES}.")
+        data = Path(os.environ["QA_DATA"])
+        self.product.mkdir(exist_ok=True)
+        shutil.copyfile(data / "corpus.jsonl", self.product / "corpus.jsonl")
+        task = load_task(task_file("real"))
+
+        splits: dict[str, list[Instance]] = {"test": [], "dev": [], "sft": [], "rl": []}
+        for source, files in SOURCES.items():
+            questions = _shuffled([question for name in files for question in read_questions(data / name)], source)
+            splits["test"] += questions[:TEST_SIZE]
+            splits["dev"] += questions[TEST_SIZE : TEST_SIZE + DEV_SIZE]
+            rest = questions[TEST_SIZE + DEV_SIZE :]
+            won = {episode.instance for episode in lessons.play(task, rest, len(rest), 0, 0) if episode.success}
+            answerable = [question for question in rest if question["id"] in won]
+            splits["sft"] += answerable[:SFT_SIZE]
+            splits["rl"] += answerable[SFT_SIZE:]
+        for name, questions in splits.items():
+            (self.product / f"{name}.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+        floor = [rounded(guesses.guessed(guesses.names, question, "squad")["f1"]) for question in splits["test"]]
+        return {"sizes": {name: len(questions) for name, questions in splits.items()}, "f1_floor": floor}
+
+
+def _shuffled(questions: list[Instance], source: str) -> list[Instance]:
+    """Each distinct question once, in the order of its text's hash."""
+    distinct = {normalize(question["question"]): question for question in questions}
+    in_order = [distinct[text] for text in sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())]
+    keys = ("question", "answers", "supporting")
+    return [{"id": f"{source}-{question['id']}", **{key: question[key] for key in keys}} for question in in_order]
+
+
+SPLITS = Splits("real/splits")
+SFT = Warmup("real/sft", "real", "--steps 150 --batch-size 2 --lr 2e-4 --bf16", SMOLLM2, needs=(SPLITS,))
+RL = Train(
+    "real/rl",
+    "real",
+    SFT,
+    f"+ext=agentic_rag data.train_files={SPLITS.product}/rl.jsonl ext.rejection.rule=none data.train_batch_size=4 "
+    "actor_rollout_ref.rollout.n=6 actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=1e-5 "
+    "trainer.total_training_steps=40 trainer.save_freq=5",
+    needs=(SPLITS,),
+)
+
+
+def scored(name: str, model: Stage | str, split: str = "test", mode: str = "agent", **keys: Any) -> Score:
+    settings = {"env": {"questions": f"{SPLITS.product}/{split}.jsonl", "mode": mode}, **keys}
+    return Score(f"real/{name}-{split}", "real", model, "f1", settings, 16, "bfloat16", needs=(SPLITS,))
+
+
+TESTS = {
+    "untrained": scored("untrained", SMOLLM2, prompt="full"),
+    "plain RAG": scored("plain-rag", SMOLLM2, mode="plain_rag", prompt="full", max_turns=1),
+    "sft": scored("sft", SFT),
+    "rl": scored("rl", RL),
+}
+STAGES = [SPLITS, SFT, scored("sft", SFT, "dev"), RL, scored("rl", RL, "dev"), *TESTS.values()]

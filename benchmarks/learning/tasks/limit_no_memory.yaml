@@ -1,3 +1,0 @@
-task: limit_no_memory
-extends: limit.yaml
-env: {memory_actions: false}

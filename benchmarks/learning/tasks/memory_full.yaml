@@ -1,0 +1,3 @@
+task: memory_full
+extends: memory_stack.yaml
+memory: full

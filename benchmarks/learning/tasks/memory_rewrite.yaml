@@ -1,0 +1,3 @@
+task: memory_rewrite
+extends: memory_stack.yaml
+memory: rewrite

@@ -1,3 +1,0 @@
-task: sokoban_many
-extends: sokoban.yaml
-train_size: 16384
