@@ -4,9 +4,11 @@ import json
 import logging
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from ragen_tasks.utils.remote import Response, Server
+from ragen_tasks.utils.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +74,7 @@ class Endpoint:
     def __init__(self, server: Server) -> None:
         self.server = server
         self._imposed: Imposed = {}
+        self._throttle = Throttle()
 
     async def complete(
         self, payload: Mapping[str, Any], post: Callable[[dict[str, Any]], Awaitable[Response]]
@@ -83,7 +86,8 @@ class Endpoint:
         """
 
         async def send(imposed: Imposed) -> Response:
-            return self.server.check(_with_real_status(await post(_changed(payload, imposed))))
+            response = await self._throttle.send(partial(post, _changed(payload, imposed)))
+            return self.server.check(_with_real_status(response))
 
         imposed = {name: change for name, change in self._imposed.items() if name in payload}
         response = first = await send(imposed)

@@ -72,6 +72,11 @@ class SetupError(ServerError, InputError):
     """The server refuses the key, the account, the address or the model. Every request would fail, so the run stops."""
 
 
+def is_congested(response: Response) -> bool:
+    """Whether the requests in flight have overfilled a cache that they share."""
+    return response.status >= 500 and bool(_CONGESTED.search(response.text))
+
+
 def may_use_proxy(url: httpx.URL) -> bool:
     """No proxy can reach this machine's loopback."""
     return not (url.host in ("localhost", "::1") or url.host.startswith("127."))
@@ -105,7 +110,7 @@ class Server:
         status = response.status
         if status >= 400 and (status in _WRONG_SETUP or _NO_ACCOUNT.search(response.text)):
             raise SetupError(self.cause(response))
-        if status in _BUSY or (status >= 500 and _CONGESTED.search(response.text)):
+        if status in _BUSY or is_congested(response):
             trouble = Trouble.BUSY
         elif status in _OUTAGE:
             trouble = Trouble.OUTAGE

@@ -109,6 +109,22 @@ def test_a_congested_llama_cpp_costs_no_episode():
     assert (scores["success_rate"], scores["failure_rate"]) == (1, 0)
 
 
+def test_requests_that_overfill_the_cache_together_are_sent_fewer_at_a_time(monkeypatch):
+    monkeypatch.setattr("ragen_tasks.utils.remote.LONGEST_PAUSE", 0.001)
+    running, doomed = set(), set()
+
+    def policy(body):  # as in llama.cpp, a request too many fails all that are running
+        running.add(request := object())
+        if len(running) > 2:
+            doomed.update(running)
+        time.sleep(0.2)
+        running.remove(request)
+        return Raw(500, "Context size has been exceeded.") if request in doomed else "Hm."
+
+    scores, _, _ = over_http(policy, model_args="num_concurrent=8,timeout=3", ragen={"rollouts": 4, "max_turns": 1})
+    assert doomed and scores["failure_rate"] == 0
+
+
 def test_a_restart_between_two_tasks_is_waited_out():
     from lm_eval.models.openai_completions import LocalChatCompletion
 
