@@ -18,11 +18,14 @@ from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.submit import Claims, submit
 from ragen_tasks.leaderboard.verify import CANNOT_PROVE, verify
 from ragen_tasks.new_task import sorts, write_task
+from ragen_tasks.report.export import Unit, check_destination, export
 from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
 from ragen_tasks.report.pages import write_pages
-from ragen_tasks.report.runs import read_runs
+from ragen_tasks.report.published import PAPERS
+from ragen_tasks.report.runs import read_runs, with_tasks
+from ragen_tasks.report.table import beside_paper, comparison, final_runs
 from ragen_tasks.report.viewer import render_report
-from ragen_tasks.spec import TaskSpec, load_spec, shipped_groups, shipped_tasks
+from ragen_tasks.spec import TaskSpec, description_of, load_spec, shipped_groups, shipped_tasks
 from ragen_tasks.utils.commands import new_parser, run_command
 
 
@@ -66,12 +69,26 @@ def _parser() -> argparse.ArgumentParser:
     baselines.add_argument("--limit", type=int, metavar="N", help="only the first N instances, as in lm_eval")
     baselines.add_argument("--json", action="store_true", help="print JSON, not a table")
 
-    report = command("report", _report, "write one HTML file with the scores and episodes of some runs")
-    report.add_argument(
+    runs = argparse.ArgumentParser(add_help=False)
+    runs.add_argument(
         "runs", type=Path, nargs="+", metavar="DIR", help="lm-eval's output, an entry, or a training run's folder"
     )
+    runs.add_argument("--tasks", type=_names, default=[], help="only these tasks or groups, as a,b")
+
+    report = command("report", _report, "write one HTML file with the scores and episodes of some runs", runs)
     report.add_argument("-o", "--out", type=Path, default="report.html", help="the page (default: report.html)")
     report.add_argument("--open", action="store_true", help="also show it in the browser")
+
+    table = command("table", _table, "print runs side by side, and write their episodes or turns as a table", runs)
+    shown = table.add_mutually_exclusive_group()
+    shown.add_argument("--metric", default="success_rate", help="what to compare (default: success_rate)")
+    shown.add_argument(
+        "--published", choices=list(PAPERS), help="lay the runs out as this paper's table, above its rows"
+    )
+    table.add_argument(
+        "--episodes", type=Path, metavar="FILE", help="write a row for each episode, as .csv or .parquet"
+    )
+    table.add_argument("--turns", type=Path, metavar="FILE", help="write a row for each turn, as .csv or .parquet")
 
     entry = command("submit", _submit, "turn lm-eval's output into a leaderboard entry")
     entry.add_argument("results", type=Path, metavar="RESULTS_DIR", help="lm_eval's --output_path, or one results file")
@@ -93,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
         "entries", type=Path, nargs="?", default="leaderboard", metavar="DIR", help="the entries (default: leaderboard)"
     )
     board.add_argument("-o", "--out", type=Path, default="site", help="the site's folder (default: site)")
+    board.add_argument("--repository", metavar="URL", help="where entries are submitted, for the site to link to")
     return parser
 
 
@@ -118,10 +136,9 @@ def _show(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def _list(_: argparse.Namespace) -> None:
     rows = []
-    for name, path in shipped_tasks().items():
-        spec, first_line = load_spec(name), path.read_text(encoding="utf-8").partition("\n")[0]
-        about = first_line.removeprefix("# ") if first_line.startswith("#") else ""
-        rows.append([name, *map(str, (spec.version, spec.max_turns, spec.rollouts)), about])
+    for name in shipped_tasks():
+        spec = load_spec(name)
+        rows.append([name, *map(str, (spec.version, spec.max_turns, spec.rollouts)), description_of(name)])
     _show(["Task", "Version", "Turns", "Rollouts", "About"], rows)
     print()
     _show(["Group", "Tasks"], [[group, ", ".join(members)] for group, members in shipped_groups().items()])
@@ -195,13 +212,29 @@ def _scores(scores: dict[str, float]) -> str:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    runs = read_runs(arguments.runs)
+    runs = with_tasks(read_runs(arguments.runs), arguments.tasks)
     out = arguments.out / "report.html" if arguments.out.is_dir() else arguments.out
     write_pages({out: render_report(runs)})
-    episodes = sum(len(played.transcripts) for run in runs for played in run.tasks.values())
+    episodes = sum(len(played.episodes) for run in runs for played in run.tasks.values())
     print(f"Wrote {out}: {episodes:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
     if arguments.open and not webbrowser.open(out.resolve().as_uri()):
         print("No browser is set up here. The file needs nothing else, so copy it to a machine that has one.")
+
+
+def _table(arguments: argparse.Namespace) -> None:
+    asked: dict[Unit, Path | None] = {"episodes": arguments.episodes, "turns": arguments.turns}
+    files = {unit: path for unit, path in asked.items() if path}
+    if len(set(files.values())) < len(files):
+        raise InputError("--episodes and --turns name the same file. Give each its own.")
+    for unit, path in files.items():
+        check_destination(path, unit)
+    runs = with_tasks(read_runs(arguments.runs, with_transcripts=bool(files)), arguments.tasks)
+    if arguments.published:
+        print(beside_paper(final_runs(runs), PAPERS[arguments.published]))
+    else:
+        print(comparison(final_runs(runs), arguments.metric))
+    for unit, path in files.items():
+        print(export(runs, unit, path), file=sys.stderr)
 
 
 def _submit(arguments: argparse.Namespace) -> None:
@@ -222,12 +255,14 @@ def _verify(arguments: argparse.Namespace) -> int:
             refused += 1
             continue
         for task, played in tasks.items():
-            print(f"ok       {folder}: {task}, {len(played.transcripts):,} episodes, {_scores(played.scores())}")
+            print(f"ok       {folder}: {task}, {len(played.episodes):,} episodes, {_scores(played.scores())}")
+            for note in played.notes:
+                print(f"         marked: {note}")
     if not refused:
         print(CANNOT_PROVE)
     return int(refused > 0)
 
 
 def _leaderboard(arguments: argparse.Namespace) -> None:
-    write_leaderboard(arguments.entries, arguments.out)
+    write_leaderboard(arguments.entries, arguments.out, arguments.repository)
     print(f"Wrote {arguments.out / 'index.html'} and {arguments.out / TABLE_FILE}.")

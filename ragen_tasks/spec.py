@@ -106,6 +106,12 @@ def shipped_tasks() -> dict[str, Path]:
     return {path.stem: path for path in sorted(TASK_CONFIGS.glob("*.yaml"))}
 
 
+def description_of(task: str) -> str:
+    """The comment that opens a built-in task's YAML."""
+    first_line = shipped_tasks()[task].read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("# ") if first_line.startswith("#") else ""
+
+
 def shipped_groups() -> dict[str, list[str]]:
     """The members of each built-in group, by name."""
     return {path.stem: read_yaml(path)["task"] for path in sorted(TASK_CONFIGS.glob("groups/*.yaml"))}

@@ -24,7 +24,7 @@ jobs:
           cache: pip
       - run: pip install .
       - name: Verify the entries, and build the site
-        run: ragen-tasks leaderboard leaderboard --out site
+        run: ragen-tasks leaderboard leaderboard --out site --repository "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
       - name: Check that leaderboard/README.md is the table that they give
         run: diff -u leaderboard/README.md site/leaderboard.md
       - uses: actions/upload-pages-artifact@v5

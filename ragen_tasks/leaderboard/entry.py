@@ -5,13 +5,16 @@ one is bounded in size and follows no link.
 """
 
 import gzip
+import io
 import json
 import shlex
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import Annotated, Any, Literal, TypeVar
+from typing import IO, Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
@@ -24,9 +27,10 @@ ENTRY_FILE = "entry.json"
 
 MAX_ROLLOUTS = 64
 MAX_ENTRY_BYTES = 1 << 20
-MAX_EPISODES_BYTES = 256 << 20  # of one task, unpacked
+MAX_EPISODES_BYTES = 8192 << 20  # of one task, unpacked
 MAX_EPISODE_BYTES = 4 << 20
 MAX_LINES = 100_000
+MAX_TURNS = 1000
 GZIP_ABOVE_BYTES = 64 << 10
 
 #: The keys of --gen_kwargs that set how a model reasons or what it reports, and leave the protocol's sampling alone.
@@ -167,7 +171,11 @@ def entry_folders(path: Path) -> list[Path]:
 
 def read_entry(folder: Path) -> Entry:
     path = folder / ENTRY_FILE
-    values = _parse(_read(path, MAX_ENTRY_BYTES), str(path))
+    with _opened(path) as file:
+        data = file.read(MAX_ENTRY_BYTES + 1)
+    if len(data) > MAX_ENTRY_BYTES:
+        raise InputError(f"{path} holds over {MAX_ENTRY_BYTES >> 20} MiB, which is the limit.")
+    values = _parse(data, str(path))
     if values.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format_version {values.get('format_version')!r:.20}, and this release reads up to "
@@ -181,50 +189,66 @@ def read_episodes(folder: Path, task: str) -> Iterator[tuple[str, StoredEpisode]
     paths = [path for path in (folder / f"{task}.jsonl", folder / f"{task}.jsonl.gz") if path.exists()]
     if len(paths) != 1:
         raise InputError(f"{folder} must hold either {task}.jsonl or {task}.jsonl.gz, and has {len(paths)} of them.")
-    data = _read(paths[0], MAX_EPISODES_BYTES)
-    if max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
-        raise InputError(f"{paths[0]} has over {MAX_LINES:,} lines, the limit for a task.")
-    for number, line in enumerate(data.splitlines(), start=1):
-        place = f"{paths[0]}, line {number}"
-        if len(line) > MAX_EPISODE_BYTES:
-            raise InputError(f"{place} has over {MAX_EPISODE_BYTES >> 20} MiB, the limit for an episode.")
-        if line.strip():
-            yield place, _validate(StoredEpisode, _parse(line, place), place)
+    with _opened(paths[0]) as file:
+        # In Latin-1 a character is a byte, and a text file knows every line ending.
+        lines = iter(partial(io.TextIOWrapper(file, "latin-1").readline, MAX_EPISODE_BYTES + 1), "")
+        for place, line in _within_limits((line.encode("latin-1") for line in lines), str(paths[0])):
+            if line.strip():
+                values = _parse(line.strip(), place)
+                if isinstance(values.get("turns"), list) and len(values["turns"]) > MAX_TURNS:
+                    raise InputError(f"{place} has over {MAX_TURNS:,} turns, the limit for an episode.")
+                yield place, _validate(StoredEpisode, values, place)
 
 
-def write_entry(folder: Path, entry: Entry, episodes: Mapping[str, Sequence[StoredEpisode]]) -> None:
-    """Write into a folder that is new or empty. The same run always gives the same bytes."""
-    files = {}
-    for task, stored in episodes.items():
-        lines = [episode.model_dump_json(exclude_defaults=True).encode() + b"\n" for episode in stored]
-        data = b"".join(lines)
-        if len(data) > MAX_EPISODES_BYTES or max(map(len, lines)) > MAX_EPISODE_BYTES:
-            raise InputError(
-                f"{task} has over {MAX_EPISODES_BYTES >> 20} MiB of episodes, or one of over "
-                f"{MAX_EPISODE_BYTES >> 20} MiB, which are the limits. Run it with fewer rollouts."
-            )
-        small = len(data) <= GZIP_ABOVE_BYTES
-        files[f"{task}.jsonl" if small else f"{task}.jsonl.gz"] = data if small else gzip.compress(data, mtime=0)
-    files[ENTRY_FILE] = entry.model_dump_json(indent=2).encode() + b"\n"
+@contextmanager
+def new_entry(folder: Path) -> Iterator[Path]:
+    """A draft whose files become those of a new or empty folder if no error is raised."""
     try:
         with new_folder(folder) as draft:
-            for name, data in files.items():
-                (draft / name).write_bytes(data)
+            yield draft
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def _read(path: Path, limit: int) -> bytes:
+def write_entry(draft: Path, entry: Entry) -> None:
+    """Write entry.json."""
+    (draft / ENTRY_FILE).write_bytes(entry.model_dump_json(indent=2).encode() + b"\n")
+
+
+def write_episodes(draft: Path, task: str, episodes: Iterable[StoredEpisode]) -> None:
+    """Write a task's episodes as they come. The same episodes always give the same bytes."""
+    packed = draft / f"{task}.jsonl.gz"
+    lines = (episode.model_dump_json(exclude_defaults=True).encode() + b"\n" for episode in episodes)
+    with gzip.GzipFile(packed, "wb", compresslevel=6, mtime=0) as file:
+        size = sum(file.write(line) for _, line in _within_limits(lines, f"The entry's {task}.jsonl"))
+    if size <= GZIP_ABOVE_BYTES:
+        packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+        packed.unlink()
+
+
+def _within_limits(lines: Iterable[bytes], file: str) -> Iterator[tuple[str, bytes]]:
+    size = 0
+    for number, line in enumerate(lines, start=1):
+        place, size = f"{file}, line {number}", size + len(line)
+        if len(line) > MAX_EPISODE_BYTES:
+            raise InputError(f"{place} has over {MAX_EPISODE_BYTES >> 20} MiB, the limit for an episode.")
+        if size > MAX_EPISODES_BYTES:
+            raise InputError(f"{file} holds over {MAX_EPISODES_BYTES >> 20:,} MiB, the limit for a task.")
+        if number > MAX_LINES:
+            raise InputError(f"{file} has over {MAX_LINES:,} lines, the limit for a task.")
+        yield place, line
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
     if path.is_symlink() or not path.is_file():
         raise InputError(f"{path} is missing, or is a link or otherwise no plain file.")
+    opener: Any = gzip.open if path.suffix == ".gz" else open
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            data = file.read(limit + 1)
+        with opener(path, "rb") as file:
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}. Copy it again.") from None
-    if len(data) > limit:
-        raise InputError(f"{path} holds over {limit >> 20} MiB, which is the limit.")
-    return data
 
 
 def _parse(data: bytes, place: str) -> dict[str, Any]:

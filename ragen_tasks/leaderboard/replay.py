@@ -1,6 +1,6 @@
 """Playing recorded replies through a task again, and the stored form of what comes out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from ragen_tasks.episode import Reply, Script, StopReason, Transcript, rollout
 from ragen_tasks.episode.transcript import unfolded
@@ -8,6 +8,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import StoredEpisode, StoredTurn
 from ragen_tasks.leaderboard.protocol import Protocol, short_hash
 from ragen_tasks.results.played import Played
+from ragen_tasks.results.spool import Spool
 from ragen_tasks.utils.threads import run_blocking
 
 _OF_THE_CALL = ("prompt_tokens", "reply_tokens", "cut", "entropy")
@@ -46,32 +47,36 @@ def checksum(episode: StoredEpisode) -> str:
     return short_hash(episode.model_dump(mode="json", exclude={"checksum"}, exclude_defaults=True), 12)
 
 
-def replay_task(protocol: Protocol, rollouts: int, episodes: Sequence[tuple[str, StoredEpisode]]) -> Played:
-    """Replay episodes, each given with its place in a file. They must be all of the task's, and each once."""
-    by_key: dict[tuple[str, int], tuple[str, StoredEpisode]] = {}
-    for place, episode in episodes:
-        key, name = (episode.instance, episode.rollout), _named(place, protocol, episode)
-        if episode.instance not in protocol.instances:
-            raise InputError(f"{name} is foreign: the task has no such instance.")
-        if not 0 <= episode.rollout < rollouts:
-            raise InputError(f"{name} is foreign: the run has rollouts 0 to {rollouts - 1}.")
-        if key in by_key:
-            raise InputError(f"{name} is repeated.")
-        by_key[key] = name, episode
+def replay_task(
+    protocol: Protocol, rollouts: int, episodes: Iterable[tuple[str, StoredEpisode]], spool: Spool | None = None
+) -> Played:
+    """Replay episodes as they come, each with its place in a file. They must be all of the task's, and each once."""
+    settings = protocol.spec.model_dump(include={"kind", "memory", "max_tokens"}) | {"rollouts": rollouts}
+    played, seen = Played(protocol.name, settings, spool, failures_lose=True), set()
 
+    async def replay_all() -> None:
+        for place, episode in episodes:
+            key, name = (episode.instance, episode.rollout), _named(place, protocol, episode)
+            if episode.instance not in protocol.instances:
+                raise InputError(f"{name} is foreign: the task has no such instance.")
+            if not 0 <= episode.rollout < rollouts:
+                raise InputError(f"{name} is foreign: the run has rollouts 0 to {rollouts - 1}.")
+            if key in seen:
+                raise InputError(f"{name} is repeated.")
+            seen.add(key)
+            played.add(await replay(protocol, episode, name))
+
+    run_blocking(replay_all())
     expected = [(instance, number) for instance in protocol.instances for number in range(rollouts)]
-    if missing := [key for key in expected if key not in by_key]:
+    if missing := [key for key in expected if key not in seen]:
         instance, number = missing[0]
         raise InputError(
             f"{protocol.name} instance {instance!r}, rollout {number} is missing. "
-            f"{len(by_key):,} of the {len(expected):,} episodes are there, and an entry needs them all."
+            f"{len(seen):,} of the {len(expected):,} episodes are there, and an entry needs them all."
         )
-
-    async def replay_all() -> list[Transcript]:
-        return [await replay(protocol, by_key[key][1], by_key[key][0]) for key in expected]
-
-    transcripts = run_blocking(replay_all())
-    return Played(protocol.name, protocol.spec.kind, transcripts, protocol.instances, protocol.bounds, [], True)
+    played.instances, played.bounds = protocol.instances, protocol.bounds
+    played.finish(protocol.instances)
+    return played
 
 
 async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transcript:

@@ -1,6 +1,6 @@
 """From lm-eval's output to an entry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,10 @@ from ragen_tasks.leaderboard.entry import (
     Sampling,
     StoredEpisode,
     TaskResult,
+    new_entry,
+    read_episodes,
     write_entry,
+    write_episodes,
 )
 from ragen_tasks.leaderboard.protocol import Protocol, protocol_of, version_of
 from ragen_tasks.leaderboard.replay import replay_task, stored
@@ -59,12 +62,15 @@ def submit(path: Path, out: Path, claims: Claims, tasks: Sequence[str] = ()) -> 
     if any(text in said for text in private for said in (claims.name, claims.note or "", model.name)):
         raise InputError("--name, --model or --note holds a key, address or path from --model_args. Leave that out.")
 
-    scored, episodes, remarks = {}, {}, list[str]()
-    for task, name in protocols.items():
-        scored[name], episodes[name] = _task(results, task, name, trained[task], private, remarks)
-    entry = Entry.parse({**about, "model": model, "sampling": sampling, "command": "", "tasks": scored}, "The entry")
-    entry = entry.model_copy(update={"command": entry.own_command()})
-    write_entry(out, entry, episodes)
+    scored, remarks = {}, list[str]()
+    with new_entry(out) as draft:
+        for task, name in protocols.items():
+            write_episodes(draft, name, _episodes(results, task, private, remarks))
+            scored[name] = _task(results, task, name, trained[task], draft, remarks)
+        values = {**about, "model": model, "sampling": sampling, "command": "", "tasks": scored}
+        entry = Entry.parse(values, "The entry")
+        entry = entry.model_copy(update={"command": entry.own_command()})
+        write_entry(draft, entry)
     if claims.trained_on is None:
         remarks.append("The entry does not say if the model was trained on these tasks. --trained-on does.")
     return entry, remarks
@@ -163,9 +169,23 @@ def _trained_on(claimed: Sequence[str] | None, protocols: Mapping[str, str]) -> 
     return {task: bool({task, name, "all"} & set(claimed)) for task, name in protocols.items()}
 
 
+def _episodes(results: Results, task: str, private: Sequence[str], remarks: list[str]) -> Iterator[StoredEpisode]:
+    masked = 0
+    for sample in results.samples(task):
+        for transcript in sample.rollouts:
+            if transcript.stop_reason is None:
+                path = results.samples_file(task)
+                raise InputError(f"{path} holds an episode that has not ended. Use the file as lm-eval wrote it.")
+            masked += _mask(transcript, private)
+            yield stored(transcript)
+    if masked:
+        remarks.append(f"{task}: {masked} replies held a key, address or path from the run's arguments. It is now ***.")
+
+
 def _task(
-    results: Results, task: str, name: str, trained_on: bool | None, private: Sequence[str], remarks: list[str]
-) -> tuple[TaskResult, list[StoredEpisode]]:
+    results: Results, task: str, name: str, trained_on: bool | None, draft: Path, remarks: list[str]
+) -> TaskResult:
+    """Replay the episodes that were written into the draft."""
     record, place = results.records[task], str(results.samples_file(task))
     settings, departures = record["settings"], record["departures"]
     data_dir = (settings.get("env") or {}).get("data_dir")
@@ -175,13 +195,7 @@ def _task(
     if name != task:
         remarks.append(f"{task} was run with the settings of {name}, and is entered as that.")
 
-    transcripts = results.played(task).transcripts
-    if any(transcript.stop_reason is None for transcript in transcripts):
-        raise InputError(f"{place} holds an episode that has not ended. Use the file as lm-eval wrote it.")
-    if masked := sum(_mask(transcript, private) for transcript in transcripts):
-        remarks.append(f"{name}: {masked} replies held a key, address or path from the run's arguments. It is now ***.")
-    episodes = list(map(stored, transcripts))
-    played = replay_task(protocol, settings["rollouts"], [(place, episode) for episode in episodes])
+    played = replay_task(protocol, settings["rollouts"], ((place, one) for _, one in read_episodes(draft, name)))
     _check_run(results, task, played, remarks)
 
     result = TaskResult(
@@ -197,11 +211,11 @@ def _task(
         scores=played.scores(),
     )
     check_protocol(protocol, result, f"{results.path}: {task}")
-    marks = played.marks(result.temperature, result.max_tokens)
+    marks = played.marks(result.temperature)
     if PAST_THE_LIMIT in marks:
         raise InputError(f"{task}: {marks[PAST_THE_LIMIT]}. Run it again on a server that keeps to max_tokens.")
     remarks += [f"{name} is marked: {note}." for note in (*imposed_in_words(result.imposed), *marks.values())]
-    return result, episodes
+    return result
 
 
 def _mask(transcript: Transcript, private: Sequence[str]) -> int:
@@ -223,7 +237,7 @@ def _check_run(results: Results, task: str, played: Played, remarks: list[str]) 
             f"{task}: the backend held {held} tokens of the task's {allowed}, which ended episodes early. "
             f"Run it again with max_length={allowed} in --model_args."
         )
-    if failed := round(replayed["failure_rate"] * len(played.transcripts)):
+    if failed := round(replayed["failure_rate"] * len(played.episodes)):
         remarks.append(
             f"{played.task}: {failed} episodes met an infrastructure error. lm-eval left them out, and an entry counts "
             "them as losses. A second run with the same --use_cache plays just those."

@@ -1,7 +1,7 @@
 """Checking an entry by replay. It needs no model, and runs nothing of the entry's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,11 @@ from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.replay import replay_task
 from ragen_tasks.results.marks import imposed_in_words
 from ragen_tasks.results.played import Played
+from ragen_tasks.results.spool import Spool
+from ragen_tasks.results.stats import chance_of_at_least
+
+ABOVE_THE_CEILING = "above the ceiling by more than luck allows"
+LUCK = 0.001  # the most often that the best honest player is marked so
 
 CANNOT_PROVE = (
     "Replay shows that these replies earn these scores. It cannot show that the named model wrote them, at the first "
@@ -32,10 +37,11 @@ class Verified(NamedTuple):
     tasks: dict[str, Played]
 
 
-def verify(folder: Path, open_protocol: Callable[[str], Protocol] = Protocol) -> Verified:
+def verify(folder: Path, open_protocol: Callable[[str], Protocol] = Protocol, spool: Spool | None = None) -> Verified:
     """Replay every episode and recompute every score, or raise the first fault.
 
-    A caller with many entries passes a cached `open_protocol`, so that each task's bounds are found once.
+    A caller with many entries passes a cached `open_protocol`, so that each task's bounds are found once. The
+    transcripts are kept only if there is a `spool`.
     """
     entry, source, tasks = read_entry(folder), folder / ENTRY_FILE, {}
     if shaping := sorted(entry.sampling.gen_kwargs.keys() - FREE_GEN_KWARGS):
@@ -47,10 +53,10 @@ def verify(folder: Path, open_protocol: Callable[[str], Protocol] = Protocol) ->
             raise InputError(f"{source}: {error}") from None
         protocol = current.at_version(result.version) if 1 <= result.version < current.spec.version else current
         check_protocol(protocol, result, f"{source}: {name}")
-        episodes = list(read_episodes(folder, name))
+        episodes = read_episodes(folder, name)
         if entry.format_version > 1 or result.version > 1:
-            _check_context_hashes(episodes)
-        played = tasks[name] = replay_task(protocol, result.rollouts, episodes)
+            episodes = _with_context_hashes(episodes)
+        played = tasks[name] = replay_task(protocol, result.rollouts, episodes, spool)
         check_scores(result.scores, played.scores(), f"{source}: {name}")
         played.notes = _notes(current, entry, played)
     if entry.command != entry.own_command():
@@ -58,10 +64,11 @@ def verify(folder: Path, open_protocol: Callable[[str], Protocol] = Protocol) ->
     return Verified(folder, entry, tasks)
 
 
-def _check_context_hashes(episodes: Sequence[tuple[str, StoredEpisode]]) -> None:
+def _with_context_hashes(episodes: Iterable[tuple[str, StoredEpisode]]) -> Iterator[tuple[str, StoredEpisode]]:
     for place, episode in episodes:
         if any(turn.context is None for turn in episode.turns):
             raise InputError(f"{place} lacks the hash of a context. Use the file as `ragen-tasks submit` wrote it.")
+        yield place, episode
 
 
 def check_scores(claimed: Mapping[str, float], replayed: Mapping[str, float], place: str) -> None:
@@ -103,11 +110,19 @@ def _same_protocol(key: str, recorded: object, here: object, place: str) -> None
 
 def _notes(protocol: Protocol, entry: Entry, played: Played) -> list[str]:
     """What a reader should know beside the score."""
-    result, notes = entry.tasks[protocol.name], []
+    result = entry.tasks[protocol.name]
+    notes = [ABOVE_THE_CEILING] if beats_the_ceiling(played, result.rollouts) else []
     if result.version != protocol.spec.version:
         notes.append(f"played under version {result.version}")
     if result.temperature != protocol.spec.temperature:
         notes.append(f"temperature {result.temperature:g}, not {protocol.spec.temperature:g}")
     if share := played.mean("failure_rate"):
-        notes.append(f"server failures count as losses: {share * len(played.transcripts):.0f}")
-    return [*notes, *imposed_in_words(result.imposed), *played.marks(result.temperature, result.max_tokens).values()]
+        notes.append(f"infrastructure errors count as losses: {share * len(played.episodes):.0f}")
+    return [*notes, *imposed_in_words(result.imposed), *played.marks(result.temperature).values()]
+
+
+def beats_the_ceiling(played: Played, rollouts: int) -> bool:
+    """Whether luck cannot explain the successes. A task's randomness is the same in every run, and can be memorised."""
+    ceilings = played.by_metric.get("success_ceiling", {})
+    successes = round(rollouts * sum(played.rates[instance] for instance in ceilings))
+    return chance_of_at_least(successes, list(ceilings.values()), rollouts) < LUCK

@@ -11,16 +11,26 @@ from pydantic import Field
 from ragen_tasks.errors import InputError, Settings
 from ragen_tasks.leaderboard.entry import Entry, TaskResult, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, needs_catalogue
-from ragen_tasks.leaderboard.verify import CANNOT_PROVE, Verified, verify
-from ragen_tasks.report.pages import render, render_page, write_pages
+from ragen_tasks.leaderboard.verify import ABOVE_THE_CEILING, CANNOT_PROVE, Verified, verify
+from ragen_tasks.report.pages import is_ours, render, render_page, write_pages
 from ragen_tasks.report.runs import entry_run
 from ragen_tasks.report.viewer import render_report
 from ragen_tasks.results.played import Played
+from ragen_tasks.results.spool import Spool
 from ragen_tasks.results.stats import Estimate, paired_difference
-from ragen_tasks.spec import shipped_groups, shipped_tasks
+from ragen_tasks.spec import description_of, shipped_groups, shipped_tasks
 from ragen_tasks.utils.files import read_jsonl
 
 PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
+
+#: What each kind of task asks, and what counts as a success in it.
+_KINDS = {
+    "bandit": "Success is pulling the arm with the higher expected reward.",
+    "sokoban": "The model pushes boxes on a grid, and cannot pull them. Success is every box on a target.",
+    "frozenlake": "The model crosses a grid with holes, where a move may slip sideways. Success is reaching the goal.",
+    "webshop": "The model searches and clicks through a shop. Success is a purchase that meets the whole instruction.",
+    "agentic_rag": "The model searches passages to answer synthetic multi-hop questions. Success is an exact match.",
+}
 
 
 class Published(Settings):
@@ -33,6 +43,8 @@ class Published(Settings):
 
 
 class Row(NamedTuple):
+    """One entry on one task."""
+
     rank: int
     entry: Entry
     result: TaskResult
@@ -43,18 +55,28 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """One task's ranking."""
+
     task: str
+    about: str
     limits: str
+    rollouts: int  # the protocol's
+    bound_labels: tuple[str, str]
     floor: float | None
     ceiling: float | None
     rows: list[Row]
 
 
-def write_leaderboard(folder: Path, out: Path) -> None:
-    """Verify the entries in `folder`, and write the site and the Markdown table into `out`."""
+def write_leaderboard(folder: Path, out: Path, repository: str | None = None) -> None:
+    """Verify the entries in `folder`, and write the site and the Markdown table into `out`.
+
+    `repository` is the address to which the site sends those who want to submit.
+    """
+    if repository and not repository.startswith(("https://", "http://")):
+        raise InputError(f"--repository: give an address that starts with https://, not {repository!r}.")
     published = _published(folder / PUBLISHED_FILE)
-    open_protocol = cache(Protocol)
-    entries = [verify(inner, open_protocol) for inner in entry_folders(folder)]
+    open_protocol, spool = cache(Protocol), Spool()
+    entries = [verify(inner, open_protocol, spool) for inner in entry_folders(folder)]
     groups = shipped_groups()
     order = dict.fromkeys([*groups["ragen"], *groups["ragen_paper"], *shipped_tasks()])
     tables = [
@@ -62,10 +84,9 @@ def write_leaderboard(folder: Path, out: Path) -> None:
     ]
 
     values = {"tables": tables, "published": published, "cannot_prove": CANNOT_PROVE}
+    about = {"entries": [one.entry for one in entries], "repository": repository, "impossible": ABOVE_THE_CEILING}
     pages = {
-        out / "index.html": render_page(
-            "leaderboard.html", ["sort.js"], title="Leaderboard", entries=[one.entry for one in entries], **values
-        ),
+        out / "index.html": render_page("leaderboard.html", ["sort.js"], title="Leaderboard", **about, **values),
         out / TABLE_FILE: render("leaderboard.md", **values),
     }
     for verified in entries:
@@ -78,6 +99,9 @@ def write_leaderboard(folder: Path, out: Path) -> None:
                 [entry_run(verified)._replace(tasks=shown)], "../index.html"
             )
     write_pages(pages)
+    for page in (out / "entries").glob("*.html"):
+        if page not in pages and page.is_file() and is_ours(page):  # its entry was removed
+            page.unlink()
 
 
 def rank(protocol: Protocol, entries: Sequence[Verified]) -> Table:
@@ -99,7 +123,9 @@ def rank(protocol: Protocol, entries: Sequence[Verified]) -> Table:
         link = None if needs_catalogue(protocol.spec) else f"{quote(_page_of(own))}#task={task}"
         rows.append(Row(1 + above, own.entry, own.entry.tasks[task], played, success, tied, link))
     rows.sort(key=lambda row: (row.rank, -row.success.mean, row.entry.name))
-    return Table(task, _limits(protocol), played.mean("success_floor"), played.mean("success_ceiling"), rows)
+    spec, floor, ceiling = protocol.spec, played.mean("success_floor"), played.mean("success_ceiling")
+    about = f"{description_of(task)} {_KINDS.get(spec.kind, '')}".strip()
+    return Table(task, about, _limits(protocol), spec.rollouts, spec.bound_labels, floor, ceiling, rows)
 
 
 def _page_of(verified: Verified) -> str:

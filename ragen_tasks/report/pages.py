@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,37 +12,41 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from markupsafe import Markup
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import replacing
 
 MARK = "<!-- Written by ragen-tasks, which will overwrite it. -->"
 
 _TEMPLATES = Path(__file__).parent / "templates"
 
 
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(mark=Markup(MARK), **values)
+def render(template: str, **values: Any) -> Iterator[str]:
+    """A template's text, piece by piece."""
+    return _environment().get_template(template).generate(mark=Markup(MARK), **values)
 
 
-def render_page(template: str, scripts: Sequence[str], **values: Any) -> str:
+def render_page(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]:
     """A page that loads nothing. Its policy lets the browser run our script, known by its hash, and no other."""
     script = '"use strict";\n' + "\n".join((_TEMPLATES / name).read_text(encoding="utf-8") for name in scripts)
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return render(template, script=Markup(script), script_hash=script_hash, **values)
 
 
-def write_pages(pages: Mapping[Path, str]) -> None:
+def write_pages(pages: Mapping[Path, Iterable[str]]) -> None:
     """Write all of them, or none if one would replace a file that is not ours."""
     try:
         for path in pages:
-            if path.is_dir() or (path.exists() and not _is_ours(path)):
+            if path.is_dir() or (path.exists() and not is_ours(path)):
                 raise InputError(f"{path} exists, and is no page of ragen-tasks. Choose another --out, or move it.")
-        for path, text in pages.items():
+        for path, pieces in pages.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(text.encode(errors="replace"))
+            with replacing(path.resolve()) as draft, draft.open("wb") as file:
+                file.writelines(piece.encode(errors="replace") for piece in pieces)
     except OSError as error:
-        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
 
 
-def _is_ours(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
+    """Whether a file is empty or a page of ours, so that nothing of the user's is lost with it."""
     with path.open("rb") as file:
         start = file.read(200)
     return not start or MARK.encode() in start

@@ -2,22 +2,24 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
-from ragen_tasks.errors import InputError
+from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.leaderboard.entry import ENTRY_FILE, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, eligible_spec, needs_catalogue
 from ragen_tasks.leaderboard.verify import Verified, verify
 from ragen_tasks.results.lm_eval_output import Results, laid_out, results_files
 from ragen_tasks.results.marks import record_notes
-from ragen_tasks.results.played import Played
+from ragen_tasks.results.played import Credit, Played, text_hash
 from ragen_tasks.results.privacy import public_model_name
+from ragen_tasks.results.spool import Spool
+from ragen_tasks.spec import shipped_groups
 from ragen_tasks.utils.files import read_jsonl
 
 logger = logging.getLogger(__name__)
@@ -34,31 +36,46 @@ class Stage(NamedTuple):
 
 
 class Run(NamedTuple):
+    """One evaluation, one entry, or one step of a training run."""
+
     name: str
     about: str
     tasks: dict[str, Played]
     stage: Stage | None = None
 
+    @property
+    def is_training_batch(self) -> bool:
+        """Whether its instances are training ones, whose ids may be those of other validation instances."""
+        return self.stage is not None and self.stage.split == "train"
 
-def read_runs(paths: list[Path]) -> list[Run]:
-    """The runs at each path, under names that differ."""
-    open_protocol = cache(Protocol)
-    runs: list[Run] = []
-    for path in {path.resolve(): path for path in paths}.values():
+
+def read_runs(paths: list[Path], with_transcripts: bool = True) -> list[Run]:
+    """The runs at each path, under names that differ. Their transcripts go to a temporary file."""
+    open_protocol, spool = cache(Protocol), Spool() if with_transcripts else None
+    found: list[tuple[Path, Run]] = []
+    for place, path in {path.resolve(): path for path in paths}.items():
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-        found = _entries(path, open_protocol) + _evaluations(path)
-        if not (found := found + _stages(path, {run.stage.run for run in runs if run.stage}, open_protocol)):
+        trainings = {run.stage.run for _, run in found if run.stage}
+        own = _entries(path, open_protocol, spool) + _evaluations(path, spool)
+        if not (own := own + _stages(path, trainings, open_protocol, spool)):
             raise InputError(
                 f"{path} holds no episodes. Give the --output_path of `lm_eval --log_samples` on a multi-turn task, "
                 "an entry, or a training run's folder."
             )
-        for run in found:
-            runs.append(run._replace(name=_unused(run.name, {other.name for other in runs})))
+        found += [(place, run) for run in own]
+
+    # Checkpoints' folders, and so their runs, often have the same name.
+    places = Counter(name for name, _ in {(run.name, place.name) for place, run in found})
+    runs: list[Run] = []
+    for place, run in found:
+        name = f"{run.name} ({place.name})" if places[run.name] > 1 else run.name
+        runs.append(run._replace(name=_unused(name, {other.name for other in runs})))
     return runs
 
 
 def entry_run(verified: Verified) -> Run:
+    """An entry that was verified with a spool."""
     entry = verified.entry
     return Run(entry.name, f"{entry.model.name} on {entry.model.backend}, {entry.date}; replayed", verified.tasks)
 
@@ -67,22 +84,22 @@ def _unused(name: str, taken: set[str]) -> str:
     return next(new for new in (name, *(f"{name} ({n})" for n in range(2, len(taken) + 2))) if new not in taken)
 
 
-def _entries(path: Path, open_protocol: Callable[[str], Protocol]) -> list[Run]:
+def _entries(path: Path, open_protocol: Callable[[str], Protocol], spool: Spool | None) -> list[Run]:
     if not (path.name == ENTRY_FILE or (path / ENTRY_FILE).exists() or any(path.glob(f"*/{ENTRY_FILE}"))):
         return []
-    return [entry_run(verify(folder, open_protocol)) for folder in entry_folders(path)]
+    return [entry_run(verify(folder, open_protocol, spool)) for folder in entry_folders(path)]
 
 
-def _evaluations(path: Path) -> list[Run]:
+def _evaluations(path: Path, spool: Spool | None) -> list[Run]:
     runs, files = [], results_files(path)
     for results in map(Results, files):
         if len(files) > 1 and not any(results.samples_file(task).exists() for task in results.records):
             logger.warning("%s is left out: it has no samples of a multi-turn task.", results.path)
             continue
         named = [task for task in results.records if results.samples_file(task) == path]
-        tasks = {task: results.played(task) for task in named or results.records}
+        tasks = {task: results.played(task, spool) for task in named or results.records}
         for task, played in tasks.items():
-            played.notes = _notes(results, task)
+            played.notes += _notes(results, task)
         name = public_model_name(results.arguments("model_args"), results.path)
         started = f"{results.date} {results.stamp[11:16].replace('-', ':')}"
         if tasks:
@@ -106,7 +123,7 @@ def _notes(results: Results, task: str) -> list[str]:
     return notes + record_notes(record)
 
 
-def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol]) -> list[Run]:
+def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol], spool: Spool | None) -> list[Run]:
     if path.is_file():
         is_transcripts = path.suffix == ".jsonl" and not path.name.startswith("samples_")
         folder, files = path.parent, [path] if is_transcripts else []
@@ -118,7 +135,7 @@ def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol
 
     runs = []
     for file in files:
-        tasks = _transcripts(file)
+        tasks = _transcripts(file, spool)
         if numbered := _STAGE.fullmatch(file.name):
             stage = Stage(name, numbered[1], int(numbered[2]))
             run = Run(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage)
@@ -130,13 +147,18 @@ def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol
     return sorted(runs, key=lambda run: run.stage or ())
 
 
-def _transcripts(path: Path) -> dict[str, Played]:
-    by_task = defaultdict(list)
+def _transcripts(path: Path, spool: Spool | None) -> dict[str, Played]:
+    tasks: dict[str, Played] = {}
     for place, row in read_jsonl(path):
         with laid_out(place, "a transcript"):
             transcript = Transcript.model_validate(row)
-        by_task[transcript.task].append(transcript)
-    return {task: Played(task, getattr(eligible_spec(task), "kind", None), own) for task, own in by_task.items()}
+            credit = Credit.model_validate(row["training"]) if row.get("training") else None
+        if (name := transcript.task) not in tasks:
+            tasks[name] = Played(name, {"kind": getattr(eligible_spec(name), "kind", None)}, spool)
+        tasks[name].add(transcript, credit)
+    for played in tasks.values():
+        played.finish()
+    return tasks
 
 
 def _add_bounds(played: Played, open_protocol: Callable[[str], Protocol]) -> None:
@@ -148,6 +170,18 @@ def _add_bounds(played: Played, open_protocol: Callable[[str], Protocol]) -> Non
     for instance, [first, *_] in played.groups.items():
         if instance not in protocol.instances:
             return
-        if preview(protocol.task.episode(protocol.instances[instance], first.rollout)).prompt != first.prompt:
+        prompt = preview(protocol.task.episode(protocol.instances[instance], first.rollout)).prompt
+        if first.prompt_hash not in (text_hash(prompt), None):
             return
     played.instances, played.bounds = protocol.instances, protocol.bounds
+
+
+def with_tasks(runs: list[Run], names: Sequence[str]) -> list[Run]:
+    """The runs with only these tasks and the members of these groups. No names stand for all."""
+    known = {task for run in runs for task in run.tasks}
+    members = {name: known & set(shipped_groups().get(name, [name])) for name in names}
+    if unknown := [name for name in names if not members[name]]:
+        raise InputError(f"--tasks: no run has {unknown[0]!r}. {suggest(unknown[0], known)}")
+    wanted = set[str]().union(*members.values()) or known
+    narrowed = [run._replace(tasks={task: own for task, own in run.tasks.items() if task in wanted}) for run in runs]
+    return [run for run in narrowed if run.tasks]

@@ -2,74 +2,96 @@
 
 import base64
 import gzip
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
 from pydantic_core import to_json
 
-from ragen_tasks.episode import Bounds, Transcript, Turn
-from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
+from ragen_tasks.episode import Bounds
+from ragen_tasks.report.episodes import episode_data
 from ragen_tasks.report.pages import render_page
 from ragen_tasks.report.runs import Run
-from ragen_tasks.results.outcomes import difficulty, outcome, spec_class_of
+from ragen_tasks.results.outcomes import FAILED, MEANINGS, SOLVED, difficulty
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.stats import paired_difference
 
-BLOCK = 128  # episodes that are packed together
+BLOCK_EPISODES, BLOCK_BYTES = 128, 1 << 20  # the most that are packed together
 
-# The transcripts of release 0.1.0 list no tools. Those that count pops had these.
-_TOOLS_IN_FIRST_RELEASE = ["plan", "think", "search", "backtrack", "summary", "conclusion"]
-
-
-def render_report(runs: Sequence[Run], home: str | None = None) -> str:
-    """`home` is the address of a leaderboard to link back to."""
-    blocks: list[str] = []
-    tasks = []
-    for name in dict.fromkeys(task for run in runs for task in run.tasks):
-        own = [(run, run.tasks[name]) for run in runs if name in run.tasks]
-        summaries = [_summary(run, played, blocks) for run, played in own]
-        tasks.append({"name": name, "runs": summaries, "pairs": _pairs(own)})
-    names = list(dict.fromkeys(run.stage.run if run.stage else run.name for run in runs))
-    title = " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
-    data = to_json({"tasks": tasks, "block": BLOCK}, inf_nan_mode="null").decode()
-    scripts = ["dom.js", "charts.js", "scenes.js", "player.js", "report.js"]
-    return render_page("report.html", scripts, title=title, home=home, data=data, blocks=blocks)
+_SCRIPTS = [
+    *("dom.js", "charts.js", "scenes.js", "context.js", "player.js"),
+    *("address.js", "scores.js", "episodes.js", "report.js"),
+]
 
 
-def _summary(run: Run, played: Played, blocks: list[str]) -> dict[str, Any]:
-    """What the page needs at once. The episodes themselves are appended to `blocks`."""
-    spec_class, first_block = spec_class_of(played), len(blocks)
-    episodes = [transcript for group in played.groups.values() for transcript in group]
-    for first in range(0, len(episodes), BLOCK):
-        packed = to_json([_episode(one, played) for one in episodes[first : first + BLOCK]], inf_nan_mode="null")
-        blocks.append(base64.b64encode(gzip.compress(packed, 6, mtime=0)).decode())
+def render_report(runs: Sequence[Run], home: str | None = None) -> Iterator[str]:
+    """The page, piece by piece. `home` is the address of a leaderboard to link back to."""
+    names = dict.fromkeys(task for run in runs for task in run.tasks)
+    by_task = {name: [run for run in runs if name in run.tasks] for name in names}
+    tasks = [
+        {"name": name, "runs": [_summary(run, run.tasks[name]) for run in own], "pairs": _pairs(own, name)}
+        for name, own in by_task.items()
+    ]
+    blocks = (
+        {"run": f"{t},{r}", "first": first, "data": data}
+        for t, (name, own) in enumerate(by_task.items())
+        for r, run in enumerate(own)
+        for first, data in _blocks(run.tasks[name])
+    )
+    titles = list(dict.fromkeys(run.stage.run if run.stage else run.name for run in runs))
+    title = " and ".join(titles) if len(titles) < 3 else f"{titles[0]} and {len(titles) - 1} more"
+    data = {"tasks": tasks, "meanings": MEANINGS, "solved": SOLVED, "failed": FAILED}
+    text = to_json(data, inf_nan_mode="null").decode()
+    yield from render_page("report.html", _SCRIPTS, title=title, home=home, data=text, blocks=blocks)
 
+
+def _blocks(played: Played) -> Iterator[tuple[int, str]]:
+    """Gzipped lists of episodes, each with the place of its first."""
+    block: list[bytes] = []
+    for count, (summary, transcript) in enumerate(played.read(), start=1):
+        episode = episode_data(transcript, played.instances.get(summary.instance, {}), summary.credit)
+        block.append(to_json(episode, inf_nan_mode="null"))
+        if len(block) == BLOCK_EPISODES or sum(map(len, block)) > BLOCK_BYTES or count == len(played.episodes):
+            packed = gzip.compress(b"[%b]" % b",".join(block), 6, mtime=0)
+            yield count - len(block), base64.b64encode(packed).decode()
+            block = []
+
+
+def _summary(run: Run, played: Played) -> dict[str, Any]:
+    """What the page needs at once."""
     by_level = defaultdict(list)
-    for instance in played.groups:
-        if level := difficulty(played, instance, spec_class):
-            by_level[level].append(instance)
+    for key in played.groups:
+        known = played.instances.get(key, {}), played.grades.get(key), played.bounds.get(key)
+        if level := difficulty(*known, played.spec_class):
+            by_level[level].append(key)
     levels = [(label, instances) for (_, label), instances in sorted(by_level.items())] if len(by_level) > 1 else []
-    level_of = {instance: label for label, instances in levels for instance in instances}
-    outcomes = [outcome(one, spec_class) for one in episodes]
-    words = {word: number for number, word in enumerate(dict.fromkeys(outcomes))}
+    words = {word: number for number, word in enumerate(dict.fromkeys(one.outcome for one in played.episodes))}
     return {
         "name": run.name,
         "about": run.about,
         "stage": run.stage and run.stage._asdict(),
-        "boundLabels": dict(zip(Bounds._fields, spec_class.bound_labels, strict=True)),
+        "kind": played.spec_class.__name__,
+        "memory": played.settings.get("memory"),
+        "boundLabels": dict(zip(Bounds._fields, played.spec_class.bound_labels, strict=True)),
         "notes": played.notes,
         **_scores(played, list(played.groups)),
         "metrics": played.scores(),
         "levels": [{"label": label, **_scores(played, instances)} for label, instances in levels],
-        "levelOf": level_of,
+        "levelOf": [[instance, label] for label, instances in levels for instance in instances],
         "outcomes": list(words),
-        "firstBlock": first_block,
+        "shares": played.outcome_shares(),
+        "failuresLose": played.failures_lose,
         "episodes": [
-            [one.instance, one.rollout, words[word], len(one.turns), round(one.score, 4)]
-            for one, word in zip(episodes, outcomes, strict=True)
+            [
+                one.instance,
+                one.rollout,
+                words[one.outcome],
+                one.turns,
+                round(one.score, 4),
+                one.credit and one.credit.kept,
+            ]
+            for one in played.episodes
         ],
     }
 
@@ -77,53 +99,19 @@ def _summary(run: Run, played: Played, blocks: list[str]) -> dict[str, Any]:
 def _scores(played: Played, instances: list[str]) -> dict[str, Any]:
     success = played.success(instances)
     return {
-        "instances": len(instances),
+        "instances": sum(instance in played.rates for instance in instances),
         "success": success and success._asdict(),
         "floor": played.mean("success_floor", instances),
         "ceiling": played.mean("success_ceiling", instances),
     }
 
 
-def _pairs(runs: Sequence[tuple[Run, Played]]) -> dict[str, Any]:
-    """The difference between each two runs, by their places. Training batches are left out: they are many, and each
-    has instances of its own."""
-    compared = [(i, played) for i, (run, played) in enumerate(runs) if not run.stage or run.stage.split != "train"]
+def _pairs(runs: Sequence[Run], task: str) -> dict[str, Any]:
+    """The difference between each two runs, by their places. A training batch has instances of its own, so has none."""
+    compared = [(i, run.tasks[task]) for i, run in enumerate(runs) if not run.is_training_batch]
     pairs = {}
     for (i, first), (j, second) in combinations(compared, 2):
         if difference := paired_difference(first.rates, second.rates):
-            shared = first.rates.keys() & second.rates.keys()
-            unlike = sum(first.groups[key][0].prompt != second.groups[key][0].prompt for key in shared)
+            unlike = first.other_prompts(second)
             pairs[f"{i},{j}"] = {**difference._asdict(), "separable": difference.separable, "unlike": unlike}
     return pairs
-
-
-def _episode(transcript: Transcript, played: Played) -> dict[str, Any]:
-    counts_pops = "pops" in transcript.metrics
-    tools = transcript.tools or (_TOOLS_IN_FIRST_RELEASE if counts_pops else [])
-    return {
-        **transcript.model_dump(include={"system", "prompt", "metrics", "failure"}),
-        "stack": counts_pops or any(turn.dropped for turn in transcript.turns),
-        "answers": played.instances.get(transcript.instance, {}).get("answers"),
-        "turns": [{**turn.model_dump(exclude={"kept", "calls"}), **_parts(turn, tools)} for turn in transcript.turns],
-    }
-
-
-def _parts(turn: Turn, tools: Sequence[str]) -> dict[str, str | None]:
-    """A reply as its episode read it: the reasoning, the body of the action, and what was ignored after that.
-
-    `tool` names the action, unless it is a list of a game's moves.
-    """
-    names = [call.name for call in turn.calls] or tools
-    tool = next((action for action in turn.actions if action in names), None)
-    tags = ["answer", *(re.escape(name) for name in tools if name != "think")]
-    parsed = parse_reply(turn.reply, [tool] if tool == "think" else tags, any_case="conclusion" in tools)
-    block = parsed.thought if tool == "think" else parsed.block
-    if block is None and not turn.well_formed:
-        return {}
-    if block is None:  # a format without tags
-        reasoning, _, body = turn.reply.rpartition(END_THINK)
-        return {"tool": tool, "reasoning": reasoning.strip().removeprefix(THINK), "body": body.strip()}
-    reasoning = turn.reply[: block.start].strip()
-    if reasoning.endswith(END_THINK):
-        reasoning = reasoning.removeprefix(THINK).removesuffix(END_THINK).strip()
-    return {"tool": tool, "reasoning": reasoning, "body": block.body, "ignored": turn.reply[block.end :].strip()}

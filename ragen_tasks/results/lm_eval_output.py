@@ -1,20 +1,54 @@
 """Reading what `lm_eval --log_samples --output_path` wrote."""
 
+import codecs
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ragen_tasks.episode import Bounds, Transcript
+from pydantic import BaseModel, ValidationError
+
+from ragen_tasks.episode import Bounds, Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.results.played import Played
-from ragen_tasks.utils.files import read_jsonl, reading
+from ragen_tasks.results.spool import Spool
+from ragen_tasks.utils.files import reading
 from ragen_tasks.utils.secrets import hide, secrets_in
 
+logger = logging.getLogger(__name__)
+
 _STAMP = re.compile(r"_((\d{4}-\d\d-\d\d)T\d\d-\d\d-\d\d(?:\.\d+)?)\.jsonl?$")
+
+
+class Incomplete(InputError):
+    """A samples file holds fewer instances than its run played."""
+
+    def __init__(self, path: Path, found: int, expected: int) -> None:
+        self.note = f"incomplete: {found:,} of the run's {expected:,} instances"
+        super().__init__(f"{path} is {self.note}. Copy it again, or rerun lm_eval with the same --use_cache.")
+
+
+class Sample(NamedTuple):
+    """One instance of a samples file."""
+
+    position: int  # in the task
+    instance: Instance
+    bounds: Bounds
+    rollouts: list[Transcript]
+
+
+class _Line(BaseModel):
+    """What is read of a line. `resps` repeats the transcripts."""
+
+    doc_id: int
+    doc: dict[str, Any]
+    filtered_resps: list[str]
+    success_floor: float | None = None
+    success_ceiling: float | None = None
 
 
 def results_files(path: Path) -> list[Path]:
@@ -37,6 +71,7 @@ class Results:
             self.config: dict[str, Any] = dict(whole["config"])
             self.lm_eval_version = str(whole.get("lm_eval_version", "unknown"))
             self._scores: dict[str, dict[str, Any]] = dict(whole["results"])
+            self._sizes = {task: int(sizes["original"]) for task, sizes in whole["n-samples"].items()}
             records = {task: (config.get("metadata") or {}).get("ragen") for task, config in whole["configs"].items()}
             # lm-eval copies --metadata into its own tasks too, so the key alone does not make a task ours.
             #: What the harness recorded of each multi-turn task.
@@ -68,23 +103,60 @@ class Results:
     def samples_file(self, task: str) -> Path:
         return self.path.with_name(f"samples_{task}_{self.stamp}.jsonl")
 
-    def played(self, task: str) -> Played:
-        path = self.samples_file(task)
+    def samples(self, task: str) -> Iterator[Sample]:
+        """Each instance in turn. After the last, it raises `Incomplete` if the run played more."""
+        path, seen = self.samples_file(task), set()
         if not path.exists():
             raise InputError(f"{path} is missing, so {task} has no episodes. Run lm_eval with --log_samples.")
-        played, rows = Played(task, self.records[task]["settings"].get("kind"), []), []
-        for place, row in read_jsonl(path):
+        for place, line in _lines(path):
             with laid_out(place, "a sample of a multi-turn task"):
-                instance = json.loads(row["doc"]["instance"])
-                played.instances[instance["id"]] = instance
-                played.bounds[instance["id"]] = Bounds(row.get("success_floor"), row.get("success_ceiling"))
-                rows.append((int(row["doc_id"]), list(map(Transcript.model_validate_json, row["filtered_resps"]))))
-        played.transcripts = [one for _, rollouts in sorted(rows, key=lambda row: row[0]) for one in rollouts]
-        for transcript in played.transcripts:  # release 0.1.0 left the keys of addresses in these
-            transcript.failure = transcript.failure and hide(transcript.failure, self._secrets)
-        if not played.transcripts:
-            raise InputError(f"{path} holds no episodes. Copy it again.")
+                instance = json.loads(line.doc["instance"])
+                rollouts = list(map(Transcript.model_validate_json, line.filtered_resps))
+                if {rollout.instance for rollout in rollouts} != {instance["id"]}:
+                    raise ValueError(f"it does not hold the episodes of instance {instance['id']!r}")
+            if instance["id"] in seen:
+                raise InputError(f"{place} repeats instance {instance['id']!r}. Use the file as lm-eval wrote it.")
+            seen.add(instance["id"])
+            for transcript in rollouts:  # release 0.1.0 left the keys of addresses in these
+                transcript.failure = transcript.failure and hide(transcript.failure, self._secrets)
+            yield Sample(line.doc_id, instance, Bounds(line.success_floor, line.success_ceiling), rollouts)
+        limit = self.records[task]["departures"].get("limit", {}).get("used")
+        if len(seen) < (expected := limit or self._sizes.get(task, 1)):
+            raise Incomplete(path, len(seen), expected)
+
+    def played(self, task: str, spool: Spool | None) -> Played:
+        """A task's episodes. Of an incomplete file, those that are there, with a warning and a note."""
+        played, positions = Played(task, self.records[task]["settings"], spool), {}
+        try:
+            for position, instance, bounds, rollouts in self.samples(task):
+                key = instance["id"]
+                positions[key], played.instances[key], played.bounds[key] = position, instance, bounds
+                for transcript in rollouts:
+                    played.add(transcript)
+        except Incomplete as error:
+            if not positions:
+                raise
+            logger.warning("%s", error)
+            played.notes.append(error.note)
+        played.finish(sorted(positions, key=positions.__getitem__))
         return played
+
+
+def _lines(path: Path) -> Iterator[tuple[str, _Line]]:
+    """Each with its place, but for a last line that breaks off."""
+    with reading(path), path.open("rb") as file:
+        for number, text in enumerate(file, start=1):
+            place = f"{path}, line {number}"
+            if not (text := text.removeprefix(codecs.BOM_UTF8).strip()):
+                continue
+            with laid_out(place, "a sample of a multi-turn task"):
+                try:
+                    line = _Line.model_validate_json(text)
+                except ValidationError as error:
+                    if "EOF while parsing" in error.errors()[0]["msg"] and not any(map(bytes.strip, file)):
+                        return
+                    raise
+            yield place, line
 
 
 @contextmanager

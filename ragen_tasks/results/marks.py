@@ -30,17 +30,24 @@ def count_slack(max_tokens: int) -> float:
 
 def count_signs(rollouts: Sequence[Transcript], max_tokens: int) -> Counter[str]:
     """What `marks` needs of one instance's rollouts. The counts of several instances add up."""
-    replies = [tuple(turn.reply for turn in rollout.turns) for rollout in rollouts if rollout.turns]
-    turns = [turn for rollout in rollouts for turn in rollout.turns]
-    has_text = any(turn.reply.strip() for turn in turns)
+    return sum((episode_signs(rollout, max_tokens) for rollout in rollouts), group_signs(rollouts))
+
+
+def episode_signs(transcript: Transcript, max_tokens: int) -> Counter[str]:
+    """The part of `count_signs` that each episode has by itself."""
     return Counter(
-        compared=int(len(replies) > 1 and has_text),
-        identical=int(len(replies) > 1 and has_text and len(set(replies)) == 1),
-        replies=len(turns),
-        empty=sum(not turn.reply.strip() for turn in turns),
-        too_long=sum(_is_too_long(turn, max_tokens) for turn in turns),
-        shrinking=sum(map(_has_shrinking_prompt, rollouts)),
+        replies=len(transcript.turns),
+        empty=sum(not turn.reply.strip() for turn in transcript.turns),
+        too_long=sum(_is_too_long(turn, max_tokens) for turn in transcript.turns),
+        shrinking=int(_has_shrinking_prompt(transcript)),
     )
+
+
+def group_signs(rollouts: Sequence[Transcript]) -> Counter[str]:
+    """The part of `count_signs` that compares rollouts."""
+    replies = [tuple(turn.reply for turn in rollout.turns) for rollout in rollouts if rollout.turns]
+    is_compared = len(replies) > 1 and any(reply.strip() for own in replies for reply in own)
+    return Counter(compared=int(is_compared), identical=int(is_compared and len(set(replies)) == 1))
 
 
 def marks(signs: Counter[str], temperature: float, max_tokens: int) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """How an episode ended and how hard its instance is, in words."""
 
 from bisect import bisect
+from functools import cache
 
-from ragen_tasks.episode import StopReason, Transcript, Turn
-from ragen_tasks.results.played import Played
+from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript, Turn
 from ragen_tasks.spec import TaskSpec, spec_classes
 
 SOLVED, FAILED, MALFORMED = "Solved", "Infrastructure error", "Malformed replies"
@@ -17,9 +17,11 @@ _ENDINGS = {
 }
 #: What each outcome means, where its name does not say.
 MEANINGS = {
+    SOLVED: "The environment reports success.",
     MALFORMED: "Most replies held no action in the format that the prompt asks for.",
     "Truncated replies": "Most replies reached max_tokens before they gave an action.",
     "Invalid actions": "Most replies had the right format, but named no action that the environment takes.",
+    "Unfinished": "The episode was saved before it ended.",
     "Out of turns": "The task was not solved within max_turns replies.",
     "Out of actions": "The task was not solved within max_actions actions.",
     "Context overflow": "The context left no room for another reply.",
@@ -28,16 +30,16 @@ MEANINGS = {
 _BANDS = (10, 30, 50)  # random play's chance, in percent
 
 
-def spec_class_of(played: Played) -> type[TaskSpec]:
-    """The class that has the words for these episodes. Of a kind that is not installed, it is the base class."""
-    kind = played.kind or played.transcripts[0].kind or _kind_in_first_release(played)
+@cache
+def spec_class_of(kind: str) -> type[TaskSpec]:
+    """The class that has the words for a kind of task. Of one that is not installed, it is the base class."""
     return spec_classes()[kind].load() if kind in spec_classes() else TaskSpec
 
 
-def _kind_in_first_release(played: Played) -> str:
-    """The transcripts of release 0.1.0 do not name their kind, but its metrics give it away."""
-    metrics = {name for transcript in played.transcripts for name in transcript.metrics}
-    return "agentic_rag" if "pops" in metrics else "webshop" if "purchased" in metrics else "game"
+def kind_of(transcript: Transcript) -> str | None:
+    """The transcripts of release 0.1.0 do not name their kind, but the metrics of two kinds give it away."""
+    metrics = transcript.metrics
+    return transcript.kind or ("agentic_rag" if "pops" in metrics else "webshop" if "purchased" in metrics else None)
 
 
 def outcome(transcript: Transcript, spec_class: type[TaskSpec]) -> str:
@@ -60,10 +62,11 @@ def _why_idle(turn: Turn) -> str:
     return "Truncated replies" if turn.cut else MALFORMED
 
 
-def difficulty(played: Played, instance_id: str, spec_class: type[TaskSpec]) -> tuple[float, str] | None:
+def difficulty(
+    instance: Instance, grade: str | None, bounds: Bounds | None, spec_class: type[TaskSpec]
+) -> tuple[float, str] | None:
     """A place in the order from easy to hard, and a label. None where nothing is known of the instance."""
-    instance, bounds = played.instances.get(instance_id, {}), played.bounds.get(instance_id)
-    if grade := played.groups[instance_id][0].grade:
+    if grade:
         return 0, grade.replace("_", " ")
     if level := spec_class.difficulty(instance):
         return level

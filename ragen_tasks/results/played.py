@@ -1,42 +1,134 @@
 """The episodes of one task in one run, wherever they were read from."""
 
+import hashlib
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from statistics import fmean
+from typing import Any, NamedTuple
 
-from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript
+from pydantic import BaseModel
+
+from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript, Turn
 from ragen_tasks.metrics import instance_scores
-from ragen_tasks.results.marks import count_signs, marks
+from ragen_tasks.results import marks
+from ragen_tasks.results.outcomes import FAILED, kind_of, outcome, spec_class_of
+from ragen_tasks.results.spool import Span, Spool
 from ragen_tasks.results.stats import Estimate, standard_error, success_interval
+from ragen_tasks.spec import TaskSpec
 
 
-@dataclass
+class Credit(BaseModel):
+    """What training made of an episode. A line of a training run's transcripts holds it as `training`."""
+
+    kept: bool
+    advantages: list[float] = []  # for each turn, the mean over its reply's tokens
+
+
+class EpisodeSummary(NamedTuple):
+    """What stays in memory of an episode."""
+
+    instance: str
+    rollout: int
+    outcome: str
+    turns: int
+    score: float
+    prompt_hash: str | None  # None if it failed before it had a prompt
+    credit: Credit | None
+    span: Span | None
+
+
 class Played:
-    """`instances` and `bounds` are by instance id, and empty where they are not known."""
+    """Takes episodes one at a time and in any order, and holds none of their text in memory.
 
-    task: str
-    kind: str | None
-    transcripts: list[Transcript]
-    instances: dict[str, Instance] = field(default_factory=dict)
-    bounds: dict[str, Bounds] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # how the run departs from the task's protocol
-    #: An entry could hide its losses as server failures. So there they count as losses, and elsewhere not at all.
-    failures_lose: bool = False
+    Args:
+        task: Its name.
+        settings: Those of the task's keys that are known.
+        spool: Where the transcripts go. Without one, only scores are kept.
+        failures_lose: Whether an infrastructure error counts as a loss, as in an entry, which could hide losses so.
+    """
+
+    def __init__(
+        self, task: str, settings: Mapping[str, Any], spool: Spool | None, failures_lose: bool = False
+    ) -> None:
+        self.task, self.settings, self.failures_lose = task, settings, failures_lose
+        self.notes: list[str] = []  # what a reader should know beside the score
+        # All by instance id. The first three are empty where they are not known.
+        self.instances: dict[str, Instance] = {}
+        self.bounds: dict[str, Bounds] = {}
+        self.grades: dict[str, str] = {}
+        self.groups: dict[str, list[EpisodeSummary]] = {}
+        # The keys of the episodes' `metrics`, and of their turns' `process_rewards`.
+        self.metric_names: set[str] = set()
+        self.process_reward_names: set[str] = set()
+
+        self._spool, self._kind = spool, settings.get("kind")
+        self._unscored: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._instance_scores: dict[str, dict[str, float]] = {}
+        self._signs: Counter[str] = Counter()
+
+    def add(self, transcript: Transcript, credit: Credit | None = None) -> None:
+        """Take an episode. An instance is scored as soon as it has all its rollouts."""
+        self._kind = self._kind or kind_of(transcript)
+        instance = transcript.instance
+        summary = EpisodeSummary(
+            instance=instance,
+            rollout=transcript.rollout,
+            outcome=outcome(transcript, self.spec_class),
+            turns=len(transcript.turns),
+            score=transcript.score,
+            prompt_hash=text_hash(transcript.prompt) if transcript.prompt else None,
+            credit=credit,
+            span=self._spool and self._spool.put(transcript),
+        )
+        self.groups.setdefault(instance, []).append(summary)
+        self.metric_names.update(transcript.metrics)
+        self.process_reward_names.update(name for turn in transcript.turns for name in turn.process_rewards)
+        if transcript.grade:
+            self.grades[instance] = transcript.grade
+        if "max_tokens" in self.settings:
+            self._signs.update(marks.episode_signs(transcript, self.settings["max_tokens"]))
+        self._unscored[instance].append((transcript.rollout, _skeleton(transcript)))
+        if len(self._unscored[instance]) == self.settings.get("rollouts"):
+            self._score(instance)
+
+    def finish(self, order: Iterable[str] | None = None) -> None:
+        """Call this after the last episode. `order` is that of the instances, by default as they came."""
+        for instance in list(self._unscored):
+            self._score(instance)
+        self.groups = {key: sorted(self.groups[key], key=lambda one: one.rollout) for key in order or self.groups}
+
+    @property
+    def spec_class(self) -> type[TaskSpec]:
+        """The class that has the words for these episodes."""
+        return spec_class_of(self._kind or "game")
 
     @cached_property
-    def groups(self) -> dict[str, list[Transcript]]:
-        groups = defaultdict(list)
-        for transcript in self.transcripts:
-            groups[transcript.instance].append(transcript)
-        return dict(groups)
+    def episodes(self) -> list[EpisodeSummary]:
+        """By instance, then by rollout."""
+        return [episode for group in self.groups.values() for episode in group]
+
+    def read(self) -> Iterator[tuple[EpisodeSummary, Transcript]]:
+        """Each episode with its transcript, from the spool."""
+        for episode in self.episodes:
+            assert self._spool and episode.span
+            yield episode, self._spool.get(episode.span)
+
+    @property
+    def transcripts(self) -> list[Transcript]:
+        """All at once, for a run that fits in memory."""
+        return [transcript for _, transcript in self.read()]
+
+    def scored(self, instance: str) -> list[EpisodeSummary]:
+        """Those of an instance's episodes that count in its success rate."""
+        return [one for one in self.groups[instance] if self.failures_lose or one.outcome != FAILED]
 
     @cached_property
     def by_metric(self) -> dict[str, dict[str, float]]:
         """Each metric's value for each instance that has it."""
         values: dict[str, dict[str, float]] = defaultdict(dict)
-        for instance, rollouts in self.groups.items():
-            scores = self._scores(rollouts)
+        for instance in self.groups:
+            scores = dict(self._instance_scores[instance])
             if "success_rate" in scores and (bounds := self.bounds.get(instance)):
                 scores |= {f"success_{name}": bound for name, bound in bounds._asdict().items() if bound is not None}
             for name, score in scores.items():
@@ -45,6 +137,7 @@ class Played:
 
     @property
     def rates(self) -> dict[str, float]:
+        """The success rate of each instance that has a score."""
         return self.by_metric.get("success_rate", {})
 
     def scores(self) -> dict[str, float]:
@@ -58,23 +151,70 @@ class Played:
     def success(self, instances: list[str] | None = None) -> Estimate | None:
         """Over some of the instances, or all. None if no episode has a score."""
         scored = [instance for instance in instances or self.groups if instance in self.rates]
-        episodes = sum(len(self.groups[instance]) for instance in scored)
+        episodes = sum(len(self.scored(instance)) for instance in scored)
         return success_interval([self.rates[instance] for instance in scored], episodes) if scored else None
 
     def mean(self, metric: str, instances: list[str] | None = None) -> float | None:
+        """Over some of the instances, or all. None if none of them has the metric."""
         known = self.by_metric.get(metric, {})
         values = [known[instance] for instance in instances or self.groups if instance in known]
         return fmean(values) if values else None
 
-    def marks(self, temperature: float, max_tokens: int) -> dict[str, str]:
-        """Those that the replies earn under these settings."""
-        signs = sum((count_signs(rollouts, max_tokens) for rollouts in self.groups.values()), Counter[str]())
-        return marks(signs, temperature, max_tokens)
+    def outcome_shares(self) -> dict[str, float]:
+        """Each outcome's share of the scored episodes. Instances weigh the same, so "Solved" has the success rate."""
+        shares: dict[str, float] = defaultdict(float)
+        for scored in map(self.scored, self.rates):
+            for episode in scored:
+                shares[episode.outcome] += 1 / len(scored) / len(self.rates)
+        return dict(shares)
 
-    def _scores(self, rollouts: list[Transcript]) -> dict[str, float]:
-        failed = [rollout.stop_reason is StopReason.FAILED for rollout in rollouts]
-        if not (self.failures_lose and any(failed)):
-            return instance_scores(rollouts)
-        lost = {"stop_reason": StopReason.TURN_LIMIT, "success": False}
-        counted = [one.model_copy(update=lost) if fails else one for one, fails in zip(rollouts, failed, strict=True)]
-        return instance_scores(counted) | {"failure_rate": fmean(failed)}
+    def other_prompts(self, other: "Played") -> int:
+        """How many of the instances that both scored had different prompts, in a rollout that both played."""
+        count = 0
+        for instance in self.rates.keys() & other.rates.keys():
+            theirs = {one.rollout: one.prompt_hash for one in other.groups[instance] if one.prompt_hash}
+            own = (one for one in self.groups[instance] if one.prompt_hash and one.rollout in theirs)
+            count += any(one.prompt_hash != theirs[one.rollout] for one in own)
+        return count
+
+    def marks(self, temperature: float) -> dict[str, str]:
+        """Those that the replies earn, if they were sampled at this temperature."""
+        return marks.marks(self._signs, temperature, self.settings["max_tokens"])
+
+    def _score(self, instance: str) -> None:
+        rollouts = [Transcript.model_validate_json(text) for _, text in sorted(self._unscored.pop(instance))]
+        self._signs.update(marks.group_signs(rollouts))
+        failed = [rollout for rollout in rollouts if rollout.stop_reason is StopReason.FAILED]
+        if self.failures_lose:
+            for rollout in failed:
+                rollout.stop_reason, rollout.success = StopReason.TURN_LIMIT, False
+        scores = self._instance_scores[instance] = instance_scores(rollouts)
+        if self.failures_lose:
+            scores["failure_rate"] = len(failed) / len(rollouts)
+
+
+def text_hash(text: str) -> str:
+    """Stands for a text where only equality matters."""
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+_TURN_FIGURES = (
+    *("well_formed", "reward", "penalty", "invalid_actions"),
+    *("prompt_tokens", "reply_tokens", "cut", "entropy"),
+)
+
+
+def _skeleton(transcript: Transcript) -> str:
+    """The JSON of a transcript that scores as this one does, with hashes for its replies and actions."""
+    turns = [
+        Turn(
+            reply=text_hash(turn.reply) if turn.reply.strip() else "",
+            kept="",
+            actions=list(map(text_hash, turn.moves)),
+            **{name: getattr(turn, name) for name in _TURN_FIGURES},
+        )
+        for turn in transcript.turns
+    ]
+    kept = {"task", "instance", "rollout", "grade", "prompt", "turns", "stop_reason", "success", "metrics"}
+    skeleton = transcript.model_copy(update={"prompt": "", "turns": turns})
+    return skeleton.model_dump_json(include=kept, exclude_defaults=True)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
+import numpy as np
+
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -47,12 +49,13 @@ def success_interval(rates: Sequence[float], episodes: int) -> Estimate:
     return Estimate(p, min(max(low, 0.0), p), max(min(high, 1.0), p))
 
 
-def paired_difference(first: Mapping[str, float], second: Mapping[str, float]) -> Difference | None:
+def paired_difference(first: Mapping[str, float], second: Mapping[str, float], most: float = 1.0) -> Difference | None:
     """First minus second, over the instances that both played. None if there are none.
 
     The test flips the signs of the differences d, in its normal approximation: z = (|sum d| - c) / sqrt(sum d^2), where
     the smallest |d| above 0 is the continuity correction c. With one rollout that is McNemar's test. The interval uses
-    the same spread, so it leaves out 0 just when p < 0.05, and errs on the wide side for a large difference.
+    the same spread, so it leaves out 0 just when p < 0.05, and errs on the wide side for a large difference. `most` is
+    the largest difference that there can be, which is 1 for shares.
     """
     gaps = [rate - second[instance] for instance, rate in first.items() if instance in second]
     if not gaps:
@@ -62,5 +65,18 @@ def paired_difference(first: Mapping[str, float], second: Mapping[str, float]) -
         correction = min(abs(gap) for gap in gaps if gap)
         p, half = 2 * NormalDist().cdf(-max(abs(m * mean) - correction, 0) / spread), (Z * spread + correction) / m
     else:  # Wilson's bound on the share of instances that might yet differ
-        p, half = 1.0, Z**2 / (m + Z**2)
-    return Difference(mean, max(mean - half, -1.0), min(mean + half, 1.0), p, m)
+        p, half = 1.0, most * Z**2 / (m + Z**2) if math.isfinite(most) else 0.0
+    return Difference(mean, max(mean - half, -most), min(mean + half, most), p, m)
+
+
+def chance_of_at_least(successes: int, chances: Sequence[float], rollouts: int) -> float:
+    """The probability of so many successes or more, if each instance's rollouts succeed independently with its chance.
+
+    >>> chance_of_at_least(3, [0.5, 0.5], rollouts=2)
+    0.3125
+    """
+    distribution, counts = np.ones(1), range(rollouts + 1)
+    for p in np.clip(chances, 0, 1):
+        binomial = [math.comb(rollouts, k) * p**k * (1 - p) ** (rollouts - k) for k in counts]
+        distribution = np.convolve(distribution, binomial)
+    return float(distribution[successes:].sum())

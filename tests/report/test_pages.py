@@ -7,26 +7,23 @@ import pytest
 
 from ragen_tasks.report.runs import read_runs
 from ragen_tasks.spec import load_spec
+from support.pages import drawn, open_report, texts
 from support.policies import world_solver
-from support.saved_runs import API_KEY, SCRIPT, careless_player, command, save_run
+from support.saved_runs import API_KEY, SCRIPT, careless_player, command, lines_of, save_run
 from support.shop import shopper
 
 TASK = "ragen_sokoban_paper"
+REPOSITORY = "http://127.0.0.1/agents"
 NAME = "<img src=x onerror='window.hacked=1'> | [a](b)"
 
-
-def open_report(page, folder, *runs, at=""):
-    assert command("report", *runs, "--out", folder / "report.html") == 0
-    page.goto(f"{(folder / 'report.html').as_uri()}#{at}")
-
-
-def drawn(page, selector):
-    page.wait_for_selector("#players[aria-busy=false]")
-    return page.locator(selector)
-
-
-def texts(page, selector):
-    return drawn(page, selector).all_text_contents()
+CONTRAST = """(element) => {
+  const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((part) => ((part / 255 + 0.055) / 1.055) ** 2.4)
+    .reduce((total, part, i) => total + part * [0.2126, 0.7152, 0.0722][i], 0.05);
+  let opacity = 1;
+  for (let own = element; own; own = own.parentElement) opacity *= getComputedStyle(own).opacity;
+  const ground = getComputedStyle(element.closest(".card")).backgroundColor;
+  return opacity * light(ground) / light(getComputedStyle(element).color);
+}"""
 
 
 def cells(page, name):
@@ -55,7 +52,7 @@ def test_scores_reasons_and_filters(page, careless_run, tmp_path):
     assert sum(int(text.split()[-1]) for text in texts(page, "#levels .bars small")) == 256
     assert sum(int(text.split()[-1]) for text in texts(page, "#outcomes .bars small")) == 256
 
-    page.click("#outcomes button:has-text('Solved')")
+    page.click("#outcomes a:has-text('Solved')")
     assert texts(page, "#count") == [f"1\N{EN DASH}16 of {wins}"]
     assert set(texts(page, ".row > :last-child, .outcome")) == {"Solved"}
     page.select_option("#outcome", "Not solved")
@@ -107,10 +104,10 @@ def test_a_shop_page_is_drawn(page, tmp_path):
     goals, catalogue = task.instances("validation"), task._shop.catalogue
     titles = {goal["asin"]: catalogue.product(catalogue.row(goal["asin"])).title for goal in goals}
     open_report(page, tmp_path, save_run(tmp_path / "run", shopper(goals, titles, 10), "ragen_webshop_mini", limit=1))
-    assert texts(page, ".wish") == [goals[0]["instruction"]]
+    assert set(texts(page, ".wish")) == {goals[0]["instruction"]}
     assert texts(page, ".product > span")[:2] == [goals[0]["asin"], titles[goals[0]["asin"]]]
     page.keyboard.press("ArrowRight")
-    assert texts(page, ".page b, .link.buy") == [titles[goals[0]["asin"]], "Buy Now"]
+    assert texts(page, ".result + .scene :is(.page b, .link.buy)") == [titles[goals[0]["asin"]], "Buy Now"]
 
 
 def test_a_game_under_the_stack_shows_its_board_and_what_was_popped(page, tmp_path):
@@ -118,15 +115,20 @@ def test_a_game_under_the_stack_shows_its_board_and_what_was_popped(page, tmp_pa
         return "<answer>Left</answer>" if len(body["messages"]) == 1 else "<summary>I went left.</summary>"
 
     open_report(page, tmp_path, save_run(tmp_path / "run", policy, "ragen_sokoban", {"memory": "stack"}, limit=1))
-    drawn(page, ".steps button:has-text('2 summary')").click()
-    assert (texts(page, ".popped .body"), texts(page, ".top .body")) == (["Left"], ["I went left."])
+    drawn(page, ".steps a:has-text('2 summary')").click()
+    assert (texts(page, ".leaving .body"), texts(page, ".answer")) == (["<answer>Left</answer>"], ["I went left."])
     assert page.locator(".board").count() > 0
 
 
 def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
     task, folder = load_spec("agentic_rag_mini").open(), tmp_path / "grpo" / "transcripts"
     folder.mkdir(parents=True)
-    script = ["<plan>Look</plan>", "<search>x</search>", "<think>Hm</think>", f"<backtrack>{SCRIPT}</backtrack>"]
+    script = [
+        "<plan>Look</plan>",
+        "<think>Why?</think><search>x</search>",
+        "<think>Hm</think>",
+        f"<backtrack>{SCRIPT}</backtrack>",
+    ]
     for step, replies in ((0, script), (5, [])):
         episodes = [task.start(instance, 0) for instance in task.instances("validation")[:4]]
         for episode in episodes:
@@ -145,20 +147,23 @@ def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
     assert texts(page, "#levels .bars > span") == ["1 hop", "2 hops", "3 hops", "4 hops"]
     page.click(".curve circle >> nth=0")
     page.select_option("#run-b", "-")
-    drawn(page, ".steps button:has-text('3 think')").click()
-    assert (texts(page, ".stack .body"), texts(page, ".popped")) == (["Look", "x", "Hm"], [])
+    drawn(page, ".steps a:has-text('4 backtrack')").click()
+    assert (texts(page, ".stack .body"), texts(page, ".popped")) == (script[:3], [])  # as the model saw it
+    assert (texts(page, ".leaving .body"), texts(page, ".answer")) == (script[1:3], [SCRIPT])
     page.keyboard.press("ArrowRight")
-    assert (texts(page, ".popped .body"), texts(page, ".top .body")) == (["x", "Hm"], [SCRIPT])
-    assert texts(page, ".stack .reward") == ["retrieval +0.75"]
-    assert page.locator(".popped").first.evaluate("entry => getComputedStyle(entry).filter") == "grayscale(1)"
+    assert texts(page, ".popped .body") == ["x", "Hm"]
+    assert page.locator(".popped .body").first.evaluate(CONTRAST) >= 4.5
+    answer = task.instances("validation")[0]["answers"][0]
+    assert texts(page, ".missed td") == ["\N{BALLOT X} exact match", answer, "?"]
+    drawn(page, ".steps a:has-text('2 search')").click()
+    assert texts(page, ".result .reward") == ["retrieval +0.75"]
 
 
-def test_4096_episodes_are_unpacked_and_listed_only_as_they_are_opened(page, careless_run, tmp_path):
-    played = read_runs([careless_run])[0].tasks[TASK]
-    episodes = [one.model_copy(update={"rollout": n, "task": SCRIPT}) for one in played.transcripts for n in range(16)]
-    (tmp_path / "many.jsonl").write_text("\n".join(one.model_dump_json() for one in episodes))
+def test_4096_episodes_are_unpacked_and_listed_only_as_they_are_opened(page, tmp_path):
+    episodes = ({"task": SCRIPT, "instance": str(123 + n // 16), "rollout": n % 16, "turns": [{}]} for n in range(4096))
+    lines_of(tmp_path / "many.jsonl", *episodes)
     open_report(page, tmp_path, tmp_path / "many.jsonl", at="episode=4095")
-    assert texts(page, "nav button, .player h3") == [SCRIPT, "Instance 378, rollout 15"]
+    assert texts(page, "nav a, .player h3") == [SCRIPT, "Instance 378, rollout 15"]
     assert page.evaluate("[blocks.size, document.querySelectorAll('main *').length < 1000]") == [1, True]
 
 
@@ -172,7 +177,7 @@ def site(careless_entry, solver_run, tmp_path_factory):
     assert command("leaderboard", folder, "--out", folder / "site") == 2  # two entries of one name
     twin.write_text(json.dumps(json.loads(twin.read_text()) | {"name": NAME, "note": SCRIPT}))
     (folder / "published.jsonl").write_text(json.dumps({"task": TASK, "model": "Big", "success": 99, "source": SCRIPT}))
-    assert command("leaderboard", folder, "--out", folder / "site") == 0
+    assert command("leaderboard", folder, "--out", folder / "site", "--repository", REPOSITORY) == 0
     return folder / "site"
 
 
@@ -197,3 +202,22 @@ def test_the_leaderboard_ranks_ties_sorts_and_links_to_episodes(page, site):
 def test_names_stay_text_in_the_markdown_table(site):
     rows = [line for line in (site / "leaderboard.md").read_text().splitlines() if line.startswith("| 2 |")]
     assert rows[0].startswith(r"| 2 | \<img src=x onerror='window.hacked=1'\> \| \[a\](b) | ")
+
+
+def test_the_leaderboard_explains_itself_and_fits_a_phone(page, site):
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.goto((site / "index.html").as_uri())
+    assert "cannot pull them" in page.inner_text(f"#{TASK}")
+    headings = {text for text in page.locator(".ranking th").all_text_contents() if text != "Entry"}
+    assert set(page.locator("#columns dt").all_text_contents()) == headings
+    assert page.locator("#ragen_bandit .badge").all_text_contents() == ["2 of 16 rollouts"] * 2
+    page.click("text=How do I submit?")
+    assert page.get_attribute("#submit a", "href") == REPOSITORY and "ragen-tasks submit" in page.inner_text("#submit")
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_a_removed_entrys_page_goes_and_other_files_stay(careless_entry, site, tmp_path):
+    pages = shutil.copytree(site, tmp_path / "site") / "entries"
+    (pages / "mine.html").write_text("Mine")
+    assert command("leaderboard", careless_entry, "--out", pages.parent) == 0
+    assert {page.stem for page in pages.iterdir()} == {careless_entry.name, "mine"}

@@ -60,7 +60,7 @@ def test_the_entrys_own_command_leads_to_the_same_episodes_and_on_to_the_page(ca
     rows = [
         line.split(" | ") for line in (tmp_path / "site" / "leaderboard.md").read_text().splitlines() if "Mine" in line
     ]
-    assert [(row[4], row[5]) for row in rows] == [("2", "yes"), ("1", "no")]
+    assert [(row[4], row[5]) for row in rows] == [("2 of 16", "yes"), ("1 of 16", "no")]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 import shutil
 
 import pytest
@@ -9,7 +10,8 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard import entry as stored_format
 from ragen_tasks.leaderboard.entry import StoredEpisode, read_episodes
 from ragen_tasks.leaderboard.protocol import Protocol
-from ragen_tasks.leaderboard.replay import checksum, replay, stored
+from ragen_tasks.leaderboard.replay import checksum, replay, replay_task, stored
+from ragen_tasks.leaderboard.verify import beats_the_ceiling
 from ragen_tasks.spec import load_spec
 from ragen_tasks.utils.threads import run_blocking
 from support import ROOT, write_rows
@@ -147,7 +149,9 @@ def test_files_as_git_on_windows_or_an_editor_leaves_them(entry, capsys):
 @pytest.mark.parametrize(
     ("packed", "reason"),
     [
-        (gzip.compress(b" " * (9 << 20)), "holds over 8 MiB"),
+        (gzip.compress((b" " * (1 << 20) + b"\n") * 9), "holds over 8 MiB"),
+        (gzip.compress(b'{"turns": [%b]}' % b",".join([b"{}"] * 500_000)), "line 1 has over 1,000 turns"),
+        (gzip.compress(b'{"turns": []}\n' + b"x" * (5 << 20)), "line 1: instance"),  # it checks as it reads
         (gzip.compress(b"x" * (5 << 20)), "line 1 has over 4 MiB"),
         (gzip.compress(b"\n" * 100_001), "over 100,000 lines"),
         (gzip.compress(b"[" * 100_000), "line 1 is not valid JSON"),
@@ -203,3 +207,30 @@ def test_an_entry_whose_keys_a_formatter_reordered_still_verifies(entry):
 def test_an_invisible_character_is_named(entry, refusal):
     edit_entry(entry, lambda values: values.update(note="Copied\xa0text"))
     assert r"invisible character '\xa0'" in refusal()
+
+
+def test_plans_that_were_tried_out_on_the_slips_beat_the_ceiling_and_optimal_play_does_not():
+    protocol = Protocol("ragen_frozenlake")
+    protocol.instances = dict(list(protocol.instances.items())[:40])
+    task, rng = protocol.task, random.Random(0)
+
+    def honest(instance):
+        episode = task.start(instance)
+        for reply in task.teacher(episode, instance, rng, 0):
+            episode.step(reply)
+            if episode.done:
+                return episode.transcript
+
+    def memorised(instance):
+        for _ in range(60):
+            plans = [" || ".join(rng.choices(["Up", "Down", "Left", "Right"], k=10)) for _ in range(5)]
+            transcript = run_blocking(
+                rollout(task.episode(instance), Script(f"<answer>{one}</answer>" for one in plans))
+            )
+            if transcript.success:
+                break
+        return transcript
+
+    for player, is_marked in ((honest, False), (memorised, True)):
+        episodes = [("here", stored(player(instance))) for instance in protocol.instances.values()]
+        assert beats_the_ceiling(replay_task(protocol, 1, episodes), 1) == is_marked

@@ -5,6 +5,7 @@ import random
 from lm_eval.loggers import EvaluationTracker
 
 from ragen_tasks.cli import main
+from support import write_rows
 from support.chat_server import serve
 from support.evaluation import evaluate_all, random_player
 
@@ -36,3 +37,19 @@ def careless_player(body):
 def command(*words):
     """The exit status of `ragen-tasks`."""
     return main(list(map(str, words)))
+
+
+def lines_of(path, *episodes):
+    """A file of transcripts. Each episode is its fields, and any `training`."""
+    usual = {"task": "own", "rollout": 0, "prompt": "Go.", "stop_reason": "finished"}
+    turn = {"reply": "a", "kept": "a", "well_formed": True, "actions": ["a"]}
+    rows = [usual | own | {"turns": [turn | one for one in own.get("turns", [{}, {}])]} for own in episodes]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_rows(path, rows)
+
+
+def with_results(path, **results):
+    """A file of transcripts, given for each instance a letter a rollout: Won, Lost, or Failed."""
+    endings = {"W": {"success": True}, "L": {}, "F": {"stop_reason": "failed", "failure": "HTTP 500"}}
+    rollouts = [(key, number, letter) for key, letters in results.items() for number, letter in enumerate(letters)]
+    return lines_of(path, *({"instance": key, "rollout": n, **endings[letter]} for key, n, letter in rollouts))

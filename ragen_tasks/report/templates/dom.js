@@ -14,12 +14,19 @@ const h = (tag, attributes, ...children) => fill(document.createElement(tag), at
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// Replaces an element's content. A control with `data-key` keeps the keyboard's focus.
+const unfolded = new Map();
+
+// Replaces an element's content. A control keeps the keyboard's focus, and a <details> its state, by its `data-key`.
 function show(id, ...children) {
   const parent = document.getElementById(id), key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
+  const folds = () => parent.querySelectorAll("details > summary[data-key]");
+  for (const summary of folds()) unfolded.set(summary.dataset.key, summary.parentElement.open);
   parent.replaceChildren(...present(children));
+  for (const summary of folds()) summary.parentElement.open = unfolded.get(summary.dataset.key) ?? summary.parentElement.open;
   if (key) [...parent.querySelectorAll("[data-key]")].find((next) => next.dataset.key === key)?.focus({ preventScroll: true });
 }
+
+const fold = (key, title, ...content) => h("details", null, h("summary", { "data-key": key }, title), content);
 
 // Halves are rounded as Python rounds them, so that the leaderboard and the terminal show the same figure.
 const TENTHS = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven" });
@@ -28,4 +35,15 @@ const figure = (value) => (value == null ? "–" : String(+value.toFixed(3)));
 const signed = (text) => (+text > 0 ? `+${text}` : text.replace("-", "−"));
 const count = (number, unit) => `${number.toLocaleString("en")} ${unit}${number === 1 ? "" : "s"}`;
 const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
-const outcomeTone = (outcome) => (outcome === "Solved" ? "good" : outcome === "Server failure" ? "warn" : "bad");
+const tone = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const distinct = (values) => [...new Set(values)];
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
+    groups.get(keyOf(item)).push(item);
+  }
+  return groups;
+}

@@ -63,49 +63,10 @@ function drawShop(text) {
   return h("div", { class: "shop" }, h("div", { class: "wish" }, wish), h("div", { class: "page" }, drawn));
 }
 
-function rewardBadges(turn) {
-  const rewards = [["reward", turn.reward], ["penalty", turn.penalty]].filter(([, value]) => value);
-  return [...rewards, ...Object.entries(turn.process_rewards ?? {})].map(([kind, value]) =>
-    badge(`${kind} ${signed(figure(value))}`, `reward ${value > 0 ? "good" : value < 0 ? "bad" : ""}`));
-}
-
-const actionName = (turn) => turn.tool ?? (turn.well_formed ? "moves" : "malformed");
-
-// Every entry so far, oldest first. Those that have left the context are grey.
-function drawStack(episode, step, hasScene) {
-  const turns = episode.turns.slice(0, step), left = new Map(), lostResult = new Map();
-  let stack = [];
-  turns.forEach((turn, index) => {
-    for (const gone of stack.splice(Math.max(0, stack.length - turn.popped))) left.set(gone, `popped at step ${index + 1}`);
-    if (turn.popped_result) lostResult.set(stack.at(-1), `result popped at step ${index + 1}`);
-    for (const gone of turn.dropped) left.set(gone, `dropped at step ${index + 1}`);
-    stack = [...stack, index].filter((number) => !left.has(number));
-  });
-  const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? (hasScene ? "The task's prompt" : episode.prompt);
-  const isNote = (turn) => ["plan", "think", "backtrack", "summary"].includes(turn.tool);
-  return h("ol", { class: "stack" },
-    h("li", { class: "question" }, h("b", null, question)),
-    turns.map((turn, index) => h("li", { class: left.has(index) ? "popped" : index === step - 1 ? "top" : "kept" },
-      h("div", { class: "head" },
-        h("small", null, index + 1), badge(actionName(turn), turn.well_formed ? "action" : "bad"),
-        h("span", { class: "body" }, turn.body ?? turn.reply), rewardBadges(turn),
-        [lostResult.get(index), left.get(index)].map((note) => note && h("small", null, note))),
-      !hasScene && turn.well_formed && !isNote(turn) && turn.observation &&
-        h("pre", { class: lostResult.has(index) ? "popped" : "" }, turn.observation))));
-}
-
 const shownAt = (episode, step) => (step ? episode.turns[step - 1].observation : episode.prompt);
 
-// A heading and a picture of the environment after `step` turns, if its text is one that we can draw.
-function drawScene(episode, step) {
-  const text = shownAt(episode, step), legend = legendOf(episode.prompt);
-  const board = legend && drawBoard(text, legend);
-  if (board && step) {
-    const before = drawBoard(shownAt(episode, step - 1), legend);
-    return ["Before and after", h("div", { class: "boards" }, before, h("span", null, "→"), board)];
-  }
-  if (board) return ["Board", h("div", { class: "boards" }, board)];
-  const arms = drawArms(episode, episode.turns[step - 1]), shop = drawShop(text);
-  if (arms) return ["Arms", arms];
-  return shop && [step ? "Page after the turn" : "Page", shop];
+// A picture of the environment after so many turns, if its text is one that we can draw.
+function drawScene(episode, played) {
+  const text = shownAt(episode, played), legend = legendOf(episode.prompt);
+  return (legend && drawBoard(text, legend)) || drawArms(episode, episode.turns[played - 1]) || drawShop(text);
 }
