@@ -14,10 +14,11 @@ from pathlib import Path
 
 import bandit
 import memory
+import protocols
 import real_qa
 from stages import HERE, Runner
 
-STAGES = [*memory.STAGES, *bandit.STAGES, *real_qa.STAGES]
+STAGES = [*memory.STAGES, *bandit.STAGES, *real_qa.STAGES, *protocols.STAGES]
 
 
 def main() -> None:

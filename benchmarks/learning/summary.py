@@ -12,6 +12,7 @@ from statistics import fmean
 
 import bandit
 import memory
+import protocols
 import real_qa
 from stages import HERE, Runner, Score
 
@@ -88,7 +89,18 @@ def real_questions(runner: Runner) -> None:
     show(["Real questions", "F1", "Above the floor", "Above SFT"], [["guessing", percent(floor), "", ""], *rows])
 
 
+def presets(runner: Runner) -> None:
+    rows = []
+    for run in protocols.RUNS:
+        if result := runner.result(run):
+            before, after = (pooled(values(runner, stage)) for stage in protocols.scored(run))
+            counts = [f"{fmean(result['curves'][f'ext/{name}_per_episode']):.2f}" for name in ("searches", "pops")]
+            gap = f"{result['largest_gap']:.1e}"
+            rows.append([run.tasks, percent(before), percent(after), lead(after, before), *counts, gap])
+    show(["Task", "EM before", "After", "Gain", "Searches an episode", "Pops", "Largest gap"], rows)
+
+
 if __name__ == "__main__":
     kept = Runner(Path(sys.argv[1]) if sys.argv[1:] else HERE / "results")
-    for table in (memory_rules, ablations, bandit_names, real_questions):
+    for table in (memory_rules, ablations, bandit_names, real_questions, presets):
         table(kept)

@@ -232,6 +232,20 @@ def test_how_search_r1_reads_a_reply(reply, tool, text):
     assert [(call.name, call.text) for call in turn.calls] == ([(tool, text)] if tool else [])
 
 
+@pytest.mark.parametrize(
+    ("reply", "actions", "kept"),
+    [
+        ("opened by the template</think> more", ["think"], "opened by the template</think>"),
+        ("Oslo </Search> <Conclusion> Oslo </Conclusion>", [], "Oslo </Search>"),
+        ("<Search> </Search>", [], "<Search> </Search>"),
+        ("Use <Summary>: <Summary> facts </Summary>", ["summary"], "<Summary> facts </Summary>"),
+    ],
+)
+def test_how_agentic_rag_r1_reads_a_reply(reply, actions, kept):
+    [turn] = play(load_task("agentic_rag_mini_paper", env={"validation_size": 1}), reply).turns
+    assert (turn.actions, turn.kept) == (actions, kept)
+
+
 TAGS = st.sampled_from(["<search>", "</search>", "<answer>", "</answer>", "<think>", "</think>", "a", " b\n"])
 
 

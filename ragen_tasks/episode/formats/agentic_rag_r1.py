@@ -54,10 +54,10 @@ class AgenticRagFormat(RunningTextFormat):
         if closed is None:
             return Reading(self.escape(reply, self.tags))
         opening, tool = f"<{closed[1]}>", self._by_tag[closed[1]]
-        start = text.rfind(opening, 0, closed.start())
-        body = reply[start + len(opening) : closed.start()].strip().removeprefix(_TOOL_NAME)
-        calls = self._calls(tool, body) if start >= 0 else []
-        kept = reply[start if calls and tool.stands_alone else 0 : closed.end()]
+        before, opened, _ = text[: closed.start()].rpartition(opening)
+        body = reply[len(before + opened) : closed.start()].strip().removeprefix(_TOOL_NAME)
+        calls = self._calls(tool, body) if opened or tool.name == "think" else []  # a template may open a thought
+        kept = reply[len(before) if calls and tool.stands_alone else 0 : closed.end()]
         return Reading(self.escape(kept, self.tags), calls)
 
     def write(self, tool: str, *texts: str) -> str:

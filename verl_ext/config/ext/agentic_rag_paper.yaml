@@ -10,7 +10,7 @@ ext:
   tasks: [agentic_rag_mini_paper]
   format: agentic_rag_r1
   max_tokens: ${ext.by_device:2048,48}
-  max_context_tokens: 6144  # the paper's context of 4,096, and a reply
+  max_context_tokens: ${ext.by_device:6144,4096}  # the paper's context of 4,096, and a reply
   env:  # under these names, they give way to ext.outcome, ext.pop_rule and ext.memory
     outcome: f1
     pop_rule: paper

@@ -11,7 +11,7 @@ ext:
   format: search_r1
   max_turns: 5
   max_tokens: ${ext.by_device:500,48}
-  max_context_tokens: 5120
+  max_context_tokens: ${ext.by_device:5120,4096}
   rewards:  # exact match, and nothing else
     format: 0.0
     retrieval: 0.0
