@@ -95,6 +95,12 @@ def test_a_function_puts_the_observation_into_words(open_task, function, shown):
     assert f"\n{shown}\n" in play(open_task(LAKE, observation=f"mine.py:{function}"), "Down").turns[0].observation
 
 
+def test_editing_the_code_does_not_change_an_open_task(open_task, tmp_path):
+    tasks = open_task(LAKE, wrappers=[{"mine.py:Scale": {"by": 10}}]), open_task(SPELL)
+    (tmp_path / "mine.py").write_text("def half_written(")
+    assert play(tasks[0], "Down", "Right").score == 10 and play(tasks[1], "a", "b").success
+
+
 def test_lm_eval_plays_each_line_of_a_file(open_task, tmp_path):
     open_task(SPELL, rollouts=2)
     model = Recorder(lambda prompt: "<answer>b</answer>" if "Go on" in prompt else "<answer>a</answer>")
@@ -154,7 +160,7 @@ def test_a_wrong_line_is_named(open_task, tmp_path, rows, message):
         ({"wrappers": [{"TimeLimit": None, "max_episode_steps": 3}]}, "give a list"),
         ({"wrappers": ["TimeLimt"]}, "Did you mean 'TimeLimit'?"),
         ({"wrappers": ["TimeLimit"]}, "missing a required argument: 'max_episode_steps'"),
-        ({"wrappers": ["mine.py:place"]}, "It must return a gymnasium.Env"),
+        ({"wrappers": ["mine.py:place"]}, "It must be a gymnasium.Env"),
         ({"wrappers": ["ClipAction"]}, "cannot wrap this environment"),
         ({"observation": "mine.py:plaec"}, "Did you mean 'place'?"),
         ({"observation": "mine.py:needy"}, "may take info and env by those names"),

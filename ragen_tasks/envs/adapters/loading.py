@@ -1,7 +1,8 @@
 """Making an environment from the `env_id` and the `wrappers` of a task."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -13,8 +14,8 @@ from ragen_tasks.utils.importing import import_module, load_object
 Wrapper = dict[str, dict[str, Any]]  # one name, and its arguments
 
 
-def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
-    """`env_id` is a registered id, or MODULE:NAME.
+def env_maker(env_id: str, settings: Mapping[str, Any]) -> Callable[[], gymnasium.Env]:
+    """What makes the environment. `env_id` is a registered id, or MODULE:NAME.
 
     MODULE is an import path or a .py file. NAME is a class or function in it, or an id that importing it registers.
     """
@@ -22,13 +23,35 @@ def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
     module = import_module(where, "env_id") if where else None
     if maker := getattr(module, name, None):
         _check_keys(maker, settings)
-        env = maker(**settings)
-        if not isinstance(env, gymnasium.Env):
-            raise InputError(f"env_id: {env_id} gave a {type(env).__name__}. It must be a gymnasium.Env.")
-        return env
+        return lambda: _checked(maker(**settings), f"env_id: {env_id}")
     if name not in gymnasium.registry:
         own = [key for key, value in vars(module).items() if isinstance(value, type)] if module else []
         raise InputError(f"env_id: there is no environment {name!r}. {suggest(name, [*own, *gymnasium.registry])}")
+    return partial(_make_registered, name, settings)
+
+
+def load_wrapper(wrapper: Wrapper) -> Callable[[gymnasium.Env], gymnasium.Env]:
+    """What wraps an environment. A name without a module is one of `gymnasium.wrappers`."""
+    [(name, arguments)] = wrapper.items()
+    if ":" not in name and name not in gymnasium.wrappers.__all__:
+        raise InputError(f"wrappers: Gymnasium has no {name!r}. {suggest(name, gymnasium.wrappers.__all__)}")
+    wrapper_class = load_object(name if ":" in name else f"gymnasium.wrappers:{name}", "wrappers")
+    try:
+        inspect.signature(wrapper_class).bind("env", **arguments)
+    except TypeError as error:
+        raise InputError(f"wrappers: {name}: {error}. Give its arguments as {{NAME: {{KEY: VALUE}}}}.") from None
+
+    def wrap(env: gymnasium.Env) -> gymnasium.Env:
+        try:
+            wrapped = wrapper_class(env, **arguments)
+        except Exception as error:
+            raise InputError(f"wrappers: {name} cannot wrap this environment: {error!r}") from error
+        return _checked(wrapped, f"wrappers: {name}")
+
+    return wrap
+
+
+def _make_registered(name: str, settings: Mapping[str, Any]) -> gymnasium.Env:
     entry_point = gymnasium.spec(name).entry_point
     own_settings = {key: value for key, value in settings.items() if key != "max_episode_steps"}
     try:
@@ -38,23 +61,9 @@ def make_env(env_id: str, settings: Mapping[str, Any]) -> gymnasium.Env:
         raise InputError(f"env_id: cannot make {name}. {error}") from error
 
 
-def wrapped(env: gymnasium.Env, wrappers: Sequence[Wrapper]) -> gymnasium.Env:
-    """`env` inside each wrapper in turn. A name without a module is one of `gymnasium.wrappers`."""
-    for wrapper in wrappers:
-        [(name, arguments)] = wrapper.items()
-        if ":" not in name and name not in gymnasium.wrappers.__all__:
-            raise InputError(f"wrappers: Gymnasium has no {name!r}. {suggest(name, gymnasium.wrappers.__all__)}")
-        wrap = load_object(name if ":" in name else f"gymnasium.wrappers:{name}", "wrappers")
-        try:
-            inspect.signature(wrap).bind(env, **arguments)
-        except TypeError as error:
-            raise InputError(f"wrappers: {name}: {error}. Give its arguments as {{NAME: {{KEY: VALUE}}}}.") from None
-        try:
-            env = wrap(env, **arguments)
-        except Exception as error:
-            raise InputError(f"wrappers: {name} cannot wrap this environment: {error!r}") from error
-        if not isinstance(env, gymnasium.Env):
-            raise InputError(f"wrappers: {name} gave a {type(env).__name__}. It must return a gymnasium.Env.")
+def _checked(env: Any, source: str) -> gymnasium.Env:
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"{source} gave a {type(env).__name__}. It must be a gymnasium.Env.")
     return env
 
 

@@ -13,7 +13,7 @@ class Describer:
     """A template over a tuple's places or a dict's keys, or the user's function as `file.py:name` or `module:name`."""
 
     def __init__(self, setting: str) -> None:
-        self._setting = setting
+        self.setting = setting
         self._function: Callable[..., Any] | None = None
         if file_of(setting) or re.fullmatch(r"[\w.]+:\w+", setting):
             self._function = function = load_object(setting, "observation")
@@ -30,15 +30,15 @@ class Describer:
             self._signature.bind(observation, **wanted)
         except TypeError as error:
             others = f", and may take {' and '.join(offered)} by those names" if offered else ""
-            raise InputError(f"observation: {self._setting} must take the observation{others}: {error}.") from None
+            raise InputError(f"observation: {self.setting} must take the observation{others}: {error}.") from None
         text = self._function(observation, **wanted)
         if not isinstance(text, str):
-            raise InputError(f"observation: {self._setting} gave a {type(text).__name__}. It must return text.")
+            raise InputError(f"observation: {self.setting} gave a {type(text).__name__}. It must return text.")
         return text
 
     def _filled(self, observation: Any) -> str:
         parts = observation if isinstance(observation, tuple) else (observation,)
         try:
-            return self._setting.format(*parts, **(observation if isinstance(observation, Mapping) else {}))
+            return self.setting.format(*parts, **(observation if isinstance(observation, Mapping) else {}))
         except (LookupError, ValueError, AttributeError, TypeError) as error:
-            raise InputError(f"observation: {self._setting!r} does not fit {observation!r} ({error!r}).") from None
+            raise InputError(f"observation: {self.setting!r} does not fit {observation!r} ({error!r}).") from None

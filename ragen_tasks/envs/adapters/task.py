@@ -3,9 +3,9 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,7 +18,8 @@ from ragen_tasks.baselines.estimates import Sampler
 from ragen_tasks.envs.adapters.environment import ThreadedEnvironment
 from ragen_tasks.envs.adapters.game_thread import try_once
 from ragen_tasks.envs.adapters.instance_files import content, ignores_options, read_instance_file
-from ragen_tasks.envs.adapters.loading import Wrapper, make_env, wrapped
+from ragen_tasks.envs.adapters.loading import Wrapper, env_maker, load_wrapper
+from ragen_tasks.envs.adapters.observations import Describer
 from ragen_tasks.envs.adapters.randomness import GlobalRandomness, uses_global_randomness
 from ragen_tasks.envs.adapters.seeds import SeedSettings
 from ragen_tasks.envs.adapters.success import SuccessRule
@@ -129,6 +130,11 @@ class CustomTask(GameTask[CustomSpec]):
 
     def __init__(self, spec: CustomSpec) -> None:
         super().__init__(spec)
+        settings = {"render_mode": "ansi", **spec.env} if spec.observation == "render" else spec.env
+        with self._naming_the_task():  # the user's code is loaded once, so that editing it does not change a run
+            self._make_bare_env = env_maker(spec.env_id, settings)
+            self._wrappers = [load_wrapper(wrapper) for wrapper in spec.wrappers]
+            self._describer = None if spec.observation is None else Describer(spec.observation)
         with self.make_env() as env:
             words = env.action_space.words if isinstance(env.action_space, Words) else None
         self._sampler = Sampler(self.make_env, words, spec.action_budget) if words else None
@@ -161,19 +167,22 @@ class CustomTask(GameTask[CustomSpec]):
         )
 
     def make_env(self) -> TextAdapter:
-        spec = self.spec
-        settings = {"render_mode": "ansi", **spec.env} if spec.observation == "render" else spec.env
-        try:
-            env = make_env(spec.env_id, settings)
+        with self._naming_the_task():
+            env = self._make_bare_env()
             try:
-                return TextAdapter(
-                    wrapped(env, spec.wrappers), spec.actions, spec.observation, SuccessRule(spec.success)
-                )
+                for wrap in self._wrappers:
+                    env = wrap(env)
+                return TextAdapter(env, self.spec.actions, self._describer, SuccessRule(self.spec.success))
             except InputError:
                 env.close()
                 raise
+
+    @contextmanager
+    def _naming_the_task(self) -> Iterator[None]:
+        try:
+            yield
         except InputError as error:
-            raise InputError(f"{spec.task}: {error}") from error
+            raise InputError(f"{self.spec.task}: {error}") from error
 
     def instances(self, split: Split) -> list[Instance]:
         spec = self.spec

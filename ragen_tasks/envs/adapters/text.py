@@ -22,11 +22,10 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
     """
 
     def __init__(
-        self, env: gymnasium.Env, actions: Mapping[str, Any] | None, observation: str | None, success: SuccessRule
+        self, env: gymnasium.Env, actions: Mapping[str, Any] | None, describer: Describer | None, success: SuccessRule
     ) -> None:
         super().__init__(env)
-        self._actions, self._success, self._renders = actions, success, observation == "render"
-        self._describer = Describer(observation) if observation is not None and not self._renders else None
+        self._actions, self._describer, self._success = actions, describer, success
         space = getattr(env, "action_space", None)
         if actions:
             # Text spaces are often declared loosely, with no room for a space or a capital.
@@ -59,10 +58,10 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         return text, reward, terminated, truncated, {**_understood(info), "success": success}
 
     def _text(self, observation: Any, info: Mapping[str, Any]) -> str:
-        if self._describer:
-            return self._describer.text(observation, info=info, env=self.env.unwrapped)
-        if self._renders:
+        if self._describer and self._describer.setting == "render":
             observation = self.env.render()
+        elif self._describer:
+            return self._describer.text(observation, info=info, env=self.env.unwrapped)
         if not isinstance(observation, str):
             raise InputError(
                 f"observation: the environment shows a {type(observation).__name__}, not text. "
