@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from ragen_tasks.results.lm_eval_output import Results, results_files
+from ragen_tasks.results.spool import Spool
 
 success = {}
 for stage in ("before", "after"):
     [path] = results_files(Path("scores", stage))
     results = Results(path)
     [task] = results.records
-    scores, episode = results.scores(task), results.played(task).transcripts[0]
+    scores, episode = results.scores(task), results.played(task, Spool()).transcripts[0]
     success[stage] = scores["success_rate"]
 
     print(f"\n{stage.title()} RL: {scores['overflow_rate']:.0%} of the episodes overflow, ", end="")

@@ -158,7 +158,7 @@ class Score(Stage):
         results, tasks = self.results(), {}
         for task, record in results.records.items():
             means = {name: rounded(mean) for name, mean in results.scores(task).items() if "stderr" not in name}
-            values = [rounded(value) for value in results.played(task).by_metric[self.paired].values()]
+            values = [rounded(value) for value in results.played(task, None).by_metric[self.paired].values()]
             tasks[task] = {"version": record["settings"]["version"], "means": means, "instances": values}
         return {"tasks": tasks}
 

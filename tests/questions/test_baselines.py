@@ -121,7 +121,7 @@ def test_worlds_that_share_a_list_of_names_stay_apart():
         load_task("agentic_rag_multi", env=env | {"names": 111})
 
 
-@pytest.mark.parametrize("keys", [{"format": "tool_calls"}, {"prompt_template": "Say something."}])
+@pytest.mark.parametrize("keys", [{"format": "tool_calls"}, {"prompt": "short"}, {"prompt_template": "Say something."}])
 def test_no_ceiling_is_claimed_where_the_reader_cannot_play(keys):
     task = load_task("agentic_rag_multi", env={"validation_size": 1}, **keys)
     assert task.bounds(task.instances("validation")) == [Bounds(0, None)]

@@ -67,9 +67,13 @@ def _loses_turns(task: Task[RagSettings]) -> bool:
 
 
 def _can_read(task: Task[RagSettings], instance: Instance) -> bool:
-    """The reader knows only synthetic questions, in the built-in prompt and the format `tags`."""
+    """The reader knows only synthetic questions, in the built-in prompt and the format `tags`.
+
+    A short prompt is for tiny models, whose tokenizers need fewer tokens than the reader counts.
+    """
     spec = task.spec
-    is_standard = spec.format == "tags" and not (spec.agent or spec.prompt_template or spec.num_fewshot)
+    is_standard = (spec.format, spec.prompt) == ("tags", "full")
+    is_standard &= not (spec.agent or spec.prompt_template or spec.num_fewshot)
     return is_standard and all("path" in question for question in instance.get("objectives", [instance]))
 
 
