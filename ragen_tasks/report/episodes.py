@@ -43,7 +43,7 @@ def episode_data(transcript: Transcript, instance: Instance, credit: Credit | No
         "contexts": contexts,
     }
     texts = _Texts([turn.reply for turn in transcript.turns])
-    return {"episode": texts.referred_to(episode), "texts": texts.table}
+    return {"episode": texts.referred_to(episode) if texts.table else episode, "texts": texts.table}
 
 
 class _Texts:
