@@ -45,6 +45,7 @@ class TaskSpec(EpisodeSettings):
     rollouts: PositiveInt
     temperature: NonNegativeFloat
     grad_norm: bool = False
+    collapse: bool = False
     max_failed_share: float = Field(0.05, ge=0, lt=1)
 
     @classmethod

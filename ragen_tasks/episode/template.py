@@ -10,7 +10,7 @@ from typing import Any
 from cachetools import LRUCache, cached
 from jinja2 import TemplateError
 
-from ragen_tasks.episode.call_syntax import find_calls
+from ragen_tasks.episode.call_syntax import CALL, END_CALL, find_calls
 from ragen_tasks.episode.reasoning import END_THINK, THINK, as_thought
 from ragen_tasks.episode.transcript import Message, ToolSchema, Turn, WrittenCall
 from ragen_tasks.errors import InputError
@@ -56,6 +56,11 @@ class ChatTemplate:
             return as_thought(reply)
         rest, shown = reply.rpartition(END_THINK)[2], self._history(reply)
         return next((text for text in (rest.lstrip(), rest.lstrip("\n"), rest) if self._history(text) == shown), rest)
+
+    def as_written_calls(self, turn: Turn) -> str:
+        """A turn's native calls in this template's syntax, from the first opening tag to the last closing one."""
+        written = self._as_written({**turn.messages(0)[0], "content": ""})
+        return written[written.index(CALL) : written.rindex(END_CALL) + len(END_CALL)]
 
     @cached_property
     def reasoning_marks(self) -> tuple[str, str]:

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 
 from lm_eval.api.model import LM
 
+from ragen_tasks.collapse import SAMPLES, PlayedTurn, collapse_metrics
 from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.transcript import ToolSchema
@@ -30,6 +32,7 @@ class _Play(Policy):
         self.context_limit = backend.context_limit
         self.calls = 0
         self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
+        self.played: list[PlayedTurn] = []  # for `collapse`
         self._place, self._backend, self._schedule = place, backend, schedule
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
@@ -51,6 +54,8 @@ class _Play(Policy):
         self.calls += 1
         if self.request.run.spec.grad_norm:
             self.sampled.append((prompt.ids or [], reply.ids or []))
+        if self.request.run.spec.collapse:
+            self.played.append(PlayedTurn(prompt.ids or [], reply.text))
         return reply
 
 
@@ -129,7 +134,9 @@ def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
     if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
         run.record["token_entropy_method"] = backend.entropy_method
     if run.spec.grad_norm and run.spec.rollouts > 1:
-        run.grad_norm = _grad_norm(run, backend, groups)
+        run.of_the_task["grad_norm"] = _grad_norm(run, backend, groups)
+    if run.spec.collapse:
+        run.of_the_task |= _collapse(run, backend, groups)
     if backend.lm.world_size > 1:  # lm-eval crashes on a metric that one rank lacks altogether
         own = {name for group in groups for name in run.scores([play.episode.transcript for play in group])}
         names = from_all_ranks(backend.lm, own)
@@ -147,3 +154,18 @@ def _grad_norm(run: Run, backend: Backend, groups: Sequence[Sequence[_Play]]) ->
         advantages = standardised([play.episode.transcript.score for play in scored])
         samples += [Sample(*ids, gain) for play, gain in zip(scored, advantages, strict=True) for ids in play.sampled]
     return grad_norm(backend.lm, samples, run.spec.temperature)
+
+
+def _collapse(run: Run, backend: Backend, groups: Sequence[Sequence[_Play]]) -> dict[str, float]:
+    """Every rank scores the same sample of all ranks' episodes."""
+    from ragen_tasks.harness.trees import cross_log_probs
+
+    lm, own = backend.lm, {group[0].request.doc_id: [play.played for play in group] for group in groups}
+    played = dict(sorted(item for of_rank in from_all_ranks(lm, own) for item in of_rank.items()))
+    score = partial(cross_log_probs, lm.model, temperature=run.spec.temperature or 1.0)
+    metrics = collapse_metrics(list(played.values()), lm.tokenizer, score, SAMPLES, run.seed or 0)
+    if not metrics and lm.rank == 0:
+        logger.warning(
+            "%s: collapse is left out, since the model reasoned after fewer than two prompts.", run.spec.task
+        )
+    return metrics

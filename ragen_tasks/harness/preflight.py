@@ -28,8 +28,9 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
             f"{spec.task} gives a reply {spec.max_tokens} tokens, but the backend holds {backend.context_limit}. "
             f"Set max_length={spec.max_context_tokens} in --model_args, or lower max_tokens."
         )
-    if spec.grad_norm and not backend.differentiable:
-        raise InputError(f"{spec.task}: grad_norm needs the model's weights. Use --model hf, or leave grad_norm out.")
+    for key in ("grad_norm", "collapse"):
+        if getattr(spec, key) and not backend.differentiable:
+            raise InputError(f"{spec.task}: {key} needs the model's weights. Use --model hf, or leave {key} out.")
     run.record["prompt_format"] = backend.prompt_format
     run.depart("temperature", spec.temperature, backend.temperature())
     run.depart("max_context_tokens", spec.max_context_tokens, backend.context_limit)

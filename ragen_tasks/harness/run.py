@@ -28,7 +28,7 @@ class Run:
     record: dict[str, Any]  # goes into the results file
     is_scored: bool = True  # it is not under --predict_only
     bounds: dict[str, dict[str, float]] = field(default_factory=dict)  # by instance id
-    grad_norm: float | None = None
+    of_the_task: dict[str, float] = field(default_factory=dict)  # figures that no single instance has
     left_out: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -55,8 +55,7 @@ class Run:
         scores |= macro_terms(scores)
         if "success_rate" in scores:
             scores |= self.bounds.get(rollouts[0].instance, {})
-        if self.grad_norm is not None:
-            scores["grad_norm"] = self.grad_norm
+        scores |= self.of_the_task
         return {name: score for name, score in scores.items() if name not in self.left_out}
 
 

@@ -55,7 +55,7 @@ def changed_settings(
     for key, value in after.items():
         if key in MERGED_KEYS and value and before.get(key):
             yield from ((f"{key}.{name}", before[key].get(name), value[name]) for name in value)
-        elif key not in ("grad_norm", "max_failed_share", "step_timeout"):
+        elif key not in ("grad_norm", "collapse", "max_failed_share", "step_timeout"):
             yield key, before.get(key), value
     harmless = (*generation_kwargs(used), *LENGTH_ALIASES, "logprobs", "top_logprobs")
     yield from ((f"gen_kwargs.{key}", None, value) for key, value in gen_kwargs.items() if key not in harmless)

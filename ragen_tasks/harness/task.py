@@ -126,7 +126,7 @@ class MultiTurnTask(ConfigurableTask):
         scores = self._run.scores([Transcript.model_validate_json(result) for result in results])
         for name in scores:
             # Only lm-eval's own `mean` gets a standard error, and one figure for the whole task has none.
-            self.aggregation()[name] = fmean if name == "grad_norm" else mean
+            self.aggregation()[name] = fmean if name in self._run.of_the_task else mean
             if name in _LOWER_IS_BETTER or name.startswith(("success_rate", "pass@")):
                 self.higher_is_better()[name] = name not in _LOWER_IS_BETTER
         self.aggregation().update({name: macro_average for name, score in scores.items() if isinstance(score, tuple)})

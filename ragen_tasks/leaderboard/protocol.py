@@ -19,6 +19,7 @@ from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
 _FREE = (
     *("task", "version", "format_version", "rollouts", "grad_norm", "max_failed_share", "train_size", "train_goals"),
     *(
+        "collapse",
         "step_timeout",
         "generator",
         "env.train_size",

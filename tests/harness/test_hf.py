@@ -118,6 +118,16 @@ def test_grad_norm_equals_the_gradient_of_the_whole_loss(tiny_agent):
     assert scores["grad_norm_stderr"] == "N/A"
 
 
+def test_the_collapse_metric_is_opt_in_and_needs_weights(tiny_agent):
+    model, ragen = HFLM(str(tiny_agent), device="cpu", batch_size=16), {"max_turns": 2, "max_tokens": 24, "rollouts": 4}
+    scores, _ = evaluate(model, "agentic_rag_mini", ragen | {"temperature": 1, "collapse": True}, limit=3)
+    assert scores["collapse_any_turn_samples"] == 64 and scores["collapse_any_turn_mi_stderr"] == "N/A"
+    assert abs(scores["collapse_any_turn_mi"]) < 0.2  # this model's thoughts are stock phrases
+    assert "collapse" not in scores["record"]["departures"]
+    with pytest.raises(InputError, match="collapse needs the model's weights"):
+        evaluate(Recorder(""), ragen={"collapse": True})
+
+
 def test_grad_norm_is_opt_in_and_needs_weights_and_rollouts(tiny_agent):
     model = HFLM(str(tiny_agent), device="cpu", batch_size=4)
     assert "grad_norm" not in evaluate(model, ragen=SHORT, limit=1)[0]

@@ -43,3 +43,14 @@ def random_group(seed, size=3):
     episodes = [random_calls(seed * size + i, steps=2 + 4 * i) for i in range(size)]
     episodes[0] = episodes[1][:5] + episodes[0]
     return [[(question + prompt, sampled) for prompt, sampled in calls] for calls in episodes]
+
+
+@torch.no_grad()
+def separate_scores(model, prompts, continuations, temperature):
+    """The log-probability of each continuation (rows) after each prompt (columns), by a forward pass each."""
+
+    def score(prompt, ids):
+        logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1] / temperature
+        return float(logits.log_softmax(-1)[range(len(ids)), list(ids)].sum())
+
+    return torch.tensor([[score(prompt, ids) for prompt in prompts] for ids in continuations]).numpy()

@@ -8,6 +8,7 @@ import torch
 import transfer_queue as tq
 
 from verl_ext.trainer.engine import PopMaskEngine
+from verl_ext.trainer.monitoring.collapse import CollapseMeter
 from verl_ext.trainer.selection import Selector
 from verl_ext.trainer.trainer import ExtTrainer
 
@@ -32,6 +33,8 @@ def before(owner, name):
 
 @before(PopMaskEngine, "prepare_model_inputs")
 def count_tokens(engine, micro_batch):
+    if "responses" not in micro_batch:  # the collapse metric's
+        return
     passes = (
         ("values", "critic update") if engine.model_config.model_type == "value_model" else ("old policy", "update")
     )
@@ -46,6 +49,15 @@ def note_episodes(selector, episodes):
         return {**episode.model_dump(mode="json"), "task": transcript.task, "outcome": transcript.score}
 
     record("episodes", {key: summary(episode) for key, episode in episodes.items()})
+
+
+def note_cross_scores(meter, actor, prompts, continuations, score=CollapseMeter.cross_log_probs):
+    log_probs = score(meter, actor, prompts, continuations)
+    record("cross_scores", {"prompts": prompts, "continuations": continuations, "log_probs": log_probs.tolist()})
+    return log_probs
+
+
+CollapseMeter.cross_log_probs = note_cross_scores
 
 
 @before(ExtTrainer, "_update_actor")

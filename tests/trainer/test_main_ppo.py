@@ -10,9 +10,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import ROOT, mock_vllm, read_rows, write_rows
+from support.calls import separate_scores
 from support.rated import assigner
 from support.verl_runs import main_ppo
 from verl_ext.trainer.record import EpisodeRecord
@@ -53,6 +54,9 @@ def grpo(tiny_run, tmp_path_factory):
         "+ext.rewards.custom.brevity={function:support.rated.brevity,weight:0.05}",
         "actor_rollout_ref.rollout.temperature=0.8",
         "actor_rollout_ref.actor.use_dynamic_bsz=false",
+        "ext.gigpo=0.5",
+        "ext.collapse.freq=2",
+        "ext.collapse.samples=6",
         "trainer.save_freq=2",
         "actor_rollout_ref.actor.checkpoint.save_contents=[model,hf_model]",
     )
@@ -151,7 +155,18 @@ def z_score(run, key):
 def test_under_grpo_each_action_has_the_outcomes_z_score_and_its_own_credit(grpo, tiny_agent):
     assert all(grpo.steps[1][f"ext/reward/{kind}"] > 0 for kind in ("memory", "brevity"))
     brevity = 'ext.rewards.custom.brevity={function: "support.rated.brevity", weight: 0.05}'
-    check_advantages(grpo, tiny_agent, lambda key, row: z_score(grpo, key), brevity)
+    check_advantages(grpo, tiny_agent, lambda key, row: z_score(grpo, key), brevity, "ext.gigpo=0.5")
+
+
+def test_the_collapse_metric_scores_packed_trees_as_separate_passes_would(grpo, tiny_agent):
+    first = read_rows(grpo.folder / "cross_scores.jsonl")[0]  # before any update
+    separate = separate_scores(
+        AutoModelForCausalLM.from_pretrained(tiny_agent), first["prompts"], first["continuations"], 0.8
+    )
+    assert np.array(first["log_probs"]) == pytest.approx(separate, abs=1e-3) and min(separate.shape) > 1
+    endings = AutoTokenizer.from_pretrained(tiny_agent).batch_decode([prompt[-12:] for prompt in first["prompts"]])
+    assert all(ending.endswith("assistant\n<think>") for ending in endings)
+    assert all("ext/collapse_any_turn_zscore_ema" in grpo.steps[step] for step in (1, 2))
 
 
 @pytest.fixture(scope="module")

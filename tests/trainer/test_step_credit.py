@@ -26,8 +26,8 @@ def tokenizer():
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def records_of(config, tokenizer, instance, *scripts, training=True):
-    records = {}
+def outputs_of(config, tokenizer, instance, *scripts, training=True):
+    outputs = {}
     for sample, script in enumerate(scripts):
         replies = iter(script)
 
@@ -38,8 +38,12 @@ def records_of(config, tokenizer, instance, *scripts, training=True):
         loop = EpisodeLoop(SimpleNamespace(config=config), SimpleNamespace(generate=generate), tokenizer)
         row = {"uid": "u", "session_id": sample, "index": 0, "global_steps": 1, "training": training}
         output = asyncio.run(loop.run({}, data_source=config.ext.tasks[0], instance=json.dumps(instance), **row))
-        records[f"u_{sample}_0"] = output.record
-    return records
+        outputs[f"u_{sample}_0"] = output
+    return outputs
+
+
+def records_of(*arguments, **options):
+    return {key: output.record for key, output in outputs_of(*arguments, **options).items()}
 
 
 def moves(text):
@@ -108,3 +112,11 @@ def test_other_errors_are_not_the_policys(tokenizer, fragile, error, other, part
     records = records_of(config, tokenizer, CORRIDOR, moves("Down"), moves(other), training=partition == "train")
     with pytest.raises(RuntimeError, match=f"of 2 {partition} episodes failed"):
         Screen(config, ext).apply(records, partition, 1)
+
+
+def test_verl_gets_one_figure_named_reward(tokenizer):
+    config, ext = varied("starpo", "ext.tasks=[ragen_webshop_mini]", "ext.max_turns=1")
+    instance = ext.specs()[0].open().instances("validation")[0]
+    [output] = outputs_of(config, tokenizer, instance, ["garbage"], training=False).values()
+    figures = output.extra_fields["reward_extra_info"]  # verl adds the score to these as `reward`
+    assert "reward" not in figures and (output.reward_score, figures["task_reward"]) == (-0.1, 0)

@@ -109,6 +109,14 @@ def test_under_any_memory_a_worlds_teacher_writes_only_what_its_context_shows(me
         assert "history" in memory or all(own.success for own in played)
 
 
+@pytest.mark.parametrize("memory", ["stack", "rewrite"])
+@pytest.mark.parametrize("name", ["agentic_rag_mini", "ragen_sokoban"])
+def test_the_teachers_win_by_native_calls_too(name, memory):
+    played = taught(name, 12, format="tool_calls", memory=memory, max_turns=12)
+    assert all(own.success and own.turns[0].written_calls for own in played)
+    assert any(turn.popped for own in played for turn in own.turns) == (memory == "stack")
+
+
 def test_the_shopper_searches_only_for_what_the_instruction_says():
     played = taught("ragen_webshop_mini", 20, max_actions_per_turn=1, max_turns=10)
     assert_all_is_from_the_context(played)

@@ -39,8 +39,8 @@ def test_a_given_model_is_fine_tuned_and_stays_a_stock_one(bandit, tmp_path):
     assert 0 < (before.lm_head.weight - after.lm_head.weight).abs().max() < 1e-3
 
 
-def episodes(name, count=200):
-    spec = load_spec(TASKS / f"{name}.yaml")
+def episodes(name, count=200, **settings):
+    spec = load_spec(TASKS / f"{name}.yaml", settings)
     task = spec.open()
     return spec, lessons.play(task, task.instances("validation"), count, 0, seed=0)
 
@@ -65,17 +65,17 @@ def test_the_new_tokenizer_keeps_any_text(board_tokenizer, text):
     assert board_tokenizer.decode(board_tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("attention", ["pop_mask", "sdpa"])
-def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, attention, monkeypatch):
+@pytest.mark.parametrize(("attention", "syntax"), [("pop_mask", "tags"), ("sdpa", "tags"), ("pop_mask", "tool_calls")])
+def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, attention, syntax, monkeypatch):
     monkeypatch.setattr(cloning, "MICRO_BATCH_TOKENS", 400)
-    spec, played = episodes("search", 6)
+    spec, played = episodes("search", 6, format=syntax, max_tokens=48)
     assert any(turn.popped for own in played for turn in own.turns)
     lessons.write(tmp_path / "episodes.jsonl", played)
     tokenizer = tiny.new_tokenizer(played)
     stock, losses = tiny_model(vocab_size=len(tokenizer)), []
     for row in read_rows(tmp_path / "episodes.jsonl"):
         prompt, whole = (
-            tokenizer.apply_chat_template(messages)["input_ids"]
+            tokenizer.apply_chat_template(messages, tools=row.get("tools"))["input_ids"]
             for messages in (row["prompt"], row["prompt"] + row["completion"])
         )
         log_probs = stock(torch.tensor([whole])).logits[0].log_softmax(-1)
@@ -83,6 +83,31 @@ def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, atten
     rows = [cloning.to_row(own, spec, tokenizer)[0] for own in played]
     loss = cloning.fit(tiny_model(attention=attention, vocab_size=len(tokenizer)), rows, 1, 6, 1e-3, False, 0)
     assert loss == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+
+
+def test_a_tiny_model_learns_native_calls_that_lm_eval_reads(tmp_path):
+    (task := tmp_path / "calls.yaml").write_text(
+        f"task: calls\nextends: {TASKS / 'bandit.yaml'}\nformat: tool_calls\nmax_tokens: 12"
+    )
+    assert warmup(task, "-o", tmp_path / "model", "--steps=60", "--width=32", "--layers=1", "--lr=1e-2") == 0
+    options = {"model_args": f"pretrained={tmp_path / 'model'}", "device": "cpu", "include_path": str(tmp_path)}
+    scores, transcripts = evaluate("hf", "calls", {"rollouts": 1}, limit=8, **options)
+    assert scores["success_rate"] == 1 and all(own.turns[0].written_calls for own in transcripts)
+
+
+def test_a_given_model_is_taught_calls_in_the_syntax_of_its_own_template():
+    spec, played = episodes("sokoban", 20, format="tool_calls", max_tokens=400, max_context_tokens=2000)
+    tokenizer, parallel = tiny.new_tokenizer(played), max(played, key=lambda own: len(own.turns[0].calls))
+    tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "<tool_call>{{ call.function.name }}{% for key, value in call.function.arguments.items() %}"
+        "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>{% endfor %}{% endfor %}"
+    )
+    row, _ = cloning.to_row(parallel, spec, tokenizer)
+    call = "<tool_call>answer<arg_key>action</arg_key><arg_value>{}</arg_value></tool_call>"
+    assert tokenizer.decode(row.input_ids[row.loss_mask]).startswith(
+        "".join(map(call.format, parallel.turns[0].actions))
+    )
 
 
 def test_turns_past_the_context_limit_are_not_taught():

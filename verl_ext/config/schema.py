@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ragen_tasks.errors import InputError, Settings, suggest
 from ragen_tasks.spec import TaskSpec, load_spec
@@ -59,6 +59,13 @@ class RejectionSettings(Settings):
         return self.rule in ("top_p", "softmax_top_p")
 
 
+class CollapseSettings(Settings):
+    """The keys under `ext.collapse`."""
+
+    freq: int = Field(ge=0)  # 0 is never
+    samples: int = Field(ge=2, le=1024)
+
+
 class ExtSettings(Settings):
     """The keys under `ext`, frozen. Where Hydra or verl hands us a config, it is validated once and then passed on.
 
@@ -78,6 +85,8 @@ class ExtSettings(Settings):
     turn_gamma: float = Field(ge=0, le=1)
     rewards: RewardSettings
     rejection: RejectionSettings
+    collapse: CollapseSettings
+    early_stop: bool
 
     # These replace the tasks' own values. None keeps them.
     max_turns: int | None
@@ -108,6 +117,12 @@ class ExtSettings(Settings):
     @classmethod
     def _read_yaml_off(cls, value: Any) -> Any:
         return "off" if value is False else value
+
+    @model_validator(mode="after")
+    def _need_turns(self) -> "ExtSettings":
+        if not self.tasks and (self.gigpo or self.collapse.freq):
+            raise ValueError("gigpo and collapse read a task's turns, and +ext=pop_mask plays no task. Leave them out.")
+        return self
 
     @classmethod
     def of(cls, ext: DictConfig) -> "ExtSettings":

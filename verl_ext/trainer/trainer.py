@@ -27,6 +27,7 @@ from verl_ext.trainer.checkpoints.checkpointer import Checkpointer
 from verl_ext.trainer.credit import store_advantages, store_costs
 from verl_ext.trainer.dataset import open_tasks
 from verl_ext.trainer.engine import check_engines
+from verl_ext.trainer.monitoring.collapse import CollapseMeter
 from verl_ext.trainer.monitoring.gap import measure_gap
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.lines import sample_lines, say
@@ -61,6 +62,7 @@ class ExtMixin(PPOTrainer):
         self.selector = Selector(config, self.ext)
         self.shortcuts = Shortcuts(config)
         self.reporter = Reporter(config, self.ext)
+        self.collapse = CollapseMeter(config, self.ext)
         self.checkpointer = Checkpointer(config, self.ext, self.reporter)
         self.refills = Refills(config, self.ext, self._read)
         self._records: dict[str, EpisodeRecord] = {}  # of the last batch, without the failed episodes
@@ -111,7 +113,16 @@ class ExtMixin(PPOTrainer):
         started = time.monotonic()
         batch = super().step(metrics, timing_raw)
         self.reporter.report_step(self.global_steps, self.total_training_steps, time.monotonic() - started, metrics)
+        self._perhaps_stop(self.reporter.health.stopping.after_step(metrics))
         return batch
+
+    def _perhaps_stop(self, reason: str | None) -> None:
+        """Make the next step the last, so that verl saves and validates as at any run's end."""
+        if reason and self.ext.early_stop and self.global_steps + 1 < self.total_training_steps:
+            self.total_training_steps = self.global_steps + 1
+            logger.warning(
+                "Step %d: the run stops after one more step (ext.early_stop): %s.", self.global_steps, reason
+            )
 
     def check_workers(self) -> None:
         """Raise if a worker that plays episodes has died or frozen. The buffer calls this while it waits."""
@@ -140,6 +151,8 @@ class ExtMixin(PPOTrainer):
         return batch
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **options: Any) -> KVBatchMeta:
+        actor, running_std = self.actor_rollout_wg.compute_log_prob, self.reporter.health.running_std
+        metrics.update(self.collapse.measure(self.global_steps, self._records, self.tokenizer, actor, running_std))
         self._advantages, figures = self.selector.select(self._records)
         metrics.update(figures)
         kept = list(self._advantages)
@@ -182,7 +195,9 @@ class ExtMixin(PPOTrainer):
 
     def _validate(self) -> dict[str, float]:
         metrics = super()._validate()
-        return metrics | self.reporter.report_validation(self.global_steps, self.validation_generations_logger)
+        metrics |= self.reporter.report_validation(self.global_steps, self.validation_generations_logger)
+        self._perhaps_stop(self.reporter.health.stopping.after_validation(metrics))
+        return metrics
 
     def _maybe_log_val_generations(self, inputs: list[str], outputs: list[str], scores: list[float]) -> None:
         if not self.ext.tasks:  # of tasks, the reporter logs transcripts in their place

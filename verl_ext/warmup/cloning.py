@@ -10,9 +10,11 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from ragen_tasks.episode import Transcript
+from ragen_tasks.episode import Transcript, Turn
+from ragen_tasks.episode.call_syntax import CALL
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.episode.reasoning import END_THINK, prefilled
+from ragen_tasks.episode.template import template_of
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack
@@ -41,12 +43,19 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     for number, turn in enumerate(transcript.turns):
         prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.schemas(number))
         assert prompt.text is not None and prompt.ids is not None
-        text = (END_THINK if prefilled(prompt.text) and not transcript.running_text else "") + turn.reply
+        text = (END_THINK if prefilled(prompt.text) and not transcript.running_text else "") + _as_sampled(turn, tokenizer)
         reply = tokenizer.encode(text, add_special_tokens=False)
         if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
             break
         calls.append((prompt.ids, [*reply, tokenizer.eos_token_id]))
     return pack(calls), len(calls) == len(transcript.turns)
+
+
+def _as_sampled(turn: Turn, tokenizer: Any) -> str:
+    """A teacher writes native calls in Hermes's syntax, and the model should learn its own template's."""
+    if not turn.written_calls:
+        return turn.reply
+    return turn.reply.partition(CALL)[0] + template_of(tokenizer, {}).as_written_calls(turn)
 
 
 def fit(

@@ -9,6 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ragen_tasks.episode import Instance, Script, StopReason, Task, Transcript, rollout
+from ragen_tasks.episode.call_syntax import CALL
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.threads import run_blocking
 
@@ -46,10 +47,14 @@ def write(path: Path, transcripts: Sequence[Transcript]) -> None:
 
 def _rows(transcript: Transcript) -> Iterator[dict[str, object]]:
     for number, turn in enumerate(transcript.turns):
+        completion = {"role": "assistant", "content": turn.reply}
+        if turn.written_calls:
+            completion = turn.messages(number)[0] | {"content": turn.reply.partition(CALL)[0]}
         yield {
             "format_version": 1,
             **transcript.model_dump(include={"task", "instance", "rollout"}),
             "turn": number,
             "prompt": transcript.context(number),
-            "completion": [{"role": "assistant", "content": turn.reply}],
+            "completion": [completion],
+            **({"tools": transcript.tool_schemas} if transcript.tool_schemas else {}),
         }

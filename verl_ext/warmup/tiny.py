@@ -10,11 +10,20 @@ from ragen_tasks.episode import Transcript
 from verl_ext.popmask.attention import ATTENTION
 
 _PAD, _REPLY, _END = "<|pad|>", "<|reply|>", "<|end|>"
+# Of a tool it shows only the name: such a model learns what a tool does from the teacher, and cannot read a schema.
 _TEMPLATE = (
-    "{% for m in messages %}{{ m.content }}{{ '<|end|>' if m.role == 'assistant' else '<|reply|>' }}{% endfor %}"
+    "{% for tool in tools or [] %}{{ tool.function.name }}{{ '\\n' if loop.last else ' ' }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ '' if loop.first else '\\n' }}"
+    "{{ '<tool_call>\\n' ~ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}"
+    "{{ '\\n</tool_call>' }}{% endfor %}"
+    "{% if m.role == 'assistant' %}<|end|>"
+    "{% elif m.role == 'tool' and not loop.last and loop.nextitem.role == 'tool' %}{{ '\\n' }}"
+    "{% else %}<|reply|>{% endif %}{% endfor %}"
 )
-# No token spans two of these pieces: a tag, a word, or any other single character, such as a cell of a board.
-_PIECES = Regex(r"</?[A-Za-z]+>| ?\|\|| ?\[\d+\]| ?[A-Z]?[a-z]+| ?\S|\s")
+_CALL_SYNTAX = r'<tool_call>\n\{"name": "|", "arguments": \{"|": "|"?\}\}\n</tool_call>'
+# No token spans two of these pieces: a call's syntax, a tag, a word, or any other character, as a cell of a board.
+_PIECES = Regex(_CALL_SYNTAX + r"|</?[A-Za-z]+>| ?\|\|| ?\[\d+\]| ?[A-Z]?[a-z]+| ?\S|\s")
 #: A token is made of what occurs in this share of the episodes, so that no instance's own words become one.
 _COMMON = 0.02
 

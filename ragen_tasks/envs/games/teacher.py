@@ -29,6 +29,7 @@ def teach_game(
     while True:
         played = ", ".join(action for turn in turns if turn.calls for action in turn.actions)
         notes = f"I have played {played or 'nothing'}.\n" if episode.memory.needs_notes else ""
+        notes = episode.format.write_notes(notes)
         if game.words and rng.random() < mistakes:
             yield notes + write(MOVE, *rng.choices(game.words.words, k=rng.randint(1, per_turn)))
             continue

@@ -199,7 +199,7 @@ class QuestionTeacher:
         self._need(*uses)
         notes = "".join(f"{known}\n" for known in self._known if known) if episode.memory.needs_notes else ""
         # With the space, a word is the same tokens as where it is copied from.
-        return syntax.escape(notes) + syntax.write(tool, f" {syntax.escape(text)}")
+        return syntax.write_notes(syntax.escape(notes)) + syntax.write(tool, f" {syntax.escape(text)}")
 
     def _need(self, *phrases: str) -> None:
         if not all(map(self._sees, phrases)):
@@ -214,7 +214,11 @@ class QuestionTeacher:
 
     def _view(self) -> str:
         transcript = self._episode.transcript
-        return "\n".join([transcript.prompt, *(f"{turn.kept}\n{turn.observation}" for turn in transcript.stack())])
+        texts = [transcript.prompt]
+        for turn in transcript.stack():
+            texts += [turn.kept, turn.observation]
+            texts += [str(value) for call in turn.written_calls for value in call.arguments.values()]
+        return "\n".join(texts)
 
 
 def _least_searches(objective: Instance) -> int:

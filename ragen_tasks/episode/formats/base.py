@@ -80,6 +80,10 @@ class Format(ABC):
         """The tools that go to the model beside its messages."""
         return []
 
+    def write_notes(self, notes: str) -> str:
+        """What a teacher puts before its action, so that `notes` stay in the context and are no part of an answer."""
+        return notes if self.keeps_reasoning or not notes else f"<think>{notes}</think>"
+
     def messages(self, transcript: Transcript) -> list[Message]:
         """What the model sees now."""
         return transcript.context()

@@ -54,6 +54,10 @@ ext:
     keep: 0.5
     k: 1.0
     top_p: 0.9
+  collapse:
+    freq: 0
+    samples: 64
+  early_stop: false
 
 data:
   custom_cls:

@@ -13,6 +13,9 @@ ext:
   rejection:
     rule: ${ext.by_stabilize:spread,none}
     keep: 0.25
+  collapse:
+    freq: 5
+    samples: ${ext.by_device:64,8}
   env:  # null keeps the task's own value
     levels: null
     data_dir: null

@@ -30,6 +30,7 @@ NOT_SHAPING = """
     reward.num_workers algorithm.filter_groups.max_*
     ext.device ext.pop_mask ext.max_failed_share ext.hang_seconds ext.transcript_freq ext.stabilize ext.tasks
     ext.rewards.judge_timeout ext.rewards.judge_concurrency ext.step_timeout ext.env.timeout ext.env.device
+    ext.collapse ext.early_stop
     ext.env.questions ext.env.hub_questions ext.env.validation_size ext.env.train_questions ext.env.levels
 """
 _SHAPING_ALL_THE_SAME = """

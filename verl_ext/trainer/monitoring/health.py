@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from verl_ext.config.derived import compute_dtype
 from verl_ext.config.schema import ExtSettings
+from verl_ext.trainer.monitoring.stopping import EarlyStopping
 
 #: A collapse is a mean over the last steps under this share of the mean over the first ones, as in RAGEN-2.
 COLLAPSE_SHARE, FIRST_STEPS, LAST_STEPS = 0.1, 10, 5
@@ -22,11 +23,13 @@ Metrics = Mapping[str, float]
 
 
 class Health(BaseModel):
-    """What the warnings need of earlier steps. Checkpoints hold it."""
+    """What the warnings and monitors need of earlier steps. Checkpoints hold it."""
 
     first: dict[str, list[float]] = {}
     last: dict[str, list[float]] = {}
     warned: set[str] = set()
+    running_std: dict[str, float] = {}  # of the collapse metric
+    stopping: EarlyStopping = EarlyStopping()
 
     def observe(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> list[str]:
         """The warnings that begin with this step. One comes again only after a step without it."""
