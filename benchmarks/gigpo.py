@@ -1,7 +1,7 @@
 """GiGPO beside GRPO on the tiny Sokoban experiment, in one process.
 
     verl-ext warmup benchmarks/learning/tasks/sokoban.yaml --steps 380 --lr 2e-3 --optimizer adamw --out start
-    python benchmarks/gigpo.py start [--steps 234] [--seeds 0 1 2]
+    python benchmarks/gigpo.py start [--steps 80] [--seeds 0 1 2]
 
 Episodes, advantages and rejection are the trainer's. A plain policy-gradient step takes the place of verl's, whose
 start-up costs more than this model's training.
@@ -28,7 +28,7 @@ from verl_ext.trainer.record import EpisodeRecord
 from verl_ext.trainer.selection import Selector
 from verl_ext.trainer.states import state_digest
 
-TASK = Path(__file__).parent / "learning/tasks/sokoban_near.yaml"
+TASK = Path(__file__).parent / "learning/tasks/sokoban.yaml"
 GROUPS, ROLLOUTS, TEMPERATURE, RATE = 16, 8, 0.7, 3e-4
 METHODS = {"grpo": 0, "gigpo": 1}  # ext.gigpo
 
@@ -116,13 +116,12 @@ def validate(model: Any, tokenizer: Any, task: Task) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("start", help="the folder of the SFT warm start")
-    parser.add_argument("--steps", type=int, default=234)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
-    tokenizer, task = (
-        AutoTokenizer.from_pretrained(args.start),
-        load_spec(TASK, {"train_size": args.steps * GROUPS}).open(),
-    )
+    # It trains on boards of at most five moves, which a weak model sometimes solves. The validation boards stay.
+    task = load_spec(TASK, {"train_size": args.steps * GROUPS, "generator": {"max_moves": 5}}).open()
+    tokenizer = AutoTokenizer.from_pretrained(args.start)
     instances, selectors = task.instances("train"), {name: new_selector(weight) for name, weight in METHODS.items()}
     print(
         json.dumps({"before": validate(AutoModelForCausalLM.from_pretrained(args.start), tokenizer, task)}), flush=True

@@ -144,6 +144,7 @@ def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, m
         ("data.train_batch_size=10 ext.rejection.keep=0.25", "rejection by upper_bound keeps 12 of 40 episodes"),
         ("actor_rollout_ref.actor.ppo_mini_batch_size=2", "WARNING: rejection drops nothing"),
         ("actor_rollout_ref.rollout.n=1", "WARNING: GRPO learns nothing"),
+        ("ext.rejection.rule=softmax_top_p", "WARNING: softmax_top_p drops about 10% of 2 instances"),
         ("ext.rewards.retrieval=0 ext.rewards.memory=0", "rewards: the outcome, format x 0.1."),
         ("trainer.total_epochs=1 trainer.total_training_steps=99", "ends the run after 64 steps"),
         ("ext.pop_mask=replay", "pop mask: replay."),

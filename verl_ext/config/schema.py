@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from ragen_tasks.errors import InputError, Settings, suggest
 from ragen_tasks.spec import TaskSpec, load_spec
@@ -117,12 +117,6 @@ class ExtSettings(Settings):
     @classmethod
     def _read_yaml_off(cls, value: Any) -> Any:
         return "off" if value is False else value
-
-    @model_validator(mode="after")
-    def _need_turns(self) -> "ExtSettings":
-        if not self.tasks and (self.gigpo or self.collapse.freq):
-            raise ValueError("gigpo and collapse read a task's turns, and +ext=pop_mask plays no task. Leave them out.")
-        return self
 
     @classmethod
     def of(cls, ext: DictConfig) -> "ExtSettings":

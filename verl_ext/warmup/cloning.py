@@ -43,7 +43,9 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     for number, turn in enumerate(transcript.turns):
         prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.schemas(number))
         assert prompt.text is not None and prompt.ids is not None
-        text = (END_THINK if prefilled(prompt.text) and not transcript.running_text else "") + _as_sampled(turn, tokenizer)
+        text = (END_THINK if prefilled(prompt.text) and not transcript.running_text else "") + _as_sampled(
+            turn, tokenizer
+        )
         reply = tokenizer.encode(text, add_special_tokens=False)
         if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
             break

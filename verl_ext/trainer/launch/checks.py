@@ -211,6 +211,12 @@ def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
             f"(ext.rejection.keep), in mini-batches of {selector.mini_batch} "
             "(actor_rollout_ref.actor.ppo_mini_batch_size)."
         )
+    elif rule == "softmax_top_p" and selector.mini_batch > (1 - selector.rejection.top_p) * batch:
+        yield (
+            f"WARNING: softmax_top_p drops about {1 - selector.rejection.top_p:.0%} of {batch} instances. That is "
+            f"less than a mini-batch of {selector.mini_batch}, so it seldom drops any. "
+            "Lower actor_rollout_ref.actor.ppo_mini_batch_size."
+        )
     elif selector.rejection.is_top_p:
         yield f"rejection by {rule} keeps a multiple of {selector.mini_batch} of {batch} instances a step."
     else:
