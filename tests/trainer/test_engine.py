@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from support import ROOT, read_rows, write_rows
 from support.tiny_model import tiny_model
 from support.verl_runs import PYTHONPATH
+from verl_ext.trainer.engine import needs_checkpointing
 
 LORA = {"lora_rank": 4}
 FUSED = {"use_fused_kernels": True}
@@ -143,6 +144,11 @@ def test_rows_without_advantage_have_no_backward_pass(results):
     assert whole["tokens_backward"] == whole["tokens_computed"] > 1.4 * skipped["tokens_backward"]
     assert all(r["tokens_backward"] < r["tokens_computed"] for r in results["both shortcuts, fused, on two ranks"])
     assert results["no advantage at all"][0]["tokens_backward"] > 0  # or Adam would not take its step
+
+
+def test_on_the_cpu_only_a_model_with_large_activations_is_checkpointed():
+    smol = AutoConfig.for_model("llama", hidden_size=576, intermediate_size=1536, num_attention_heads=9)
+    assert needs_checkpointing(smol, 4096) and not needs_checkpointing(tiny_model().config, 4096)
 
 
 @pytest.mark.parametrize("name", REFUSED)

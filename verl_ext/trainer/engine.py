@@ -42,6 +42,13 @@ def unfusable_reason(config: PretrainedConfig) -> str | None:
     return None
 
 
+def needs_checkpointing(config: PretrainedConfig, tokens: int) -> bool:
+    """Whether a pass over so many tokens would keep more than 1 GiB of activations in fp32, as a Llama's layers do."""
+    text = config.get_text_config()
+    intermediate = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    return 4 * tokens * text.num_hidden_layers * (10 * text.hidden_size + 4 * intermediate) > 2**30
+
+
 @EngineRegistry.register(model_type="language_model", **_WHERE)
 class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
     """Lays a micro-batch out for the pop mask or for replay. Outputs are 0 except before a token that has loss."""
@@ -67,6 +74,9 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         self._model = super()._build_module()  # without the wrappers of LoRA and FSDP
         if self.model_config.use_fused_kernels and self._model.get_output_embeddings().bias is not None:
             raise ValueError(f"verl's fused kernels ignore the bias of this model's head. {_UNFUSE}")
+        tokens = self.engine_config.max_token_len_per_gpu or 0
+        if self.model_config.enable_gradient_checkpointing is None and needs_checkpointing(config, tokens):
+            self._model.gradient_checkpointing_enable({"use_reentrant": False})
         if not self._replays:
             guard(self._model)
         return self._model

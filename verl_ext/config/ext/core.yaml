@@ -15,7 +15,7 @@ ext:
 
 actor_rollout_ref:
   model:
-    enable_gradient_checkpointing: ${ext.by_device:true,false}
+    enable_gradient_checkpointing: ${ext.by_device:true,null}  # null: where activations would pass 1 GiB
     use_fused_kernels: ${ext.by_device:null,false}  # null: wherever the model allows it
   actor:
     strategy: fsdp2
