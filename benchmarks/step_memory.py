@@ -35,6 +35,7 @@ def measure(checkout, folder, args):
         "ext.device=cpu",
         "ext.tasks=[agentic_rag_hotpotqa]",
         f"ext.env.questions={args.questions.resolve()}",
+        f"data.train_files={args.questions.resolve()}",
         f"trainer.total_training_steps={args.steps}",
         f"trainer.default_local_dir={folder / 'run'}",
         "trainer.val_before_train=false",
