@@ -1,9 +1,10 @@
-"""CPU time of a five-turn greedy evaluation on lm-eval's `hf` backend, in this checkout and in others.
+"""CPU time of a five-turn greedy evaluation on lm-eval's `hf` backend, in this checkout and in other releases.
 
     python benchmarks/hf_evaluation.py [--against FOLDER ...] [--instances N] [--rollouts N] [--max-tokens N]
 
-FOLDER is another checkout, such as an earlier release. All run at once, each on one thread, so that they meet the same
-load. Imports and loading the model are not counted. The exit code is 1 if their episodes differ.
+FOLDER holds another release with its entry points, as `pip install --no-deps --target FOLDER CHECKOUT` leaves it. All
+run at once, each on one thread, so that they meet the same load. Imports and loading the model are not counted. The
+exit code is 1 if their episodes differ.
 """
 
 import argparse

@@ -2,8 +2,9 @@
 
     python benchmarks/step_memory.py QUESTIONS [--checkouts FOLDER ...] [--steps N] [--set OVERRIDE ...]
 
-QUESTIONS is a question file with passages, such as HotpotQA's. Each checkout, such as an earlier release, runs in
-turn. Memory is the proportional set size, which counts a shared page once, read twice a second. This needs Linux.
+QUESTIONS is a question file with passages, such as HotpotQA's. Each FOLDER runs in turn; for an earlier release, make
+it with `pip install --no-deps --target FOLDER CHECKOUT`. Memory is the proportional set size, which counts a shared
+page once, read twice a second. This needs Linux.
 """
 
 import argparse
