@@ -13,12 +13,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import bandit
+import gem_game
 import memory
 import protocols
 import real_qa
 from stages import HERE, Runner
 
-STAGES = [*memory.STAGES, *bandit.STAGES, *real_qa.STAGES, *protocols.STAGES]
+STAGES = [*memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *real_qa.STAGES, *protocols.STAGES]
 
 
 def main() -> None:

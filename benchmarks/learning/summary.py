@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 import bandit
+import gem_game
 import memory
 import protocols
 import real_qa
@@ -82,6 +83,12 @@ def bandit_names(runner: Runner) -> None:
     show(["Success", *sorted(bandit.TASKS)], rows)
 
 
+def adapter_game(runner: Runner) -> None:
+    before, after = (pooled(values(runner, stage)) for stage in (gem_game.BEFORE, gem_game.AFTER))
+    rows = [[gem_game.TASK, percent(before), percent(after), lead(after, before)]]
+    show(["Task", "Success before", "After", "Gain"], rows)
+
+
 def real_questions(runner: Runner) -> None:
     floor = (runner.result(real_qa.SPLITS) or {}).get("f1_floor", [])
     runs = {name: pooled(values(runner, stage)) for name, stage in real_qa.TESTS.items()}
@@ -102,5 +109,5 @@ def presets(runner: Runner) -> None:
 
 if __name__ == "__main__":
     kept = Runner(Path(sys.argv[1]) if sys.argv[1:] else HERE / "results")
-    for table in (memory_rules, ablations, bandit_names, real_questions, presets):
+    for table in (memory_rules, ablations, bandit_names, adapter_game, real_questions, presets):
         table(kept)
