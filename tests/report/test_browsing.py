@@ -1,11 +1,14 @@
 """The jobs that bring a person to a report, in headless Chromium."""
 
+from pathlib import Path
+
 import pytest
 
 from ragen_tasks.episode.agent.tree import CallTree
 from ragen_tasks.report.runs import read_runs
 from ragen_tasks.results.marks import episode_signs
 from ragen_tasks.spec import load_spec, load_task
+from support import read_rows
 from support.own_code import played
 from support.pages import drawn, is_in_view, open_report, texts
 from support.saved_runs import lines_of, save_run, with_results
@@ -198,3 +201,19 @@ def test_a_running_text_whose_pop_takes_only_a_result(page, tmp_path):
     page.keyboard.press("ArrowRight")
     assert "Tromvik" not in texts(page, ".stack")[0] and texts(page, ".emptied") == ["result popped at step 2"]
     assert "".join(texts(page, ".messages pre")) == "".join(one["content"] for one in transcript.context(2))
+
+
+def test_two_episodes_of_a_real_training_run_on_a_phone_and_by_keyboard(page, tmp_path):
+    """A tiny model's, as the trainer saved them."""
+    path = Path(__file__).parent / "training" / "train_000008.jsonl"
+    page.set_viewport_size({"width": 375, "height": 667})
+    open_report(page, tmp_path, path)
+    for saved in read_rows(path):
+        for advantage in saved["training"]["advantages"]:
+            shown = texts(page, ".advantage")[0].split()[1].replace("\N{MINUS SIGN}", "-")
+            assert float(shown) == pytest.approx(advantage, abs=5e-4)
+            page.keyboard.press("ArrowRight")
+        assert texts(page, ".training, .checks td:nth-child(2)") == ["kept", saved["checks"][0]["wanted"]]
+        assert texts(page, ".question") == [saved["prompt"]]
+        assert is_in_view(page, ".player h3") and page.evaluate("document.documentElement.scrollWidth") == 375
+        page.keyboard.press("j")

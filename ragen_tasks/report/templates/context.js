@@ -29,7 +29,7 @@ function removals(episode) {
 // The stack after so many turns, oldest first. An entry that has left it shrinks to a line.
 function drawStack(episode, played, hasScene) {
   const { removed, emptiedAt } = removals(episode);
-  const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? "The task's prompt";
+  const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? (hasScene ? "The task's prompt" : episode.prompt);
   return h("ol", { class: "stack" },
     h("li", { class: "question" }, h("b", null, question)),
     episode.turns.slice(0, played).map((turn, index) => {

@@ -96,7 +96,7 @@ function drawList() {
     rows.slice(first, last).map((row) => link(opening(row), {
       class: "row", "aria-current": row === view.row && "true", "data-key": `row ${row.index}`, reveal: "players",
       title: `Instance ${row.instance}, rollout ${row.rollout}`,
-    }, h("span", null, row.instance, h("small", null, ` · ${row.rollout}`, row.kept && " · kept")),
+    }, h("span", null, h("span", { class: "instance" }, row.instance), h("small", null, ` · ${row.rollout}`)),
     h("span", { class: outcomeTone(row.outcome) }, row.outcome))),
     h("p", { class: "keys" }, h("small", null, "Keys: ← → for steps, j k for episodes")));
 }
