@@ -3,7 +3,7 @@
     python benchmarks/long_runs.py FOLDER [--rollouts 16]
 
 It writes what lm-eval would for `ragen_sokoban_long`, if every reply were 8,000 words drawn by Zipf's law and every
-episode took all its turns. That takes about 3 GB of FOLDER. It then verifies a small entry of the largest episodes allowed.
+episode took all its turns. That takes about 3 GB of FOLDER. It then verifies the largest episodes allowed.
 """
 
 import argparse

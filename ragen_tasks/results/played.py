@@ -79,7 +79,7 @@ class Played:
             score=transcript.score,
             prompt_hash=text_hash(transcript.prompt) if transcript.prompt else None,
             credit=credit,
-            span=self._spool and self._spool.put(transcript),
+            span=self._spool.put(transcript) if self._spool else None,
         )
         self.groups.setdefault(instance, []).append(summary)
         self.metric_names.update(transcript.metrics)
