@@ -12,6 +12,7 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
+import agent
 import bandit
 import gem_game
 import memory
@@ -19,7 +20,7 @@ import protocols
 import real_qa
 from stages import HERE, Runner
 
-STAGES = [*memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *real_qa.STAGES, *protocols.STAGES]
+STAGES = [*memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *real_qa.STAGES, *protocols.STAGES, *agent.STAGES]
 
 
 def main() -> None:
