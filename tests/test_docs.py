@@ -24,3 +24,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_guides_are_short():
+    guides = ["quick-start", "concepts", "evaluate", "train", "extend", "migrate", "architecture"]
+    assert sum(len((ROOT / f"docs/{name}.md").read_text().split()) for name in guides) <= 9000

@@ -1,4 +1,4 @@
-"""The commands of the README and the docs' first pages, as written but small, from an installed wheel."""
+"""The commands of the README and the guides, as written but small, from an installed wheel."""
 
 import json
 import os
@@ -13,8 +13,11 @@ from email import message_from_bytes
 import pyarrow.parquet
 import pytest
 
+from ragen_tasks import load_task
+from ragen_tasks.episode import StopReason
 from support import ROOT
 from support.chat_server import serve
+from support.own_code import played
 from support.search import retrieval_server
 from support.verl_runs import compose_config
 from verl_ext.cli import main
@@ -25,8 +28,8 @@ MAIN_PPO = "python -m verl.trainer.main_ppo"
 SMALL = "ext.device=cpu trainer.total_training_steps=1 trainer.val_before_train=false"
 
 
-def blocks(page):
-    return re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text().replace("\\\n", ""), re.S)
+def blocks(page, language="bash"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text().replace("\\\n", ""), re.S)
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +81,46 @@ def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
     entry = json.loads((tmp_path / "outputs/entry/entry.json").read_text())
     assert len(entry["tasks"]) == 4 and entry["tasks"]["ragen_bandit"]["scores"]["success_rate"] == 1
     assert "ragen_webshop" in (tmp_path / "outputs/report.html").read_text()
+
+
+def test_the_guide_to_evaluation(follow, tmp_path):
+    [program] = blocks("docs/evaluate.md", "python")
+    (tmp_path / "program.py").write_text(program)
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(tmp_path)}
+    script = "".join([*blocks("docs/evaluate.md"), "python program.py"]).replace("--limit 16", "--limit 2")
+    with serve(lambda body: "<answer>Dragon || Up || Left</answer>") as server:
+        output = follow(script, MODEL="mine", URL=server.url, **offline)
+    assert "\n1.0\n[{'role': 'user'" in output
+    assert re.search(r"dtype: int64\n$", output)
+    assert "ragen_sokoban" in (tmp_path / "report.html").read_text()
+    [log] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"ragen_bandit/success_rate" in log.read_bytes()
+
+
+def test_the_guide_to_training(tiny_gamer, tmp_path, monkeypatch, capsys):
+    """The command is only checked: test_games.py trains such a mix."""
+    monkeypatch.chdir(tmp_path)
+    [command] = blocks("docs/train.md")
+    local = ["ext.device=cpu", f"actor_rollout_ref.model.path={tiny_gamer}"]
+    assert main(["doctor", *shlex.split(command.removeprefix(MAIN_PPO)), *local]) == 0
+    assert "training instances" in capsys.readouterr().out
+
+
+def test_the_guide_to_extending(follow, tmp_path, capsys):
+    assert "mine is ready" in follow(blocks("docs/extend.md")[0])
+    folder = tmp_path / "examples/handbook"
+    *definitions, program = blocks("docs/extend.md", "python")
+    (folder / "mine.py").write_text("\n".join(definitions))
+    handbook, terse = blocks("docs/extend.md", "yaml")[:2]
+    keys = ("outcome: mine.py:reward", "agent: mine.py:agent", "memory: mine.py:OnlySearches")
+    for text in (handbook, *(terse + key for key in keys[::2]), f"task: a\nextends: agentic_rag_mini\n{keys[1]}"):
+        (folder / "mine.yaml").write_text(text)
+        task = load_task(folder / "mine.yaml")
+        transcript = played(task, ["<search>x</search>", "<answer>x</answer>"], task.instances("validation")[0])
+        assert transcript.stop_reason is StopReason.FINISHED
+        assert transcript.score == (-0.05 if "outcome" in text else 0)
+    exec(program, {})
+    assert "TURN_LIMIT" in capsys.readouterr().out
 
 
 def test_a_task_of_ones_own(follow, tiny_gamer):
