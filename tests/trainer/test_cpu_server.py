@@ -192,3 +192,13 @@ def test_an_error_reaches_its_own_batch_only():
     results = asyncio.run(scenario())
     assert [type(result) for result in results[:2]] == [ZeroDivisionError] * 2
     assert results[2:] == [0.5, 0.25, 0.2]
+
+
+def test_requests_without_a_seed_differ_from_each_other_and_repeat_in_another_run(serve):
+    async def replies(server):
+        outputs = await asyncio.gather(*(server.generate(PROMPT, {}) for _ in range(4)))
+        return [tuple(output.token_ids) for output in outputs]
+
+    model = tiny_model()
+    first, second = (asyncio.run(replies(serve(model)[0])) for _ in range(2))
+    assert first == second and len(set(first)) > 1

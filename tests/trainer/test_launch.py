@@ -110,6 +110,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("ext.rejection.rule=paper algorithm.use_kl_in_reward=true", "set ext.rejection.rule=upper_bound"),
         ("+ext.rewards.retreival=0", "Did you mean 'retrieval'?"),
         ("+ext.rewards.custom.mine={function:absent.f,weight:1}", "cannot import 'absent.f'"),
+        ("+ext.rewards.custom.mine={function:os.getcwd,weight:1}", "must take (transcript, instance)"),
         ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
         ("data.train_batch_size=129", "only 128 training instances"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),

@@ -1,4 +1,4 @@
-"""`+ext=pop_mask` in whole runs of `main_ppo`, on a stock verl recipe. The comparison with stock verl is opt-in."""
+"""`+ext=pop_mask` in whole runs of `main_ppo`, on a stock verl recipe. They are opt-in, to keep CI short."""
 
 import os
 import sys
@@ -10,7 +10,10 @@ from safetensors.torch import load_file
 from support.own_loops import write_recipe
 from support.verl_runs import main_ppo, run_training
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("POP_MASK_RUNS" not in os.environ, reason="opt-in: three runs of Ray; set POP_MASK_RUNS=1"),
+]
 
 MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
 
@@ -68,7 +71,6 @@ STOCK_ON_A_CPU = [
 ]
 
 
-@pytest.mark.skipif(not os.environ.get("COMPARE_WITH_STOCK_VERL"), reason="two more runs: COMPARE_WITH_STOCK_VERL=1")
 def test_a_stock_recipe_makes_the_same_first_update_with_and_without_it(tiny_agent, tmp_path):
     recipe = [
         *write_recipe(tmp_path, ["single_turn_agent", "tool_agent"]),

@@ -89,7 +89,7 @@ def test_a_file_that_has_changed_under_its_name_is_noticed(start, tmp_path, edit
 
 
 def test_the_same_run_says_that_it_has_nothing_left_to_do(start):
-    with pytest.raises(Finished, match="has taken 3 steps"):
+    with pytest.raises(Finished, match="is at step 3"):
         start()
     assert "resuming from" in start("trainer.val_only=true")[1]
 

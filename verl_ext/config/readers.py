@@ -12,6 +12,7 @@ from typing import NamedTuple
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.config.derived import has_adaptive_kl, has_critic, has_reference
+from verl_ext.config.hardware import choose_device
 
 Condition = Callable[[DictConfig], bool]
 
@@ -110,6 +111,7 @@ READERS = (
     Reader("algorithm.rollout_correction.loss_type", never, "set actor.policy_loss.rollout_correction.loss_type"),
     Reader("algorithm.gdpo_* skip ~.rollout.over_sample_rate ~.actor.freeze_vision_tower", never, "it is unsupported"),
     Reader("~.actor.rollout_n ~.ref.rollout_n critic.rollout_n", never, "set actor_rollout_ref.rollout.n"),
+    Reader("trainer.device", lambda config: config.trainer.device == choose_device(config).device, "set ext.device"),
     Reader("data.tokenizer", never, "set actor_rollout_ref.model.tokenizer_path"),
     Reader("*.optim.total_training_steps", never, "verl replaces it by trainer.total_training_steps"),
     Reader("~.rollout.agent.custom_async_server ~.rollout.multi_turn.num_repeat_rollouts", never, _V1),
@@ -281,7 +283,7 @@ READERS = (
         "trainer.*_data_dir trainer.nnodes trainer.n_gpus_per_node trainer.save_freq trainer.test_freq "
         "trainer.resume_mode trainer.checkpoint_callback_class trainer.val_before_train trainer.val_only "
         "trainer.critic_warmup trainer.default_*_dir trainer.del_local_ckpt_after_load trainer.max_actor_ckpt_to_keep "
-        "trainer.remove_previous_ckpt_in_save trainer.wandb_proxy trainer.device trainer.use_v1 "
+        "trainer.remove_previous_ckpt_in_save trainer.wandb_proxy trainer.use_v1 "
         "trainer.v1.trainer_mode trainer.v1.sampler.custom_sampler trainer.v1.sampler.sync_refill_failed_groups",
         always,
     ),

@@ -1,5 +1,6 @@
 """The process rewards of finished episodes."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -113,6 +114,10 @@ def _load(kind: str, path: str) -> RewardFunction:
         ) from None
     if not callable(function):
         raise InputError(f"ext.rewards.custom.{kind}.function: {path!r} is not a function. Add the function's name.")
+    try:
+        inspect.signature(function).bind("transcript", "instance")
+    except TypeError as error:
+        raise InputError(f"ext.rewards.custom.{kind}.function must take (transcript, instance): {error}.") from None
     return function
 
 

@@ -1,5 +1,6 @@
 """The plugin for verl: with the CPU backend, the only code that imports it."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +13,9 @@ NAME = "verl_ext"
 
 #: The `actor_rollout_ref.rollout.name` of the CPU backend's server.
 TRANSFORMERS_ROLLOUT = "transformers"
+
+# verl warns of each engine that is not installed, and we use none of them.
+warnings.filterwarnings("ignore", "(torchtitan|veomni|automodel|mindspeed|megatron) engine is not available")
 
 # In a Ray worker `import verl` loads plugin.py, which imports the modules here. None may be half-imported by then.
 import verl  # noqa: E402, F401

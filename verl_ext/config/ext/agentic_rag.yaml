@@ -43,6 +43,7 @@ ext:
     pop_rule: null
     outcome: null
     seed: null
+    names: null
     hops: null
     distractors: null
     dead_end_rate: null

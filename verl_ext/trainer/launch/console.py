@@ -1,5 +1,6 @@
 """The console of a training run: our own lines and a progress bar, while all output goes to a log file."""
 
+import atexit
 import io
 import re
 import sys
@@ -51,7 +52,8 @@ class QuietConsole:
     def open(self) -> None:
         """From now on, only our own lines reach the terminal."""
         self._bar.start()
-        sys.stdout, sys.stderr = _Lines(self, sys.stdout), _Lines(self, sys.stderr)  # type: ignore[assignment]
+        atexit.register(self._bar.stop)  # after Ctrl-C too, the terminal gets its cursor back
+        sys.stdout, sys.stderr = _Lines(self, sys.stdout), _Lines(self, sys.stderr)
 
     def close(self, patience: float) -> None:
         """Wait that many seconds at most for the trainer's last line, which Ray forwards with a delay."""

@@ -29,6 +29,7 @@ from verl_ext.trainer.dataset import TaskDataset
 _MODULES = "VERL_USE_EXTERNAL_MODULES"
 _PLUGIN = "verl_ext.trainer.plugin"
 _ACTOR = "actor_rollout_ref.actor"
+_MANAGERS = ("naive", "dapo")
 
 #: The estimators that verl's synchronous trainer cannot serve, and what it does not give them.
 _LACKING = {
@@ -83,7 +84,8 @@ def check_agent_loops(config: DictConfig, names: Iterable[str], ext: ExtSettings
     known = dict(compat.agent_loops())
     if path := config.actor_rollout_ref.rollout.agent.agent_loop_config_path:
         with _blaming("actor_rollout_ref.rollout.agent.agent_loop_config_path"):
-            known |= {entry.name: entry for entry in OmegaConf.load(resolve_config_path(path))}
+            entries: Any = OmegaConf.load(resolve_config_path(path))
+            known |= {entry.name: entry for entry in entries}
     for name in names:
         _check_choice("The agent loop", name, known)
         with _blaming(f"The agent loop {name}"):
@@ -129,17 +131,18 @@ def _check_losses(config: DictConfig) -> None:
 
 
 def _check_reward(config: DictConfig) -> None:
+    # Other managers may start workers, or call the function in another way.
+    is_plain = config.reward.reward_manager.source == "register" and config.reward.reward_manager.name in _MANAGERS
     with _blaming("reward.reward_manager"):
-        resolve_reward_manager_cls(config)
+        manager = resolve_reward_manager_cls(config)
+        if is_plain:
+            manager(config=config, tokenizer=None, compute_score=None)
     named = config.reward.custom_reward_function
     if not named.path:
         return
     with _blaming("reward.custom_reward_function"):
         function = load_extern_object(named.path, named.name)
-    if config.reward.reward_manager.source == "register" and config.reward.reward_manager.name in (
-        "naive",
-        "dapo",
-    ):  # others may call it otherwise
+    if is_plain:
         arguments = ("data_source", "solution_str", "ground_truth", "extra_info", *named.get("reward_kwargs", {}))
         _check_call(f"reward.custom_reward_function {named.name}", function, arguments)
 

@@ -55,7 +55,7 @@ def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterat
 def _nothing_left(config: DictConfig, folder: Path, state: manifest.State, steps: int) -> Exception:
     """Only a run that is known to be the same one ends well."""
     text = (
-        f"nothing is left to do: {folder} has taken {state.step} steps, and the run is to take {steps}. Raise "
+        f"nothing is left to do: {folder} is at step {state.step}, and the run ends at {steps}. Raise "
         "trainer.total_training_steps to go on, or set trainer.experiment_name for a new run."
     )
     is_same = config.trainer.resume_mode == "auto" and state.run.settings is not None

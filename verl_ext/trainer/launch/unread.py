@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import Container, DictConfig, OmegaConf
 
 from ragen_tasks.errors import InputError, suggest
 from verl_ext.config.readers import UNKNOWN, Reader, reader_of
@@ -91,5 +91,5 @@ def _default(scratch: Callable[[], DictConfig], key: str, defaults: dict[str, An
     return value
 
 
-def _unresolved(config: DictConfig) -> Any:
+def _unresolved(config: Container) -> Any:
     return OmegaConf.to_container(config, resolve=False)
