@@ -38,12 +38,13 @@ async def rollout(episode: Episode, policy: Policy) -> Transcript:
 
 def preview(episode: Episode) -> Transcript:
     """Reset an episode and close it, for its prompt. That is empty if the environment fails."""
+    return run_blocking(open_and_close(episode))
 
-    async def open_and_close() -> Transcript:
-        async with _opened(episode):
-            return episode.transcript
 
-    return run_blocking(open_and_close())
+async def open_and_close(episode: Episode) -> Transcript:
+    """`preview` as a coroutine. It starts no agent."""
+    async with _opened(episode):
+        return episode.transcript
 
 
 @asynccontextmanager

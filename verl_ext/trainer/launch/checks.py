@@ -10,8 +10,9 @@ from transformers import PretrainedConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import HFModelConfig
 
-from ragen_tasks.episode import Episode, Instance, Script, Task, rollout
+from ragen_tasks.episode import Episode, Instance, Task
 from ragen_tasks.episode.encoding import encode_prompt
+from ragen_tasks.episode.rollout import open_and_close
 from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
@@ -160,7 +161,7 @@ def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instance
     episodes = [
         task.episode(instance) for instance in nlargest(32, instances, key=lambda i: len(i.get("question", "")))
     ]
-    run_blocking(gather(rollout(episode, Script([])) for episode in episodes))
+    run_blocking(gather(map(open_and_close, episodes)))
     spec, started = task.spec, [episode for episode in episodes if episode.is_started]
     if not started:
         failed = [episode.transcript for episode in episodes]
