@@ -1,5 +1,7 @@
 """A tiny model under each memory rule, trained on up to 4 joined questions and tested on up to 8."""
 
+from itertools import product
+
 from stages import Score, Stage, Train, Warmup
 
 RULES = ("full", "window", "rewrite", "stack")
@@ -28,10 +30,16 @@ def taught(rule: str, seed: int) -> Warmup:
     return Warmup(f"memory/{seed}/{rule}", f"memory_{rule}", options, start(seed))
 
 
-def tested(rule: str, seed: int) -> Score:
+def taught_eight(rule: str, seed: int) -> Warmup:
+    """A control, which goes on to train on up to 8 questions."""
+    options = f"--steps 160 --batch-size 6 --optimizer muon --lr 2e-3 --seed {seed}"
+    return Warmup(f"eight/{seed}/{rule}", f"eight_{rule}", options, taught(rule, seed))
+
+
+def tested(rule: str, model: Warmup) -> Score:
     """Settings were chosen on the questions of `env.seed: 1`."""
     settings = {"env": {"objectives": list(SIZES), "validation_size": 32 * len(SIZES)}}
-    return Score(f"memory/{seed}/{rule}-test", f"memory_{rule}", taught(rule, seed), "em", settings)
+    return Score(f"{model.name}-test", f"memory_{rule}", model, "em", settings)
 
 
 def trained(variant: str, seed: int) -> Train:
@@ -51,6 +59,8 @@ def tested_tight(variant: str | None, seed: int) -> Score:
 
 STAGES: list[Stage] = []
 for seed in SEEDS:
-    STAGES += [start(seed), *(stage(rule, seed) for rule in RULES for stage in (taught, tested))]
+    STAGES.append(start(seed))
+    for teach, rule in product((taught, taught_eight), RULES):
+        STAGES += [model := teach(rule, seed), tested(rule, model)]
 for seed in SEEDS:
     STAGES += [tested_tight(None, seed), *(stage(name, seed) for name in VARIANTS for stage in (trained, tested_tight))]
