@@ -31,7 +31,7 @@ def taught(rule: str, seed: int) -> Warmup:
 
 
 def taught_eight(rule: str, seed: int) -> Warmup:
-    """A control, which goes on to train on up to 8 questions."""
+    """A control, which goes on to train on 4 to 8 questions."""
     options = f"--steps 160 --batch-size 6 --optimizer muon --lr 2e-3 --seed {seed}"
     return Warmup(f"eight/{seed}/{rule}", f"eight_{rule}", options, taught(rule, seed))
 

@@ -67,7 +67,7 @@ def memory_rules(runner: Runner, teach: Callable[[str, int], Warmup] = memory.ta
 
 
 def memory_control(runner: Runner) -> None:
-    print("After further training on up to 8 questions:\n")
+    print("After further training on 4 to 8 questions:\n")
     memory_rules(runner, memory.taught_eight)
 
 
