@@ -73,7 +73,7 @@ class _Attention(torch.autograd.Function):
         for block, near, far in _with_keys(ctx.blocks, key, value):
             # Given the joint output and log-sum, each call yields its own keys' share of the gradients.
             own = _heads_first(block.queries, d_output, query, output, log_sums)
-            calls = [(block.near, own, near, block.mask)]
+            calls: list[tuple[Any, ...]] = [(block.near, own, near, block.mask)]
             if len(block.far):
                 calls.append((block.far, _regrouped(key_heads, *own), far, None))
             for keys, (d_out, q, out, log_sum), (k, v), mask in calls:
