@@ -24,4 +24,10 @@ def reusing_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        libc.malloc_trim(0)
+        release_memory()
+
+
+def release_memory() -> None:
+    """Give the system back what glibc has kept of freed tensors."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,6 +11,7 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
 from ragen_tasks.utils.seeds import derive_seed
+from verl_ext.cpu.allocator import release_memory
 from verl_ext.cpu.decoding import Completion, Decoder
 from verl_ext.cpu.drawing import Request
 from verl_ext.cpu.runners import choose_runner
@@ -98,6 +99,7 @@ class TransformersServer:
         while self._decoding and not self._decoding.done():
             await asyncio.shield(self._decoding)
         self._runner.reset()
+        release_memory()
 
     async def receive(self, weights: Tensors) -> None:
         """Take one part of an update."""
@@ -113,6 +115,8 @@ class TransformersServer:
             self._weights.merge_adapter(whole, peft_config)
         self._version = global_steps
         self._asked.clear()
+        del whole, weights
+        release_memory()
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""

@@ -110,6 +110,14 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
                 changes.enter_context(reusing_memory())
             return super().forward_backward_batch(data, loss_function, forward_only)
 
+    def optimizer_zero_grad(self) -> None:
+        """On the CPU, the gradients' memory also goes back to the system, before the rollout server needs it."""
+        super().optimizer_zero_grad()
+        if get_device_name() == "cpu":
+            from verl_ext.cpu.allocator import release_memory
+
+            release_memory()
+
     def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         no_backward = get_non_tensor_data(micro_batch, NO_BACKWARD, False)
         with self._this_pass, torch.no_grad() if no_backward else nullcontext():
