@@ -72,7 +72,8 @@ def test_the_base_install_needs_no_torch(venv):
 
 def test_the_readme(follow, tiny_gamer):
     output = follow(blocks("README.md")[0], tiny_gamer)
-    assert re.search(r"ragen_sokoban.*\n(.*\n)*.*success_floor", output) and "ext/logprob_gap_max" in output
+    assert re.search(r"ragen_sokoban.*\n(.*\n)*.*success_floor", output)
+    assert re.search(r"step 1/1 +success .* gap ", output)
 
 
 def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
