@@ -1,4 +1,4 @@
-"""The experiments of docs/learning.md.
+"""The learning experiments of docs/results.md.
 
     python benchmarks/learning/run.py              lists the stages, and which of them are done
     python benchmarks/learning/run.py 'memory/*'   runs those that match and are not done, with what they need
