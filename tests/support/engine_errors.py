@@ -106,6 +106,7 @@ def measure(config, oracles, path, mode, role, overrides, settings):
     def infer(info):
         with engine.eval_mode(), engine.disable_adapter() if lora and role == "reference" else nullcontext():
             outputs = engine.infer_batch(with_info(batch, info))["model_output"]
+        assert role == "critic" or outputs["log_probs"].dtype == torch.float32  # as the blanks that they replace
         errors = [
             actual[:-1][row.loss_mask[1:]] - wanted
             for name, values in expected.items()

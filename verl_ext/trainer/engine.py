@@ -177,7 +177,7 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
             logits = logits / max(temperature, 1e-8)
         parts = zip(logits.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True)
         log_probs = [logprobs_from_logits(part[None], ids[None], inplace_backward=False) for part, ids in parts]
-        outputs = {"log_probs": torch.cat(log_probs, dim=1).squeeze(0)}
+        outputs = {"log_probs": torch.cat(log_probs, dim=1).squeeze(0).float()}  # verl's store takes one dtype a field
         if reports_entropy:
             outputs["entropy"] = self._entropy(logits if with_entropy else logits.detach())
         if with_squares:
