@@ -78,7 +78,7 @@ def test_the_logged_metrics_are_those_of_the_stored_transcripts(mix):
     for game in GAMES:
         validated = stored(mix, "validation_000003", game)
         assert step[f"val/{game}/success_rate"] == sum(episode.success for episode in validated) / 4
-        actions = sum(len(turn.actions) for episode in validated for turn in episode.turns)
+        actions = sum(len(turn.actions) for episode in validated for turn in episode.turns if not turn.memory_action)
         assert step[f"val/{game}/response_length"] == actions / 4
 
 

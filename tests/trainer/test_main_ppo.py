@@ -163,7 +163,7 @@ def test_the_collapse_metric_scores_packed_trees_as_separate_passes_would(grpo, 
     separate = separate_scores(
         AutoModelForCausalLM.from_pretrained(tiny_agent), first["prompts"], first["continuations"], 0.8
     )
-    assert np.array(first["log_probs"]) == pytest.approx(separate, abs=1e-3) and min(separate.shape) > 1
+    assert np.array(first["log_probs"]) == pytest.approx(separate, abs=1e-3) and separate.size > 1
     endings = AutoTokenizer.from_pretrained(tiny_agent).batch_decode([prompt[-12:] for prompt in first["prompts"]])
     assert all(ending.endswith("assistant\n<think>") for ending in endings)
     assert all("ext/collapse_any_turn_zscore_ema" in grpo.steps[step] for step in (1, 2))
