@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct on RAGEN's Bandit. The teacher pulls at random, so it teaches only the form of a reply."""
 
-from stages import SMOLLM2, Score, Stage, Train, Warmup
+from stages import IN_BF16, SMOLLM2, Score, Stage, Train, Warmup
 
 TASKS = ["ragen_bandit_paper", "ragen_bandit_heldout_paper", "ragen_bandit_heldout_reversed_paper"]
 
@@ -11,7 +11,7 @@ RL = Train(
     SFT,
     "+ext=starpo algorithm.adv_estimator=grpo ext.rejection.rule=none ext.max_tokens=16 data.train_batch_size=2 "
     "actor_rollout_ref.actor.ppo_mini_batch_size=2 actor_rollout_ref.rollout.n=16 "
-    "actor_rollout_ref.actor.entropy_coeff=0 actor_rollout_ref.model.enable_gradient_checkpointing=false "
+    f"actor_rollout_ref.actor.entropy_coeff=0 {IN_BF16} "
     "actor_rollout_ref.actor.optim.lr=1e-5 trainer.total_training_steps=30 trainer.save_freq=5",
 )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages import SMOLLM2, Result, Score, Stage, Train, Warmup, rounded, task_file
+from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, rounded, task_file
 
 from ragen_tasks import load_task
 from ragen_tasks.envs.qa import guesses
@@ -64,6 +64,27 @@ class Splits(Stage):
         return {"sizes": {name: len(questions) for name, questions in splits.items()}, "f1_floor": floor}
 
 
+@dataclass(frozen=True)
+class Unguessable(Stage):
+    """The RL questions whose answer is not yes, no or a part of the question. On the others, rewards are mostly luck."""
+
+    @property
+    def product(self) -> Path:
+        return self.folder / "rl.jsonl"
+
+    def command(self) -> list[str]:
+        return ["unguessable", "rl.jsonl"]
+
+    def run(self) -> Result:
+        kept = []
+        for question in read_questions(SPLITS.product / "rl.jsonl"):
+            answer = normalize(question["answers"][0])
+            if answer not in ("yes", "no") and answer not in normalize(question["question"]):
+                kept.append(json.dumps(question) + "\n")
+        self.product.write_text("".join(kept))
+        return {"size": len(kept)}
+
+
 def _shuffled(questions: list[Instance], source: str) -> list[Instance]:
     """Each distinct question once, in the order of its text's hash."""
     distinct = {normalize(question["question"]): question for question in questions}
@@ -74,14 +95,15 @@ def _shuffled(questions: list[Instance], source: str) -> list[Instance]:
 
 SPLITS = Splits("real/splits")
 SFT = Warmup("real/sft", "real", "--steps 150 --batch-size 2 --lr 2e-4 --bf16", SMOLLM2, needs=(SPLITS,))
+RL_QUESTIONS = Unguessable("real/unguessable", needs=(SPLITS,))
 RL = Train(
     "real/rl",
     "real",
     SFT,
-    f"+ext=agentic_rag data.train_files={SPLITS.product}/rl.jsonl ext.rejection.rule=none data.train_batch_size=4 "
-    "actor_rollout_ref.rollout.n=6 actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=1e-5 "
-    "trainer.total_training_steps=40 trainer.save_freq=5",
-    needs=(SPLITS,),
+    f"+ext=agentic_rag data.train_files={RL_QUESTIONS.product} data.train_batch_size=8 actor_rollout_ref.rollout.n=8 "
+    f"actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=1e-5 {IN_BF16} "
+    "trainer.total_training_steps=60 trainer.save_freq=10",
+    needs=(SPLITS, RL_QUESTIONS),
 )
 
 

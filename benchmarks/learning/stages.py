@@ -27,6 +27,11 @@ HERE = Path(__file__).resolve().parent
 LOCAL_RAY = HERE.parents[1] / "scripts/local-ray"
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: For a pretrained model, on a CPU with bf16 instructions.
+IN_BF16 = (
+    "actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=bf16 actor_rollout_ref.rollout.dtype=bfloat16 "
+    "actor_rollout_ref.model.enable_gradient_checkpointing=false"
+)
 
 Result = dict[str, Any]
 
