@@ -9,34 +9,45 @@ from ragen_tasks.envs.qa.questions import open_corpus, read_questions
 from ragen_tasks.report.runs import read_runs
 from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.spec import load_spec
+from support import read_rows
 from support.evaluation import Recorder, evaluate
 from support.surface import surface
+from verl_ext.cli import main
 from verl_ext.trainer.checkpoints.manifest import read_state
 
-FIRST = Path(__file__).parent / "0.1.0"
+HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("path", sorted(FIRST.parent.glob("*/surface.txt")), ids=lambda path: path.parent.name)
-def test_no_public_name_is_gone(path):
-    assert set(path.read_text().splitlines()) - set(surface()) == set()
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/surface.txt")))
+def release(request):
+    return HERE / request.param
 
 
-def test_a_task_keeps_its_meaning():
-    task = load_spec(FIRST / "mine.yaml").open()
+@pytest.fixture(scope="module")
+def names():
+    return set(surface())
+
+
+def test_no_public_name_is_gone(release, names):
+    assert set((release / "surface.txt").read_text().splitlines()) - names == set()
+
+
+def test_a_task_keeps_its_meaning(release):
+    task = load_spec(release / "mine.yaml").open()
     episode = task.start(task.instances("validation")[0], 0)
     episode.step("<answer>Right || Right</answer>")
     assert (episode.transcript.success, episode.transcript.score) == (True, pytest.approx(10.8))
 
 
-def test_cached_calls_are_not_paid_for_again(tmp_path):
-    shutil.copy(FIRST / "calls_rank0.db", tmp_path)
+def test_cached_calls_are_not_paid_for_again(release, tmp_path):
+    shutil.copy(release / "calls_rank0.db", tmp_path)
     model = Recorder(lambda prompt: "")
-    scores, _ = evaluate(model, "mine", include_path=FIRST, use_cache=str(tmp_path / "calls"))
+    scores, _ = evaluate(model, "mine", include_path=release, use_cache=str(tmp_path / "calls"))
     assert (scores["success_rate"], model.batches) == (1, [])
 
 
-def test_results_and_entries_open_with_their_episodes():
-    results, entry = read_runs([FIRST / "results", FIRST / "entry"])
+def test_results_and_entries_open_with_their_episodes(release):
+    results, entry = read_runs([release / "results", release / "entry"])
     [searched] = results.tasks["agentic_rag_mini"].transcripts
     assert [(turn.actions, turn.popped) for turn in searched.turns] == [
         (["search"], 0),
@@ -46,19 +57,45 @@ def test_results_and_entries_open_with_their_episodes():
     assert entry.tasks["ragen_bandit"].scores()["success_rate"] == 1
 
 
-def test_an_index_still_fits_its_documents():
+def test_an_index_still_fits_its_documents(release):
     retriever = open_local(
-        open_corpus(FIRST / "documents"), RetrieverSettings(retriever="faiss", index=FIRST / "index")
+        open_corpus(release / "documents"), RetrieverSettings(retriever="faiss", index=release / "index")
     )
     assert retriever.search(["When does the boat leave?"], 1)[0][0].title == "Vell: Ferry"
 
 
-def test_filtered_questions():
-    assert read_questions(FIRST / "questions.jsonl") == [
+def test_filtered_questions(release):
+    assert read_questions(release / "questions.jsonl") == [
         {"id": "7", "question": "Where does the ferry go?", "answers": ["Orsa"], "supporting": [["Vell: Ferry", ""]]}
     ]
 
 
-def test_a_checkpoints_state():
-    state = read_state(FIRST, needed=())
-    assert (state.step, state.run.tasks, state.run.critic, state.dtype) == (30, ["bandit"], True, "float32")
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [
+        ("0.1.0", (30, ["bandit"], True, "float32")),
+        ("0.2.0", (3, ["bandit", "sokoban", "frozenlake", "webshop"], False, "float32")),
+    ],
+)
+def test_a_checkpoints_state(version, expected):
+    state = read_state(HERE / version, needed=())
+    assert (state.step, state.run.tasks, state.run.critic, state.dtype) == expected
+
+
+def test_native_calls_an_agents_calls_and_a_training_batch_open():
+    tools, agent, batch = read_runs(
+        [HERE / "0.2.0" / name for name in ("tool_results", "agent_results", "transcripts")]
+    )
+    [ledger] = tools.tasks["ledger"].transcripts
+    assert [call.result for call in ledger.turns[0].written_calls][1] == "450"
+    assert (ledger.turns[1].popped, ledger.answer) == (1, "992")
+    [researched] = agent.tasks["researcher"].transcripts
+    assert all(turn.agent_call for turn in researched.turns) and len(researched.turns) > 1
+    [shopped] = batch.tasks["webshop"].transcripts
+    assert (batch.stage.step, shopped.turns[0].actions) == (3, ["search[hand cream]"])
+
+
+def test_a_teachers_episodes_are_still_written_with_their_keys(tmp_path):
+    assert main(["warmup", "agentic_rag_mini", "--episodes", "1", "--write-episodes", str(tmp_path / "new.jsonl")]) == 0
+    old, new = (read_rows(path)[0] for path in (HERE / "0.2.0/episodes.jsonl", tmp_path / "new.jsonl"))
+    assert old.keys() <= new.keys() and old["format_version"] == new["format_version"]

@@ -12,13 +12,22 @@ from pydantic import BaseModel
 from ragen_tasks import cli as ragen_tasks_cli
 from ragen_tasks.spec import shipped_groups, shipped_tasks
 from support import ROOT
+from support.evaluation import over_http
 from verl_ext import cli as verl_ext_cli
 
+RECIPES = ROOT / "verl_ext/config/ext"
 PYTHON = {
+    "ragen_tasks": ["load_task"],
     "ragen_tasks.harness": ["MultiTurnTask", "register"],
-    "ragen_tasks.episode": ["Transcript", "Turn", "StopReason"],
+    "ragen_tasks.episode": [
+        *("rollout", "Policy", "Reply", "Session", "Environment", "Memory", "Format"),
+        *("Opening", "StepResult", "Task", "Tool", "Transcript", "Turn", "StopReason"),
+    ],
+    "ragen_tasks.spec": ["load_spec"],
     "verl_ext.popmask": ["pack", "Row", "guard"],
+    "verl_ext.trainer": ["packed_output"],
 }
+EXTENDED = ("Policy", "Environment", "Memory", "Format", "Task")  # so their methods are public too
 
 
 def flags(parser):
@@ -40,6 +49,14 @@ def keys(node):
         yield from (f"{name}.{inner}" for inner in keys(value)) if value and isinstance(value, dict) else [name]
 
 
+def recipe_keys(name):
+    recipe = OmegaConf.to_container(OmegaConf.load(RECIPES / f"{name}.yaml"))
+    yield from keys(recipe.get("ext", {}))
+    for included in recipe.get("defaults", []):
+        if isinstance(included, str) and included != "_self_":
+            yield from recipe_keys(included)
+
+
 def members(value):
     if isinstance(value, EnumMeta):
         return [f"{member.name}={member.value}" for member in value]
@@ -48,20 +65,34 @@ def members(value):
     return inspect.signature(value).parameters
 
 
+def methods(value):
+    for name, method in inspect.getmembers(value, inspect.isfunction):
+        if not name.startswith("_"):
+            yield from (f"{name}({parameter})" for parameter in inspect.signature(method).parameters)
+
+
+def metrics(task):
+    scores, _, _ = over_http(lambda body: "<answer>Up</answer>", task=task, ragen={"rollouts": 2})
+    return (name.removesuffix(",none") for name in scores if name.endswith(",none") and "stderr" not in name)
+
+
 def surface():
     yield from (line for cli in (ragen_tasks_cli, verl_ext_cli) for line in flags(cli._parser()))
     yield from (f"task {name}" for name in (*shipped_tasks(), *shipped_groups()))
     yield from (f"gymnasium {name}" for name in gymnasium.registry if name.startswith("ragen/"))
     for kind in entry_points(group="ragen_tasks.kinds"):
         yield from (f"kind {kind.name} {key}" for key in fields(kind.load()))
-    for path in (ROOT / "verl_ext/config/ext").glob("*.yaml"):
-        yield from (
-            f"recipe {path.stem} ext.{key}" for key in keys(OmegaConf.to_container(OmegaConf.load(path))["ext"])
-        )
+    for path in RECIPES.glob("*.yaml"):
+        if path.stem != "core":  # only a part of the others
+            yield from (f"recipe {path.stem} ext.{key}" for key in recipe_keys(path.stem))
     for module, names in PYTHON.items():
         for name in names:
             value = getattr(importlib.import_module(module), name)
             yield from (f"python {module}.{name} {member}".strip() for member in ("", *members(value)))
+            if name in EXTENDED:
+                yield from (f"python {module}.{name}.{method}" for method in methods(value))
+    for task in ("ragen_sokoban", "ragen_webshop", "agentic_rag_mini", "agentic_rag_multi"):
+        yield from (f"metric {task} {name}" for name in metrics(task))
 
 
 if __name__ == "__main__":

@@ -95,6 +95,11 @@ def test_the_run_says_what_it_chose_and_validates(grpo):
     assert {"val/agentic_rag_mini/f1", "val/agentic_rag_mini/success_rate"} <= grpo.steps[2].keys()
 
 
+def test_no_released_metric_is_gone(grpo):
+    for path in (ROOT / "tests/releases").glob("*/training_metrics.txt"):
+        assert set(path.read_text().splitlines()) - grpo.steps[2].keys() == set()
+
+
 def test_the_run_ends_with_its_token_totals(grpo):
     validated = [
         row for path in grpo.folder.glob("checkpoints/*/*/transcripts/validation_*") for row in read_rows(path)
