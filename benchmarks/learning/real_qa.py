@@ -66,7 +66,7 @@ class Splits(Stage):
 
 @dataclass(frozen=True)
 class Unguessable(Stage):
-    """The RL questions whose answer is not yes, no or a part of the question. On the others, rewards are mostly luck."""
+    """The RL questions whose answer is not yes, no or a part of the question. The others reward mostly luck."""
 
     @property
     def product(self) -> Path:

@@ -105,7 +105,8 @@ def test_results_hold_the_figures_and_name_what_was_searched(env, mode, wanted):
     assert figures(results, task, "em", "f1", "searches", "pops", "support_recall") == pytest.approx(wanted)
     resources = results["configs"][task]["metadata"]["ragen"]["resources"]
     if mode == "no_retrieval":
-        assert resources == {"mode": mode, "corpus": None, "retriever": None, "top_k": 0, "normalization": "squad"}
+        nothing = {"corpus": None, "retriever": None, "top_k": 0, "questions_skipped": 0}
+        assert resources == {"mode": mode, "normalization": "squad", **nothing}
     else:
         named = resources["mode"], resources["corpus"]["name"], resources["retriever"]["name"], resources["top_k"]
         assert named == (mode, env["corpus"], "bm25", 1)

@@ -180,7 +180,7 @@ def test_the_size_is_a_setting_unless_an_index_fixes_it(tmp_path):
     with pytest.raises(InputError, match="not built with `passage_chars` 60"):
         open_corpus(docs, 60, index)
     with pytest.raises(InputError, match="max_result_chars"):
-        RagEnv.parse({"corpus": docs, "passage_chars": 1000}, "env")
+        load_spec("agentic_rag_mini", {"env": {"questions": "q.jsonl", "corpus": docs, "passage_chars": 1000}})
 
 
 def test_folders_with_nothing_or_too_much_are_refused(tmp_path, monkeypatch):

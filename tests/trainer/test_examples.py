@@ -36,13 +36,14 @@ AGENTIC_RAG = {
     "actor_rollout_ref.actor.ppo_mini_batch_size": 10,
     "actor_rollout_ref.actor.kl_loss_coef": 0.04,
 }
+FILLING_16_RANKS = {"actor_rollout_ref.actor.ppo_mini_batch_size": 12}
 #: For each script: the model's size, the ranks, the steps, and more of what docs/reference/gpu.md says of it.
 DOCUMENTED = {
     "starpo_0.5b_1gpu.sh": ("0.5B", 1, 200, STARPO),
     "starpo_3b_8gpus.sh": ("3B", 8, 100, STARPO),
     "agentic_rag_3b_8gpus.sh": ("3B", 8, 300, AGENTIC_RAG),
     "search_r1_3b_8gpus.sh": ("3B", 8, 1005, {"data.train_batch_size": 512, "actor_rollout_ref.rollout.n": 5}),
-    "agentic_rag_7b_cluster.sh": ("7B", 16, 300, AGENTIC_RAG),
+    "agentic_rag_7b_cluster.sh": ("7B", 16, 300, AGENTIC_RAG | FILLING_16_RANKS),
 }
 
 

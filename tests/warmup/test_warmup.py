@@ -40,19 +40,21 @@ def test_a_given_model_is_fine_tuned_and_stays_a_stock_one(bandit, tmp_path):
 
 
 def episodes(name, count=200, **settings):
-    spec = load_spec(TASKS / f"{name}.yaml", settings)
+    spec = load_spec(name, settings)
     task = spec.open()
     return spec, lessons.play(task, task.instances("validation"), count, 0, seed=0)
 
 
 @pytest.fixture(scope="module")
 def board_tokenizer(tmp_path_factory):
-    tiny.new_tokenizer(episodes("sokoban")[1]).save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+    tiny.new_tokenizer(episodes(TASKS / "sokoban.yaml")[1]).save_pretrained(
+        folder := tmp_path_factory.mktemp("tokenizer")
+    )
     return AutoTokenizer.from_pretrained(folder)
 
 
 def test_a_short_context_is_the_board_alone_at_one_token_a_cell(board_tokenizer):
-    transcript = next(own for own in episodes("sokoban")[1] if len(own.turns) > 1)
+    transcript = next(own for own in episodes(TASKS / "sokoban.yaml")[1] if len(own.turns) > 1)
     for turn in (0, 1):
         [message] = transcript.context(turn)
         assert set(message["content"]) <= set("#_OXPS\n")
@@ -68,7 +70,7 @@ def test_the_new_tokenizer_keeps_any_text(board_tokenizer, text):
 @pytest.mark.parametrize(("attention", "syntax"), [("pop_mask", "tags"), ("sdpa", "tags"), ("pop_mask", "tool_calls")])
 def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, attention, syntax, monkeypatch):
     monkeypatch.setattr(cloning, "MICRO_BATCH_TOKENS", 400)
-    spec, played = episodes("search", 6, format=syntax, max_tokens=48)
+    spec, played = episodes("agentic_rag_mini", 6, prompt="short", format=syntax, max_tokens=48)
     assert any(turn.popped for own in played for turn in own.turns)
     lessons.write(tmp_path / "episodes.jsonl", played)
     tokenizer = tiny.new_tokenizer(played)
@@ -96,7 +98,7 @@ def test_a_tiny_model_learns_native_calls_that_lm_eval_reads(tmp_path):
 
 
 def test_a_given_model_is_taught_calls_in_the_syntax_of_its_own_template():
-    spec, played = episodes("sokoban", 20, format="tool_calls", max_tokens=400, max_context_tokens=2000)
+    spec, played = episodes(TASKS / "sokoban.yaml", 20, format="tool_calls", max_tokens=400, max_context_tokens=2000)
     tokenizer, parallel = tiny.new_tokenizer(played), max(played, key=lambda own: len(own.turns[0].calls))
     tokenizer.chat_template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
@@ -111,7 +113,7 @@ def test_a_given_model_is_taught_calls_in_the_syntax_of_its_own_template():
 
 
 def test_turns_past_the_context_limit_are_not_taught():
-    spec, played = episodes("search", 20)
+    spec, played = episodes("agentic_rag_mini", 20, prompt="short", max_tokens=24, max_context_tokens=1024)
     tokenizer, longest = tiny.new_tokenizer(played), max(played, key=lambda own: len(own.turns))
     row, whole = cloning.to_row(longest, spec.model_copy(update={"max_context_tokens": 100}), tokenizer)
     assert not whole and row.loss_mask.any() and row.position_ids.max() < 100
