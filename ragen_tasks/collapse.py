@@ -70,7 +70,7 @@ def collapse_metrics(
             (rng.choice(rng.choice(with_reasoning)), draw) for draw in range(samples if with_reasoning else 0)
         ],
     }
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, turns in drawn.items():
         pairs = [_pair(turn, source, tokenizer) for turn, source in turns]
         metrics |= {f"collapse_{name}_{figure}": value for figure, value in _figures(pairs, score).items()}
@@ -117,7 +117,7 @@ def _figures(pairs: Sequence[Pair], score: CrossScorer) -> dict[str, float]:
         return {}
     rows = [distinct_texts.index(pair.reasoning) for pair in pairs]
     columns = np.array([distinct_prompts.index(prompt) for prompt in prompts])
-    log_probs = score(distinct_prompts, distinct_texts)[np.ix_(rows, columns)]
+    log_probs = score(distinct_prompts, distinct_texts)[np.ix_(np.array(rows), columns)]
     figures = information(log_probs, [len(pair.reasoning) for pair in pairs], own)
     return figures | retrieval_accuracy(log_probs, columns[own][:, None] == columns) | {"samples": len(pairs)}
 

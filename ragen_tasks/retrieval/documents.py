@@ -6,7 +6,7 @@ import re
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
@@ -29,7 +29,7 @@ MAX_DOCUMENT_BYTES = 64 * 2**20
 
 _INSTALL = "For PDF, Word and HTML, run: pip install 'ragen-agent-eval[documents]'"
 #: For markdownify: links and images would fill passages with addresses.
-_NO_MARKUP = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
+_NO_MARKUP: dict[str, Any] = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
 
 
 def is_documents(path: Path) -> bool:

@@ -68,9 +68,9 @@ class Screen:
                 raise RuntimeError(f"{report}\nThat is too many to go on; see ext.max_failed_share.")
             logger.warning("%s\nThey are left out.", report)
         if charged:
-            named = failures_in_words([records[key].transcript for key in charged], most=1)
+            first = failures_in_words([records[key].transcript for key in charged], most=1)
             logger.warning(
-                "%d episodes made the environment raise, and come last in their groups.\n%s", len(charged), named
+                "%d episodes made the environment raise, and come last in their groups.\n%s", len(charged), first
             )
 
         counts = defaultdict(list)

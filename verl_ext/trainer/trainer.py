@@ -50,6 +50,7 @@ class ExtMixin(PPOTrainer):
     compat.py says for each private method here why no public hook serves.
     """
 
+    total_training_steps: int
     #: What the other base is registered as. verl chooses its synchronous or asynchronous paths by this name.
     verl_mode: str
 

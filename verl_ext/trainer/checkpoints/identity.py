@@ -83,7 +83,7 @@ class RunIdentity(BaseModel):
 
 def shaping_settings(config: DictConfig, ext: ExtSettings) -> Shaping:
     """The settings of verl, of `ext` and of each task that shape training. Take them before the trainer changes any."""
-    sections = {name: config[name] for name in config if name != "hydra" and OmegaConf.is_config(config[name])}
+    sections = {str(name): config[name] for name in config if name != "hydra" and OmegaConf.is_config(config[name])}
     values = flattened({name: OmegaConf.to_container(section, resolve=True) for name, section in sections.items()})
     counted = _SHAPING_ALL_THE_SAME if ext.tasks else f"{_SHAPING_ALL_THE_SAME} {_LENGTHS}"
     is_heeded = cache(lambda reader: reader.is_heeded(config))
