@@ -84,7 +84,7 @@ def information(log_probs: Floats, lengths: Sequence[int], own: Sequence[int]) -
     0.4055
     """
     assert log_probs.ndim == 2 and len(log_probs) == len(lengths) == len(own)
-    figures = {}
+    figures: dict[str, float] = {}
     for suffix, scores in (("", log_probs / np.array(lengths)[:, None]), ("_seq", log_probs)):
         matched = scores[np.arange(len(own)), own]
         marginal = np.logaddexp.reduce(scores, axis=1) - np.log(scores.shape[1])
