@@ -12,6 +12,9 @@ from ragen_tasks.errors import InputError, ServerError, raised_in_words
 
 T = TypeVar("T")
 
+#: When a run is given up, a call may still take this long. An interrupted environment may not be fit to close.
+_GRACE_SECONDS = 1.0
+
 
 class EpisodeFailed(Exception):
     """The environment or the agent raised, hung or gave no number."""
@@ -57,6 +60,9 @@ async def guarded(episode: Episode, name: str, call: Callable[[], Awaitable[T]],
             # Not `wait_for`, whose error looks like a timeout that the environment raised itself.
             seconds = timeout and timeout + tool_calls * episode.settings.tool_timeout
             in_time, _ = await asyncio.wait([task], timeout=seconds)
+        except asyncio.CancelledError:
+            await asyncio.wait([task], timeout=_GRACE_SECONDS)
+            raise
         finally:
             task.cancel()
     if not in_time:

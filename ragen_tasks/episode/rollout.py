@@ -1,5 +1,6 @@
 """The one loop that plays an episode."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -61,10 +62,18 @@ async def _opened(episode: Episode) -> AsyncIterator[None]:
         except EpisodeFailed as failure:
             episode.end(StopReason.FAILED, str(failure))
         finally:
+            closing = asyncio.ensure_future(_close(episode))
             try:
-                await guarded(episode, "close", episode.release)
-            except EpisodeFailed as failure:  # the episode's result stands
-                logger.warning("%s: %s", episode.transcript.name, failure)
+                await asyncio.shield(closing)
+            finally:  # also if the run was given up meanwhile
+                await closing
+
+
+async def _close(episode: Episode) -> None:
+    try:
+        await guarded(episode, "close", episode.release)
+    except EpisodeFailed as failure:  # the episode's result stands
+        logger.warning("%s: %s", episode.transcript.name, failure)
 
 
 async def _play_turns(episode: Episode, policy: Policy) -> None:

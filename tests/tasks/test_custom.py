@@ -1,15 +1,21 @@
 """Users' own Gymnasium environments."""
 
+import asyncio
+import functools
 import random
 import re
+import threading
+import time
 
 import gymnasium
 import pytest
 import yaml
 
 from ragen_tasks.conformance import check_task
+from ragen_tasks.episode import Policy, Reply, rollout
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.spec import build_spec
+from ragen_tasks.utils.threads import gather, run_blocking
 from support.evaluation import Recorder, evaluate
 
 
@@ -167,3 +173,28 @@ def test_a_fault_names_the_setting_and_the_fix(changes, message):
 def test_the_conformance_suite_finds_each_fault(fault, finding):
     assert any(finding in check for check, found in check_task(spec(env={"fault": fault})) if found)
     assert not any(found for _, found in check_task(spec()))
+
+
+@pytest.mark.parametrize("during", ["__init__", "step", "close"])
+def test_a_run_that_is_given_up_has_closed_its_environment(monkeypatch, during):
+    task, began, original = spec().open(), threading.Event(), getattr(Coin, during)
+    episode = task.episode(task.instances("validation")[0])
+
+    @functools.wraps(original)
+    def slowly(*args, **keys):
+        began.set()
+        time.sleep(0.05)
+        return original(*args, **keys)
+
+    class Heads(Policy):
+        async def reply(self, prompt, episode):
+            return Reply("<answer>Heads</answer>")
+
+    async def give_up():
+        await asyncio.to_thread(began.wait)
+        raise ServerError("the server is gone")
+
+    monkeypatch.setattr(Coin, during, slowly)
+    with pytest.raises(ServerError):
+        run_blocking(gather([rollout(episode, Heads()), give_up()]))
+    assert episode.environment.env is not None and Coin.open_now == 0
