@@ -6,7 +6,7 @@ Scores are in percent. An interval is 95%, and paired over instances; an instanc
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -15,7 +15,7 @@ import gem_game
 import memory
 import protocols
 import real_qa
-from stages import HERE, Runner, Score, Warmup
+from stages import HERE, Runner, Score
 
 from ragen_tasks.results.stats import paired_difference
 
@@ -51,12 +51,9 @@ def show(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(*(f"| {' | '.join(cells)} |" for cells in [heads, ["---"] * len(heads), *rows]), "", sep="\n")
 
 
-def memory_rules(runner: Runner, teach: Callable[[str, int], Warmup] = memory.taught) -> None:
+def memory_rules(runner: Runner) -> None:
     sizes = len(memory.SIZES)  # the instances take the sizes in turn
-    runs = {
-        rule: of_seeds(runner, (memory.tested(rule, teach(rule, seed)) for seed in memory.SEEDS))
-        for rule in memory.RULES
-    }
+    runs = {rule: of_seeds(runner, (memory.tested(rule, seed) for seed in memory.SEEDS)) for rule in memory.RULES}
     rows = []
     for rule, seeds in runs.items():
         by_size = [percent(pooled(seeds)[place::sizes]) for place in range(sizes)]
@@ -64,11 +61,6 @@ def memory_rules(runner: Runner, teach: Callable[[str, int], Warmup] = memory.ta
         gap = "" if rule == "stack" else lead(pooled(runs["stack"])[sizes - 1 :: sizes], pooled(largest))
         rows.append([f"`{rule}`", *by_size, ", ".join(map(percent, largest)), gap])
     show(["Rule", *(f"N = {size}" for size in memory.SIZES), "Each seed, at the largest N", "The stack's lead"], rows)
-
-
-def memory_control(runner: Runner) -> None:
-    print("After further training on 4 to 8 questions:\n")
-    memory_rules(runner, memory.taught_eight)
 
 
 def ablations(runner: Runner) -> None:
@@ -117,5 +109,5 @@ def presets(runner: Runner) -> None:
 
 if __name__ == "__main__":
     kept = Runner(Path(sys.argv[1]) if sys.argv[1:] else HERE / "results")
-    for table in (memory_rules, memory_control, ablations, bandit_names, adapter_game, real_questions, presets):
+    for table in (memory_rules, ablations, bandit_names, adapter_game, real_questions, presets):
         table(kept)

@@ -2,14 +2,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
+from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import ROOT, read_rows
 from support.evaluation import evaluate
 from support.tiny_model import tiny_model
 from verl_ext.cli import main
 from verl_ext.warmup import cloning, lessons, tiny
+from verl_ext.warmup.gaps import position_gaps
 
 TASKS = ROOT / "benchmarks/learning/tasks"
 
@@ -37,6 +39,36 @@ def test_a_given_model_is_fine_tuned_and_stays_a_stock_one(bandit, tmp_path):
     before, after = map(AutoModelForCausalLM.from_pretrained, (bandit, tmp_path))
     assert after.config._attn_implementation == "sdpa"
     assert 0 < (before.lm_head.weight - after.lm_head.weight).abs().max() < 1e-3
+
+
+def test_position_gaps_change_the_training_and_leave_a_stock_model(bandit, tmp_path):
+    def weights(name, *options):
+        assert warmup(TASKS / "bandit.yaml", "--model", bandit, "-o", tmp_path / name, "--steps=2", *options) == 0
+        return AutoModelForCausalLM.from_pretrained(tmp_path / name).lm_head.weight
+
+    plain = weights("plain")
+    assert torch.equal(plain, weights("none", "--position-gaps=0"))
+    assert not torch.equal(plain, weights("some", "--position-gaps=0.5"))
+
+
+def test_position_gaps_keep_the_order_and_are_the_same_on_every_branch():
+    model, seen = tiny_model(), []
+    depths = torch.tensor([[*range(400), *range(100, 400)]])
+    torch.manual_seed(0)
+    with position_gaps(model, 0.2):
+        rotary = model.base_model.rotary_emb
+        rotary.register_forward_pre_hook(lambda _, args: seen.append(args[1][0]))
+        rotary(torch.zeros(1), depths)
+    rotary(torch.zeros(1), depths)
+    spread, afterwards = seen
+    assert set(spread[:400].diff().tolist()) == set(range(1, 14))
+    assert torch.equal(spread[100:400], spread[400:]) and torch.equal(afterwards, depths[0])
+
+
+def test_position_gaps_are_refused_without_rotary_positions():
+    model = AutoModelForCausalLM.from_config(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+    with pytest.raises(InputError, match="needs rotary positions"), position_gaps(model, 0.1):
+        pass
 
 
 def episodes(name, count=200, **settings):

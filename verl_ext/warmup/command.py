@@ -23,6 +23,7 @@ class _Numbers(Settings):
     width: int = Field(gt=0, multiple_of=8)
     layers: PositiveInt
     rope_theta: PositiveFloat
+    position_gaps: float = Field(ge=0, le=0.5)
     seed: NonNegativeInt
 
 
@@ -48,6 +49,9 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--width", type=int, default=64, help="of a new model (default: 64)")
     parser.add_argument("--layers", type=int, default=3, help="of a new model (default: 3)")
     parser.add_argument("--rope-theta", type=float, default=100.0, help="of a new model (default: 100)")
+    parser.add_argument(
+        "--position-gaps", type=float, default=0, metavar="P", help="the chance that positions skip ahead at a token"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the teacher, the batches and a new model (default: 0)")
     parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on a CPU too, for one that has AMX")
@@ -102,6 +106,7 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     import torch
 
     from verl_ext.warmup import cloning, tiny
+    from verl_ext.warmup.gaps import position_gaps
 
     torch.manual_seed(args.seed)
     loaded = cloning.load(args.model, args.trust_remote_code) if args.model else None  # first, since it may fail
@@ -124,7 +129,8 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rate, optimizer = (2e-5, "adamw") if loaded else (4e-3, "muon")
     muon = (args.optimizer or optimizer) == "muon"
-    loss = cloning.fit(model, rows, args.steps, args.batch_size, args.lr or rate, muon, args.seed, args.bf16)
+    with position_gaps(model, args.position_gaps):
+        loss = cloning.fit(model, rows, args.steps, args.batch_size, args.lr or rate, muon, args.seed, args.bf16)
     print(f"{model.num_parameters():,} parameters; the loss ends at {loss:.4f} nats a token.")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
