@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,16 +42,13 @@ class Splits(Stage):
         return ["split", f"test={TEST_SIZE}", f"dev={DEV_SIZE}", f"sft={SFT_SIZE}", *SOURCES]
 
     def run(self) -> Result:
-        if "QA_DATA" not in os.environ:
-            sys.exit(f"Set QA_DATA to the folder that holds corpus.jsonl and {SOURCES}.")
-        data = Path(os.environ["QA_DATA"])
         self.product.mkdir(exist_ok=True)
-        shutil.copyfile(data / "corpus.jsonl", self.product / "corpus.jsonl")
+        shutil.copyfile(_data() / "corpus.jsonl", self.product / "corpus.jsonl")
         task = load_task(task_file("real"))
 
         splits: dict[str, list[Instance]] = {"test": [], "dev": [], "sft": [], "rl": []}
-        for source, files in SOURCES.items():
-            questions = _shuffled([question for name in files for question in read_questions(data / name)], source)
+        for source in SOURCES:
+            questions = _shuffled(source)
             splits["test"] += questions[:TEST_SIZE]
             splits["dev"] += questions[TEST_SIZE : TEST_SIZE + DEV_SIZE]
             rest = questions[TEST_SIZE + DEV_SIZE :]
@@ -75,9 +73,12 @@ class Unguessable(Stage):
     def command(self) -> list[str]:
         return ["unguessable", "rl.jsonl"]
 
+    def questions(self) -> Iterable[Instance]:
+        return read_questions(SPLITS.product / "rl.jsonl")
+
     def run(self) -> Result:
         kept = []
-        for question in read_questions(SPLITS.product / "rl.jsonl"):
+        for question in self.questions():
             answer = normalize(question["answers"][0])
             if answer not in ("yes", "no") and answer not in normalize(question["question"]):
                 kept.append(json.dumps(question) + "\n")
@@ -85,8 +86,28 @@ class Unguessable(Stage):
         return {"size": len(kept)}
 
 
-def _shuffled(questions: list[Instance], source: str) -> list[Instance]:
+@dataclass(frozen=True)
+class AllUnguessable(Unguessable):
+    """The same, with the questions that the teacher cannot answer."""
+
+    def command(self) -> list[str]:
+        return ["unguessable", "all"]
+
+    def questions(self) -> Iterable[Instance]:
+        taught = {question["question"] for question in read_questions(SPLITS.product / "sft.jsonl")}
+        rest = (question for source in SOURCES for question in _shuffled(source)[TEST_SIZE + DEV_SIZE :])
+        return [question for question in rest if question["question"] not in taught]
+
+
+def _data() -> Path:
+    if "QA_DATA" not in os.environ:
+        sys.exit(f"Set QA_DATA to the folder that holds corpus.jsonl and {SOURCES}.")
+    return Path(os.environ["QA_DATA"])
+
+
+def _shuffled(source: str) -> list[Instance]:
     """Each distinct question once, in the order of its text's hash."""
+    questions = [question for name in SOURCES[source] for question in read_questions(_data() / name)]
     distinct = {normalize(question["question"]): question for question in questions}
     in_order = [distinct[text] for text in sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())]
     keys = ("question", "answers", "supporting")
@@ -95,16 +116,19 @@ def _shuffled(questions: list[Instance], source: str) -> list[Instance]:
 
 SPLITS = Splits("real/splits")
 SFT = Warmup("real/sft", "real", "--steps 150 --batch-size 2 --lr 2e-4 --bf16", SMOLLM2, needs=(SPLITS,))
-RL_QUESTIONS = Unguessable("real/unguessable", needs=(SPLITS,))
-RL = Train(
-    "real/rl",
-    "real",
-    SFT,
-    f"+ext=agentic_rag data.train_files={RL_QUESTIONS.product} data.train_batch_size=8 actor_rollout_ref.rollout.n=8 "
-    f"actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=1e-5 {IN_BF16} "
-    "trainer.total_training_steps=60 trainer.save_freq=10",
-    needs=(SPLITS, RL_QUESTIONS),
-)
+
+
+def trained(name: str, questions: Unguessable, batch_size: int, rollouts: int, rate: str, steps: int) -> Train:
+    overrides = (
+        f"+ext=agentic_rag data.train_files={questions.product} data.train_batch_size={batch_size} "
+        f"actor_rollout_ref.rollout.n={rollouts} actor_rollout_ref.actor.use_kl_loss=false "
+        f"actor_rollout_ref.actor.optim.lr={rate} {IN_BF16} trainer.total_training_steps={steps} trainer.save_freq=10"
+    )
+    return Train(f"real/{name}", "real", SFT, overrides, needs=(SPLITS, questions))
+
+
+RL = trained("rl", Unguessable("real/unguessable", needs=(SPLITS,)), 8, 8, "1e-5", 60)
+RL_ALL = trained("rl-all", AllUnguessable("real/all-unguessable", needs=(SPLITS,)), 16, 4, "2e-5", 40)
 
 
 def scored(name: str, model: Stage | str, split: str = "test", mode: str = "agent", **keys: Any) -> Score:
@@ -117,5 +141,7 @@ TESTS = {
     "plain RAG": scored("plain-rag", SMOLLM2, mode="plain_rag", prompt="full", max_turns=1),
     "sft": scored("sft", SFT),
     "rl": scored("rl", RL),
+    "rl-all": scored("rl-all", RL_ALL),
 }
-STAGES = [SPLITS, SFT, scored("sft", SFT, "dev"), RL, scored("rl", RL, "dev"), *TESTS.values()]
+DEVELOPMENT = [scored("sft", SFT, "dev"), scored("rl", RL, "dev"), scored("rl-all", RL_ALL, "dev")]
+STAGES = [SPLITS, SFT, RL, RL_ALL, *DEVELOPMENT, *TESTS.values()]
