@@ -69,6 +69,7 @@ RUNS = {
         IN_ONE_PROCESS,
         "ext.device=cuda",  # the settings for GPUs, bf16 among them; only the nodes know that they have none
         "trainer.nnodes=2",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=3",  # as many as nodes, and the head has no CPU
         "trainer.n_gpus_per_node=1",
         "actor_rollout_ref.rollout.agent.num_workers=2",
         "actor_rollout_ref.model.lora_rank=8",

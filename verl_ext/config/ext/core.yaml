@@ -50,6 +50,7 @@ transfer_queue:
   backend:
     SimpleStorage:
       num_data_storage_units: ${ext.by_device:2,1}  # each reserves a CPU
+      required_node_resource: CPU  # or one may be pinned to a head node that has none
 
 trainer:
   n_gpus_per_node: ${ext.by_device:${ext.gpus:},1}
