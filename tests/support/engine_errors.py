@@ -85,6 +85,7 @@ def measure(config, oracles, path, mode, role, overrides, settings):
     idle = tuple(settings.pop("without_advantage", ()))  # these cases have no entropy bonus either
     targets = torch.cat([own * (row not in idle) for row, own in enumerate(TARGETS.split(SAMPLED))])
     on_policy, skips = settings.pop("on_policy", False), settings.pop("skips", False)
+    reference_first = settings.pop("reference_first", False)
     if (key := (path, role, lora, by_row, idle)) not in oracles:
         oracles[key] = oracle(engine, before, role, temperatures, targets, 0 if idle else ENTROPY_BONUS)
     expected, gradient = oracles[key]
@@ -115,6 +116,9 @@ def measure(config, oracles, path, mode, role, overrides, settings):
         ]
         return {"outputs": torch.cat(errors).abs().max().item(), "passes": [shape.numel() for shape in shapes]}
 
+    if reference_first:
+        with engine.eval_mode(), engine.disable_adapter():
+            engine.infer_batch(with_info(batch, {}))
     result = {} if on_policy else infer({})
     if role == "reference":
         return result

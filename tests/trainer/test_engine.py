@@ -16,6 +16,7 @@ from verl_ext.trainer.engine import needs_checkpointing
 LORA = {"lora_rank": 4}
 FUSED = {"use_fused_kernels": True}
 CHECKPOINTED = {"enable_gradient_checkpointing": True}
+BF16 = {"fsdp_config": {"mixed_precision": {"param_dtype": "bf16"}}}
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1}
 IDLE = {"without_advantage": [0, 1, 2, 5]}
 SHORTCUTS = {"on_policy": True, "skips": True, **IDLE}
@@ -59,7 +60,8 @@ EXACT = {
 }
 INEXACT = {
     "off": case("off"),
-    "bf16": case("tree", fsdp_config={"mixed_precision": {"param_dtype": "bf16"}}, **CHECKPOINTED),
+    "bf16": case("tree", **BF16, **CHECKPOINTED),
+    "bf16 with LoRA": case("tree", ranks=2, settings={"reference_first": True, "on_policy": True}, **BF16, **LORA),
 }
 REFUSED = {
     "linear attention under the mask": (case("tree", model="qwen3_5"), "linear_attention"),
@@ -118,6 +120,10 @@ def test_without_the_mask_both_are_wrong(results):
 def test_bf16_only_rounds(results):
     (rounded,), (off,) = results["bf16"], results["off"]
     assert 1e-3 < rounded["outputs"] < 0.1 * off["outputs"] and rounded["update"] < 0.1 * off["update"]
+
+
+def test_a_lora_in_bf16_trains_when_the_first_pass_of_all_is_the_references(results):
+    assert all(rank["update"] < 0.1 * results["off"][0]["update"] for rank in results["bf16 with LoRA"])
 
 
 @pytest.mark.parametrize("mode", ["tree", "replay"])

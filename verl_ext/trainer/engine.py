@@ -1,7 +1,8 @@
 """verl's FSDP engines for packed rows: actor, reference and critic."""
 
 import os
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,18 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
 
                 changes.enter_context(reusing_memory())
             return super().forward_backward_batch(data, loss_function, forward_only)
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """For the reference's pass, which may be the first of all.
+
+        PEFT also freezes the adapter, and FSDP2 settles the gradients' dtype by what is trainable at its first pass.
+        """
+        trained = [weight for weight in self.module.parameters() if weight.requires_grad]
+        with super().disable_adapter():
+            for weight in trained:
+                weight.requires_grad_()
+            yield
 
     def optimizer_zero_grad(self) -> None:
         """On the CPU, the gradients' memory also goes back to the system, before the rollout server needs it."""
