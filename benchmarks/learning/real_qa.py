@@ -128,7 +128,7 @@ def trained(name: str, questions: Unguessable, batch_size: int, rollouts: int, r
 
 
 RL = trained("rl", Unguessable("real/unguessable", needs=(SPLITS,)), 8, 8, "1e-5", 60)
-RL_ALL = trained("rl-all", AllUnguessable("real/all-unguessable", needs=(SPLITS,)), 16, 4, "2e-5", 40)
+RL_ALL = trained("rl-all", AllUnguessable("real/all-unguessable", needs=(SPLITS,)), 16, 4, "2e-5", 30)
 
 
 def scored(name: str, model: Stage | str, split: str = "test", mode: str = "agent", **keys: Any) -> Score:
