@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -5,25 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from support.calls import random_group, separate_outputs
-from support.tiny_model import tiny_model
+from support.calls import trees
+from support.families import family_config, family_model
 from verl_ext.popmask import pack
-from verl_ext.popmask.exactness import largest_error
-from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
-from verl_ext.popmask.layouts import merged, picked_logits, picking, replayed
+from verl_ext.popmask.families import longest_exact_context
+from verl_ext.popmask.layouts import cut, merged, picking, replayed
 from verl_ext.popmask.plan import chains
 
 TOKENS = st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=4)  # few, so that prefixes meet by chance
 EPISODES = st.lists(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=4), min_size=1, max_size=4)
-
-LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 200}
-UNMASKABLE = {
-    "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8, "sliding_window": 7},
-    "gpt_oss": {"num_local_experts": 4, "sliding_window": 7},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
-    "phi3": {"rope_parameters": {"rope_type": "longrope", **LONGROPE}, "original_max_position_embeddings": 200},
-}
 
 
 def end_to_end(episodes):
@@ -54,33 +46,46 @@ def test_replay_has_one_row_for_each_context_that_no_other_continues(episodes):
     assert rows == sum(not any(other[: len(own)] == own for other in distinct - {own}) for own in distinct)
 
 
-@pytest.mark.parametrize("name", UNMASKABLE)
-@torch.no_grad()
-def test_replay_serves_models_that_the_mask_cannot(name):
-    eager, episodes = tiny_model(name, "eager", **UNMASKABLE[name]), random_group(0, size=2)
-    assert unsupported_reason(eager.config)
-    model = tiny_model(name, stock_attention(eager.config), **UNMASKABLE[name])
-    expected = torch.cat([separate_outputs(eager, calls) for calls in episodes])
-    torch.testing.assert_close(picked_logits(model, replayed(*end_to_end(episodes))), expected, atol=1e-4, rtol=0)
+@given(EPISODES, st.integers(0, 30), st.booleans())
+def test_passes_hold_every_wanted_token_once_and_never_exceed_the_budget_or_one_context(episodes, budget, replays):
+    ids, depths, wanted = end_to_end(episodes)
+    parts = cut(ids, depths, wanted, budget, replays)
+    assert sorted(np.concatenate(parts)) == list(range(len(wanted)))
+    limit = max(budget, *map(len, contexts(episodes)))
+    assert all((replayed if replays else merged)(ids, depths, wanted[part]).tokens <= limit for part in parts)
+    assert replays or max(map(len, parts)) <= limit  # nor do its logits
+
+
+@given(trees(), st.integers(0, 40))
+def test_no_other_cut_of_a_tree_repeats_fewer_tokens(depths, budget):
+    depths, ids = depths.numpy(), np.arange(len(depths))
+    leaves = np.array([chain.stop - 1 for chain in chains(depths)])
+
+    def sizes(parts):
+        return [merged(ids, depths, leaves[part]).tokens for part in parts]
+
+    places = range(1, len(leaves))
+    cuts = (list(own) for count in range(len(leaves)) for own in combinations(places, count))
+    others = [sizes(np.split(np.arange(len(leaves)), own)) for own in cuts]
+    fewest = min(sum(own) for own in others if max(own) <= max(budget, depths[leaves].max() + 1))
+    assert sum(sizes(cut(ids, depths, leaves, budget, replays=False))) <= fewest
+
+
+@pytest.mark.parametrize(("budget", "sizes"), [(100, [87]), (70, [29, 58]), (40, [29, 29, 29])])
+def test_a_group_stays_in_one_pass_where_it_fits(budget, sizes):
+    episodes = [[([1 + group] * 20, [10 + rollout] * 4)] for rollout in range(3) for group in range(3)]
+    ids, depths, wanted = end_to_end(episodes)
+    parts = cut(ids, depths, wanted, budget, replays=False)
+    assert sorted(merged(ids, depths, wanted[part]).tokens for part in parts) == sizes
 
 
 def test_only_a_rope_that_changes_limits_the_context():
-    assert longest_exact_context(tiny_model("phi3", **UNMASKABLE["phi3"]).config) == 200
+    assert longest_exact_context(family_config("phi3")) == 200
     yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
     assert longest_exact_context(AutoConfig.for_model("llama", rope_parameters=yarn)) is None
 
 
 def test_picking_notices_a_model_that_goes_round_its_hook():
-    model = tiny_model("opt", ffn_dim=8)
+    model = family_model("llama")
     with pytest.raises(RuntimeError, match="bypasses"), picking(model, torch.tensor([0])):
-        model(torch.tensor([[5, 6]]))
-
-
-def test_the_largest_error_tells_exact_modes_from_others(tmp_path):
-    tiny_model().save_pretrained(llama := tmp_path / "llama")
-    assert max(largest_error(llama, "tree"), largest_error(llama, "replay")) < 1e-4
-    assert largest_error(llama, "off") > 0.5
-    tiny_model("gemma2", **UNMASKABLE["gemma2"]).save_pretrained(gemma := tmp_path / "gemma")
-    assert largest_error(gemma, "replay") < 1e-4
-    with pytest.raises(ValueError, match="soft-caps"):
-        largest_error(gemma, "tree")
+        model.model.forward(torch.tensor([[5, 6]]))

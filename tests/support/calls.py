@@ -3,6 +3,7 @@
 import random
 
 import torch
+from hypothesis import strategies as st
 
 
 def random_calls(seed, steps=12):
@@ -20,6 +21,16 @@ def random_calls(seed, steps=12):
         if rng.random() < 0.9:  # otherwise the next branch starts with a sampled token
             stack.append(sampled + tokens(8))
     return calls
+
+
+@st.composite
+def trees(draw, longest=12):
+    """The depths of a packed sequence."""
+    depths = []
+    for _ in range(draw(st.integers(1, 7))):
+        first = draw(st.integers(0, depths[-1] + 1 if depths else 0))
+        depths += range(first, first + draw(st.integers(1, longest)))
+    return torch.tensor(depths)
 
 
 def separate_outputs(model, calls):

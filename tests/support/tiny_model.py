@@ -8,6 +8,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ragen_tasks.spec import load_spec
+from support.families import SHAPE
 from verl_ext.popmask import pack
 
 CHATML = (
@@ -30,20 +31,9 @@ REPLIES = {
 
 def tiny_model(model_type="llama", attention="sdpa", **config):
     """Random weights, large enough that the context matters, and the same for every attention."""
-    shape = {
-        "vocab_size": 64,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "initializer_range": 0.2,
-        "pad_token_id": 0,
-    }
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **{**shape, **config}), attn_implementation=attention
+        AutoConfig.for_model(model_type, **{**SHAPE, **config}), attn_implementation=attention
     )
 
 

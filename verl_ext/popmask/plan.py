@@ -4,6 +4,7 @@ The mask: with end[j] the first i > j whose position is at most j's, token i see
 i's ancestors in the tree. So a run of consecutive positions, a chain, is plain causal attention over its own path.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from functools import cached_property
@@ -45,7 +46,7 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 
 class Plan:
-    """The chains of a batch, with its rows laid end to end, and how many layers have used them."""
+    """The chains of a batch, with its rows laid end to end, and how often each operation has used them."""
 
     def __init__(self, position_ids: torch.Tensor, rows: int, padding_mask: torch.Tensor | None = None) -> None:
         if position_ids.dim() != 2 or (padding_mask is not None and padding_mask.dim() != 2):
@@ -56,7 +57,7 @@ class Plan:
         self.device = position_ids.device
         self.depths = positions.flatten()
         self.chains = list(chains(self.depths))
-        self.rows, self.uses = rows, 0
+        self.rows, self.uses = rows, Counter[str]()
         self.picks: torch.Tensor | None = None  # the tokens whose outputs the head reads, if that is known
         self.wanted = np.ones(len(self.depths), dtype=bool)  # a kernel may leave out the other queries
         self._derived: dict[Hashable, Any] = {}
@@ -72,6 +73,15 @@ class Plan:
         for chain in self.chains:
             ends[chain.path] = chain.stop
         return ends
+
+    @cached_property
+    def parents(self) -> np.ndarray:
+        """For each token, the one before it on its path, or -1."""
+        parents = np.arange(len(self.depths)) - 1
+        for chain in self.chains:
+            depth = self.depths[chain.start]
+            parents[chain.start] = chain.path[depth - 1] if depth else -1
+        return parents
 
     @cached_property
     def of_last_layer(self) -> "Plan":

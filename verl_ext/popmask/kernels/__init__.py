@@ -1,1 +1,1 @@
-"""Ways to compute the pop mask. Each takes and returns tensors of shape (tokens, heads, width)."""
+"""Ways to compute attention, short convolutions and the gated delta rule on a tree."""

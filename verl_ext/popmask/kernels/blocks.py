@@ -4,8 +4,6 @@ Most of those are far keys: ancestors that the whole block sees. They need no ma
 become one long run of queries, on which the CPU's flash kernel is fastest. The near keys, such as the block's own, get
 a second call with a mask, and the two results are joined by their log-sums. Long chains are split, since the kernel
 computes all that a mask hides, and short ones are joined, since each call has a cost.
-
-The backward pass gathers the keys again, so memory is linear in the row's length.
 """
 
 from collections.abc import Iterator
@@ -14,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
+from torch import Tensor
 
+from verl_ext.popmask.kernels.flash import Attention
 from verl_ext.popmask.plan import Plan, common_prefix
 
 #: The most queries in a block.
@@ -37,21 +36,21 @@ class Block(NamedTuple):
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Plan, window: int | None, scale: float | None
-) -> torch.Tensor:
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: Plan, window: int | None, scale: float | None
+) -> Tensor:
     """The output for the queries that the plan wants, and 0 for the others."""
-    return _Attention.apply(query, key, value, plan.once(_blocks, window, query.dtype), scale)
+    return Attention.apply(query, key, value, sinks, plan.once(_Blocks, window, query.dtype), scale)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[Block], scale: float | None
-    ) -> torch.Tensor:
+class _Blocks:
+    def __init__(self, plan: Plan, window: int | None, dtype: torch.dtype) -> None:
+        self._blocks = _blocks(plan, window, dtype)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
         heads, key_heads = query.shape[1], key.shape[1]
         output = query.new_zeros(query.shape)
-        log_sums = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-        for block, near, far in _with_keys(blocks, key, value):
+        log_sums = query.new_zeros(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
+        for block, near, far in _with_keys(self._blocks, key, value):
             [q] = _heads_first(block.queries, query)
             out, log_sum = _flash(q, *near, attn_mask=block.mask, scale=scale)
             if len(block.far):
@@ -60,28 +59,26 @@ class _Attention(torch.autograd.Function):
                 out = out.to(log_sum).lerp_(far_out.to(log_sum), (far_log_sum - log_sum).exp()[..., None])
             output.index_copy_(0, block.queries, _tokens_first(out).to(output))
             log_sums.index_copy_(0, block.queries, _tokens_first(log_sum))
-        ctx.save_for_backward(query, key, value, output, log_sums)
-        ctx.blocks, ctx.scale = blocks, scale
-        return output
+        return output, log_sums
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        query, key, value, output, log_sums = ctx.saved_tensors
+    def backward(
+        self, d_output: Tensor, inputs: list[Tensor], output: Tensor, log_sums: Tensor, scale: float | None
+    ) -> list[Tensor]:
+        query, key, value = inputs
         heads, key_heads = query.shape[1], key.shape[1]
-        totals = [log_sums.new_zeros(tensor.shape) for tensor in (query, key, value)]
-        for block, near, far in _with_keys(ctx.blocks, key, value):
+        totals = [log_sums.new_zeros(tensor.shape) for tensor in inputs]
+        for block, near, far in _with_keys(self._blocks, key, value):
             # Given the joint output and log-sum, each call yields its own keys' share of the gradients.
             own = _heads_first(block.queries, d_output, query, output, log_sums)
             calls: list[tuple[Any, ...]] = [(block.near, own, near, block.mask)]
             if len(block.far):
                 calls.append((block.far, _regrouped(key_heads, *own), far, None))
             for keys, (d_out, q, out, log_sum), (k, v), mask in calls:
-                d_q, d_k, d_v = _flash_backward(d_out, q, k, v, out, log_sum, 0, False, attn_mask=mask, scale=ctx.scale)
+                d_q, d_k, d_v = _flash_backward(d_out, q, k, v, out, log_sum, 0, False, attn_mask=mask, scale=scale)
                 shares = zip(totals, (block.queries, keys, keys), (*_regrouped(heads, d_q), d_k, d_v), strict=True)
                 for total, tokens, share in shares:
                     total.index_add_(0, tokens, _tokens_first(share).to(total))
-        return *(total.to(query.dtype) for total in totals), None, None
+        return totals
 
 
 def _with_keys(

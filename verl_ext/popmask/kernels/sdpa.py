@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from verl_ext.popmask.plan import Plan
 
@@ -17,6 +17,7 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    sinks: torch.Tensor | None,
     plan: Plan,
     window: int | None,
     scale: float | None,
@@ -32,7 +33,7 @@ def attend(
     outputs = [
         output.squeeze(0).transpose(0, 1)
         for part in parts
-        for output in _causal(*(tensor.transpose(0, 1)[None] for tensor in part), window=window, **options)
+        for output in _causal(*(tensor.transpose(0, 1)[None] for tensor in part), sinks=sinks, window=window, **options)
     ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -50,26 +51,30 @@ def _paths(plan: Plan) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([chain.path for chain in plan.chains])).to(plan.device)
 
 
-def _causal(*tensors: torch.Tensor, window: int | None, **options: Any) -> list[torch.Tensor]:
+def _causal(
+    *tensors: torch.Tensor, sinks: torch.Tensor | None, window: int | None, **options: Any
+) -> list[torch.Tensor]:
     """Causal attention, in blocks, for queries that belong to the last keys."""
     query, key, value = tensors
-    if window is not None and window >= key.shape[2]:
-        window = None
-    stop = key.shape[2] - query.shape[2]
-    if stop == 0 and window is None:
+    stop, reach = key.shape[2] - query.shape[2], min(window or key.shape[2], key.shape[2])
+    is_plain = sinks is None and reach == key.shape[2]
+    if stop == 0 and is_plain:
         return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
     outputs = []
     for block in query.split(QUERY_BLOCK, dim=2):
         start, stop = stop, stop + block.shape[2]
+        first = max(0, start - reach + 1)
+        keys, values = key[:, :, first:stop], value[:, :, first:stop]
         mask: torch.Tensor
-        if window is None:
-            first, mask = 0, causal_lower_right(stop - start, stop)
+        if is_plain:
+            mask = causal_lower_right(stop - start, stop)
         else:
-            first = max(0, start - window + 1)
             depths = torch.arange(first, stop, device=query.device)
             distance = depths[start - first :, None] - depths
-            mask = (distance >= 0) & (distance < window)
-        outputs.append(
-            scaled_dot_product_attention(block, key[:, :, first:stop], value[:, :, first:stop], mask, **options)
-        )
+            mask = (distance >= 0) & (distance < reach)
+        if sinks is not None:  # one more key and value of 0, whose score the mask gives
+            keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
+            scores = mask.to(query).log().expand(len(sinks), -1, -1), sinks[:, None, None].expand(-1, len(mask), 1)
+            mask = torch.cat(scores, dim=2).to(query)[None]
+        outputs.append(scaled_dot_product_attention(block, keys, values, mask, **options))
     return outputs
