@@ -39,7 +39,7 @@ VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 scripts/local-ray $(VL
 
 test-vllm: $(VLLM_VENV)/.installed
 	TORCH_COMPILE_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind $(VLLM_PYTEST) tests/harness/test_vllm.py
-	$(VLLM_PYTEST) -v --capture=no tests/trainer/test_vllm_rollouts.py
+	$(VLLM_PYTEST) -v --capture=no tests/trainer/test_vllm_rollouts.py tests/trainer/test_qwen3_5.py
 	$(VLLM_PYTEST) --numprocesses 2 --dist loadfile -m 'not slow' --ignore tests/harness/test_vllm.py $(ARGS)
 
 lint: setup

@@ -78,10 +78,6 @@ class TaskSpec(EpisodeSettings):
         """Whether it names validation instances that go with a user's training file, so that none are held out."""
         return False
 
-    def longest_observation(self) -> int | None:
-        """The most characters that an observation can have, if that is known."""
-        return None
-
     def limits_in_words(self) -> list[str]:
         """Its limits on play, for a leaderboard's heading."""
         return [counted(self.max_turns, "turn")]

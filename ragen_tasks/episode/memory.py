@@ -83,8 +83,6 @@ class Memory:
         opening: What the environment said of itself.
     """
 
-    #: Where turns can leave the context. It bounds the length of a packed sequence.
-    edits: ClassVar[Literal["nowhere", "top", "anywhere"]] = "anywhere"
     #: Whether a reply must carry what later ones need.
     needs_notes: ClassVar[bool] = False
 
@@ -119,8 +117,6 @@ class Memory:
 class FullMemory(Memory):
     """Every turn stays."""
 
-    edits = "nowhere"
-
 
 class WindowMemory(Memory):
     """The last `history` turns stay. With a state, the prompt shows the one that the oldest of them started from."""
@@ -146,7 +142,6 @@ class WindowMemory(Memory):
 class RewriteMemory(Memory):
     """MEM1's rule (Zhou et al., 2025): the prompt, the last reply and its observation stay."""
 
-    edits = "top"
     needs_notes = True
 
     def rules(self) -> str:
@@ -174,8 +169,6 @@ class StackMemory(Memory):
     Under `pop_rule: one`, both actions pop the top turn. Under `paper`, they pop the top entry, and a call and its
     result are two entries. So after a search the passages go, and the query stays.
     """
-
-    edits = "top"
 
     def tools(self) -> list[Tool]:
         erased = replaced = "your latest step"

@@ -22,7 +22,6 @@ from ragen_tasks.spec import load_spec, shipped_groups
 from support import write_rows
 from support.evaluation import Recorder, evaluate, over_http
 from support.tiny_model import tiny_model, tiny_tokenizer
-from verl_ext.config.lengths import longest_response
 from verl_ext.popmask import pack
 from verl_ext.sampling import ServerPolicy
 from verl_ext.warmup import cloning, lessons
@@ -334,7 +333,6 @@ def test_the_warm_start_teaches_the_contexts_that_rl_meets(tokenizer, name, tmp_
     row, is_complete = cloning.to_row(taught, task.spec, tokenizer)
     expected = pack((call.prompt_ids, [*call.reply_ids, tokenizer.eos_token_id]) for call in calls)
     assert taught.success and is_complete and row.input_ids.tolist() == expected.input_ids.tolist()
-    assert len(row.input_ids) - len(calls[0].prompt_ids) <= longest_response(task.spec)
     with pytest.raises(InputError, match="continues the last one"):
         lessons.write(tmp_path / "episodes.jsonl", [taught])
 

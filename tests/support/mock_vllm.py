@@ -39,6 +39,7 @@ if __name__ == "__main__":
         parser.add_argument(name)
     arguments = parser.parse_args()
     print(f"GPUs {os.environ['CUDA_VISIBLE_DEVICES']} of {arguments.tensor_parallel_size}", flush=True)
+    print(f"FlashInfer: {os.environ.get('VLLM_USE_FLASHINFER_SAMPLER')}", flush=True)
     time.sleep(1)
     ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((arguments.host, int(arguments.port)), Judge).serve_forever()

@@ -107,10 +107,9 @@ def test_on_hf_a_model_that_the_mask_cannot_serve_gets_separate_passes():
     )
 
 
-@pytest.mark.parametrize("tokens", [4096, 8])
-def test_in_training_the_packed_sequences_equal_separate_passes(monkeypatch, tokens):
-    monkeypatch.setattr(collapse, "_TOKENS_A_SEQUENCE", tokens)
-    model = tiny_model(attention="pop_mask")
+@pytest.mark.parametrize("mode", ["tree", "off"])
+def test_in_training_the_packed_sequences_equal_separate_passes(mode):
+    model = tiny_model(attention="pop_mask" if mode == "tree" else "sdpa")
 
     @torch.no_grad()
     def actor(batch):
@@ -122,7 +121,9 @@ def test_in_training_the_packed_sequences_equal_separate_passes(monkeypatch, tok
         return {"log_probs": torch.nested.as_nested_tensor(rows, layout=torch.jagged)}
 
     meter = collapse.CollapseMeter(
-        *varied("starpo", "trainer.n_gpus_per_node=3", "actor_rollout_ref.rollout.temperature=0.7")
+        *varied(
+            "starpo", "trainer.n_gpus_per_node=3", "actor_rollout_ref.rollout.temperature=0.7", f"ext.pop_mask='{mode}'"
+        )
     )
     expected = separate_scores(tiny_model(), PROMPTS, TEXTS, 0.7)
     assert meter.cross_log_probs(actor, PROMPTS, TEXTS) == approx(expected, abs=1e-4)

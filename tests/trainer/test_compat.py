@@ -10,9 +10,10 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from support import ROOT
@@ -21,8 +22,18 @@ from verl_ext.trainer import compat
 FRAMEWORKS = ("verl", "ray", "transfer_queue")
 SOURCES = [path for package in ("trainer", "cpu") for path in sorted((ROOT / "verl_ext" / package).rglob("*.py"))]
 #: Private names that we use of other libraries: transformers, and Python's own.
-OF_OTHERS = {"_attn_implementation", "_exit"}
-PYTHONS_OWN = {"__init__", "__name__", "__version__", "__getattr__", "__str__", "__len__", "__getitem__"}
+OF_OTHERS = {"_attn_implementation", "_exit", "_replace"}
+PYTHONS_OWN = {
+    "__init__",
+    "__module__",
+    "__mro__",
+    "__name__",
+    "__version__",
+    "__getattr__",
+    "__str__",
+    "__len__",
+    "__getitem__",
+}
 
 
 @cache
@@ -166,3 +177,12 @@ def test_a_gpu_run_imports_nothing_of_the_cpu_backend_unless_it_asks_for_its_ser
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     result = subprocess.run([sys.executable, "-c", GPU_RUN, tiny_agent], env=env, capture_output=True, text=True)
     assert result.stdout.splitlines()[-2:] == ["[]", "TransformersReplica WeightSender"], result.stderr
+
+
+def test_a_vision_models_tokens_get_plain_positions_even_if_one_is_an_images(monkeypatch):
+    from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+
+    monkeypatch.setattr(compat.model_config, "hf_processor", lambda _: SimpleNamespace(get_rope_index=None))
+    compat.count_positions_as_text()
+    worker, ids = SimpleNamespace(processor=compat.model_config.hf_processor("model")), torch.tensor([[7, 8, 9]])
+    assert AgentLoopWorker._compute_position_ids(worker, ids, torch.ones_like(ids), {}).tolist() == [[0, 1, 2]]

@@ -151,7 +151,7 @@ def test_the_acceptance_script_passes_on_the_cpu_backend(tiny_gamer, tmp_path):
     command = [sys.executable, ROOT / "examples/accept.py", "--out", tmp_path / "trial", *overrides]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("PASS")) == (0, 8), result.stdout + result.stderr
-    assert "a packed row is within" in (tmp_path / "trial/doctor.log").read_text()
+    assert "equals separate passes" in (tmp_path / "trial/doctor.log").read_text()
 
     killed, resumed = read_rows(tmp_path / "trial/train.jsonl")[2], read_rows(tmp_path / "trial/resume.jsonl")[0]
     assert killed["step"] == resumed["step"] == 3

@@ -117,7 +117,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("trainer.v1.trainer_mode=colocate_async", "synchronous"),
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
-        ("data.max_response_length=512", f"Set data.max_response_length={48 + 3 * (2 * 48 + 1500 + 64)},"),
+        ("data.max_response_length=40", "may have 48 tokens. Remove it, and set ext.max_tokens"),
         (
             "trainer.v1.sampler.custom_sampler.path=pkg://queue trainer.v1.sampler.custom_sampler.name=Queue",
             "Queue must be a subclass of verl's ReplayBuffer",
@@ -339,7 +339,7 @@ def test_without_nvcc_vllm_gets_a_sampler_that_needs_none(monkeypatch, programs)
 def test_the_doctor_checks_a_gpu_run_from_a_machine_without_one(tiny_agent):
     run = ["+ext=starpo", "ext.device=cuda", "trainer.nnodes=2", f"actor_rollout_ref.model.path={tiny_agent}"]
     said = "\n".join(examine([*run, "ext.tasks=[ragen_bandit]"]))
-    assert "16 GPU(s)" in said and "driver and vLLM are not checked" in said and "a packed row is within" in said
+    assert "16 GPU(s)" in said and "driver and vLLM are not checked" in said and "equals separate passes" in said
 
 
 def test_the_users_levels_validate_a_run_on_other_files(tmp_path):

@@ -55,7 +55,7 @@ def test_what_needs_the_old_policy_first_keeps_its_pass(config, override):
 
 @pytest.mark.parametrize(
     "override",
-    ["use_kl_loss=true", "entropy_coeff=0.01", "policy_loss.loss_mode=kl_cov", "loss_agg_mode=seq-mean-token-sum-norm"],
+    ["use_kl_loss=true", "entropy_coeff=0.01", "policy_loss.loss_mode=kl_cov"],
 )
 def test_what_reads_sequences_without_advantage_keeps_their_backward_pass(config, override):
     assert under(config).skips_zero_advantage
@@ -81,5 +81,6 @@ def test_under_each_listed_loss_a_sequence_without_advantage_changes_no_gradient
 
 def test_token_counts_are_totals_over_a_steps_updates():
     means = {"tokens_computed": 10.5, "tokens_backward": 4, "tokens_separate": 30, "kernel_fallback": 0.5}
+    means["max_pass_tokens"] = 7
     totals = work_metrics({f"actor/{name}": mean for name, mean in means.items()}, updates=2)
-    assert list(totals.values()) == [21, 8, 60, 1]
+    assert list(totals.values()) == [21, 8, 60, 7, 1]

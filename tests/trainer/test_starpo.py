@@ -15,7 +15,6 @@ from support import ROOT
 from support.calls import separate_log_probs
 from support.tiny_model import tiny_model
 from support.verl_runs import compose_config, with_ext
-from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.agent_loop import EpisodeLoop
 from verl_ext.trainer.assignment import Advantage
@@ -49,10 +48,10 @@ def test_validation_is_one_rollout_at_the_tasks_temperature():
         assert (sampling.n, sampling.temperature, sampling.top_p, sampling.top_k) == (1, temperature, 1, -1)
 
 
-def test_the_row_limit_follows_the_longest_task():
+def test_verls_limit_on_a_reply_follows_the_longest_task():
     games = [name for name in shipped_tasks() if name.startswith("ragen_")]
     config = compose_config("+ext=starpo", "ext.device=cuda", f"ext.tasks=[{','.join(games)}]")
-    assert config.data.max_response_length == 53248 + 4 * (8192 + 64)  # ragen_webshop_long
+    assert config.data.max_response_length == 8192  # ragen_webshop_long
 
 
 def test_in_a_mix_a_setting_reaches_its_own_task_and_each_task_is_validated(tmp_path):
@@ -87,7 +86,6 @@ def test_only_sampled_tokens_carry_loss_and_one_row_equals_the_calls(tmp_path, t
     mask = torch.tensor([0] * len(row.prompt_ids) + row.response_mask).bool()
     assert len(calls) == 5 and ids[mask].tolist() == [token for _, reply in calls for token in reply]
     assert ("Try 3." in tokenizer.decode(calls[-1][0])) == (template is None and history != 0)
-    assert len(row.response_ids) <= longest_response(load_spec(path))
     edited = template is not None or history is not None
     assert (row.record.sampled_before_pop < mask.sum()) == edited
     assert row.record.turn_rewards == [-0.1] * 5

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -23,6 +24,8 @@ print(json.dumps(seen), flush=True)
 def start(tmp_path):
     write_rows(tmp_path / "corpus.jsonl", [{"text": "The mentor of Bo is Ki."}])
     variables = {**os.environ, "PATH": mock_vllm.install(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3,4,5,6,7"}
+    folders = [folder for folder in variables["PATH"].split(os.pathsep) if not shutil.which("nvcc", path=folder)]
+    variables |= {"PATH": os.pathsep.join(folders), "CUDA_HOME": str(tmp_path)}
 
     def start(*arguments):
         script = [sys.executable, ROOT / "examples/train/with_servers.py", "--corpus", "corpus.jsonl", "--judge", "big"]
@@ -40,7 +43,7 @@ def test_the_command_finds_both_ready_on_its_share_of_the_gpus_and_they_end_with
             script.terminate()
         assert script.wait() == code
     assert (seen["TRAIN_GPUS"], seen["CUDA_VISIBLE_DEVICES"], seen["JUDGE_MODEL"]) == ("4", "2,3,4,5", "big")
-    assert "GPUs 6,7 of 2" in next(tmp_path.glob("outputs/servers/judge_*.log")).read_text()
+    assert "GPUs 6,7 of 2\nFlashInfer: 0" in next(tmp_path.glob("outputs/servers/judge_*.log")).read_text()
     for url in (seen["RETRIEVER"], seen["JUDGE"]):
         with pytest.raises(httpx.ConnectError):
             httpx.get(url, trust_env=False)

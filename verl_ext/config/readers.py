@@ -140,7 +140,7 @@ READERS = (
     # The dataset, the agent loop and the reward.
     Reader(
         "data.train_files data.val_files data.*_max_samples data.*_batch_size data.shuffle data.validation_shuffle "
-        "data.seed data.dataloader_num_workers data.custom_cls data.apply_chat_template_kwargs data.max_*_length",
+        "data.seed data.dataloader_num_workers data.custom_cls data.apply_chat_template_kwargs data.max_prompt_length",
         always,
     ),
     Reader(
@@ -150,6 +150,7 @@ READERS = (
         _has_own_data,
         f"tasks read their own files, and write their own prompts. {_OWN_LOOP}",
     ),
+    Reader("data.max_response_length", _has_own_data, "ext.max_tokens limits a reply, and nothing an episode", True),
     Reader("data.trust_remote_code", never, "set actor_rollout_ref.model.trust_remote_code", True),
     Reader("data.reward_fn_key", never, "verl's reward managers always read the column data_source"),
     Reader(
@@ -254,10 +255,9 @@ READERS = (
     Reader(
         "~.actor.ppo_micro_batch_size* ~.rollout.log_prob_micro_batch_size*",
         lambda config: not _DYNAMIC(config),
-        "micro-batches are sized by actor.ppo_max_token_len_per_gpu, unless actor.use_dynamic_bsz=false",
+        "passes are sized by actor.ppo_max_token_len_per_gpu, unless actor.use_dynamic_bsz=false",
         True,
     ),
-    Reader("~.*.*_max_token_len_per_gpu", _DYNAMIC, "it is for actor.use_dynamic_bsz=true", True),
     Reader(
         "~.rollout.name ~.rollout.mode ~.rollout.n ~.rollout.temperature ~.rollout.top_? ~.rollout.val_kwargs "
         "~.rollout.seed ~.rollout.full_determinism ~.rollout.dtype ~.rollout.ignore_eos ~.rollout.max_num_seqs "

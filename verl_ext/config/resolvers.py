@@ -59,11 +59,9 @@ def kept_instances(*, _root_: DictConfig) -> int:
     return fill_ranks(rejection.keep * batch, _root_=_root_)
 
 
-def longest_response(*, _root_: DictConfig) -> int:
-    """The most tokens that an episode of any of the tasks adds to its first prompt."""
-    from verl_ext.config import lengths
-
-    return max(map(lengths.longest_response, _specs(_root_)))
+def longest_reply(*, _root_: DictConfig) -> int:
+    """The most tokens that any of the tasks allows in one reply."""
+    return max(spec.max_tokens for spec in _specs(_root_))
 
 
 def task_temperature(*, _root_: DictConfig) -> float:
@@ -85,7 +83,7 @@ _RESOLVERS: tuple[Callable[..., Any], ...] = (
     per_rank,
     fill_ranks,
     kept_instances,
-    longest_response,
+    longest_reply,
     task_temperature,
 )
 

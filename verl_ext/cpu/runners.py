@@ -10,7 +10,7 @@ import torch
 
 from verl_ext.cpu.paged import PAGED, Pass, Store
 from verl_ext.cpu.prefixes import Path, PrefixTree
-from verl_ext.popmask.guards import unsupported_reason
+from verl_ext.popmask.families import has_plain_attention, unsupported_reason
 
 #: The store takes at most this, and at most a quarter of the memory that is free at start.
 MAX_STORE_BYTES = 4 * 2**30
@@ -143,8 +143,8 @@ def choose_runner(model: Any, share: float = 1.0) -> tuple[Runner, str | None]:
 
     `share` is this server's part of the machine's memory.
     """
-    if reason := unsupported_reason(model.config):
-        return PlainRunner(model), reason
+    if not has_plain_attention(model.config):
+        return PlainRunner(model), unsupported_reason(model.config) or "it has recurrent layers or attention sinks"
     size = model.get_input_embeddings().num_embeddings
     first, second = torch.randint(size, (2, 9), generator=torch.Generator().manual_seed(0)).tolist()
     texts = [first, first[:3] + second[:4], second]

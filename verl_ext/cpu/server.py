@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
-from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import get_hf_auto_model_class
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
@@ -26,13 +26,17 @@ class TransformersServer:
 
     def __init__(self, rollout_config: Any, model_config: Any, replicas: int = 1, rank: int = 0) -> None:
         source = omega_conf_to_dataclass(model_config)
-        self._model = AutoModelForCausalLM.from_pretrained(
-            source.local_path,
-            config=source.hf_config,
-            dtype=PrecisionType.to_dtype(rollout_config.dtype),
-            attn_implementation=None,  # the model's default, in place of verl's flash attention
-            trust_remote_code=source.trust_remote_code,
-        ).requires_grad_(False)
+        self._model = (
+            get_hf_auto_model_class(source.hf_config)
+            .from_pretrained(
+                source.local_path,
+                config=source.hf_config,
+                dtype=PrecisionType.to_dtype(rollout_config.dtype),
+                attn_implementation=None,  # the model's default, in place of verl's flash attention
+                trust_remote_code=source.trust_remote_code,
+            )
+            .requires_grad_(False)
+        )
         self._runner, reason = choose_runner(self._model, 1 / replicas)
         if reason:
             print(f"verl_ext: the rollout server runs this model one request at a time, as {reason}.", flush=True)

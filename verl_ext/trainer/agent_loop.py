@@ -48,7 +48,6 @@ class _Worker:
         self.rollouts, self.needs_states = server.n, ext.gigpo > 0
         # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
         self.seed = (server.seed or 0) if server.name == TRANSFORMERS_ROLLOUT or server.full_determinism else None
-        self.longest_row = config.data.max_prompt_length + config.data.max_response_length
 
 
 @cached(LRUCache(maxsize=1), key=lambda config, _: id(config))  # the worker keeps the id in use
@@ -148,9 +147,6 @@ class EpisodeLoop(AgentLoopBase):
             figures |= await self._shared.verl_reward.apply(transcript, instance, calls)
         figures.setdefault("score", transcript.score)
         output = packed_output(calls, transcript.score, {"reward_extra_info": figures}, keep_order=not episode.agent)
-        if (length := output.placement.packed_tokens) > self._shared.longest_row:
-            needed = len(output.response_ids)
-            raise ValueError(f"A row has {length} tokens. Raise data.max_response_length to {needed}.")
         output.record = EpisodeRecord(
             transcript=transcript,
             index=int(row["index"]),

@@ -5,8 +5,10 @@ used and not listed, and on a patch outside this file.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
+from importlib import import_module
+from io import StringIO
 from typing import Any
 
 import ray
@@ -19,6 +21,7 @@ from verl.models.transformers import monkey_patch
 from verl.utils import fsdp_utils
 from verl.utils import model as model_utils
 from verl.workers.config import FSDPEngineConfig
+from verl.workers.config import model as model_config
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 
@@ -92,7 +95,7 @@ INTERNALS = (
     Internal("verl.workers.config:EngineConfig", "forward_only", None, _ENGINE_MODULE),
     # Patched by `not_wrapping`: the wrap policy adds FSDP2 units, but cannot take the head out of them.
     Internal("verl.utils.fsdp_utils", "_select_fsdp2_wrap_targets", "model, fsdp_transformer_layer_cls_to_wrap"),
-    # Patched by `splitting_with`: verl's split scatters a group and counts shared tokens, and it takes no other.
+    # Patched by `splitting_with`: verl's split scatters a group and cannot cut a sequence, and it takes no other.
     Internal(
         _ENGINE_MODULE,
         "prepare_micro_batches",
@@ -107,6 +110,10 @@ INTERNALS = (
     ),
     # Patched by `ignore_trl`: wherever trl is installed, verl imports a class from it that current releases lack.
     Internal("verl.models.transformers.monkey_patch", "is_trl_available", ""),
+    # Put back by `patched_as_in_training`: verl replaces it in the classes of a model, and keeps no original.
+    Internal("verl.models.transformers.monkey_patch", "forward", None),
+    # Patched by `count_positions_as_text`: no setting loads a vision model for text alone.
+    Internal("verl.utils.tokenizer", "hf_processor", "name_or_path, kwargs", "verl.workers.config.model"),
     # Patched by `store_with`: verl calls it in the middle of a private method of a Ray actor, which has no subclasses.
     Internal(
         "transfer_queue",
@@ -156,7 +163,7 @@ def not_wrapping(module: torch.nn.Module) -> AbstractContextManager[None]:
 
 
 def splitting_with(split: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Meanwhile, FSDP engines make their micro-batches by `split`."""
+    """Meanwhile, FSDP engines take their passes from `split`."""
     return _replaced(transformer_impl, "prepare_micro_batches", split)
 
 
@@ -165,9 +172,45 @@ def loading_critics_with(load: Callable[..., torch.nn.Module]) -> AbstractContex
     return _replaced(model_utils, "load_valuehead_model", load)
 
 
+@contextmanager
+def patched_as_in_training(model: torch.nn.Module, removes_padding: bool, fused: bool) -> Iterator[None]:
+    """Meanwhile, the model's classes have the forward passes that verl's engine gives them for good."""
+    with ExitStack() as changes:
+        for kind in _classes_patched_with(model):
+            changes.enter_context(_replaced(kind, "forward", kind.forward))
+        with _replaced(monkey_patch, "is_trl_available", lambda: False), redirect_stdout(StringIO()):
+            monkey_patch.apply_monkey_patch(model, 1, removes_padding, fused, fused_kernels_backend="torch")
+        yield
+
+
+def _classes_patched_with(model: Any) -> set[Any]:
+    """Its own, and those of its dense or mixture-of-experts twin."""
+    kinds, stem = {type(part) for part in model.modules()}, model.config.model_type.removesuffix("_moe")
+    for name in {stem, f"{stem}_moe"} & {"qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"}:
+        members = vars(import_module(f"transformers.models.{name}.modeling_{name}")).values()
+        kinds |= {kind for kind in members if isinstance(kind, type) and issubclass(kind, torch.nn.Module)}
+    return kinds
+
+
 def ignore_trl() -> None:
     """From now on, verl builds models as if trl were not installed. Our critic does not use its value head."""
     monkey_patch.is_trl_available = lambda: False
+
+
+def count_positions_as_text() -> None:
+    """From now on, verl gives the tokens of a vision model plain positions, as it does for a processor with no rule.
+
+    Its positions for images fail an episode in which the model writes an image's token, and a batch of equally long
+    sequences. Our engines take depths in their place.
+    """
+    load = model_config.hf_processor
+
+    def without_positions(*args: Any, **kwargs: Any) -> Any:
+        if processor := load(*args, **kwargs):
+            vars(processor).pop("get_rope_index", None)
+        return processor
+
+    model_config.hf_processor = without_positions
 
 
 def store_with(put: Callable[..., Awaitable[None]]) -> None:

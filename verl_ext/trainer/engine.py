@@ -1,29 +1,31 @@
 """verl's FSDP engines for packed rows: actor, reference and critic."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForTokenClassification, PretrainedConfig
-from verl.utils.device import get_device_name
-from verl.utils.tensordict_utils import get_non_tensor_data
+from transformers import PretrainedConfig
+from verl.utils.device import get_device_id, get_device_name
+from verl.utils.tensordict_utils import get_non_tensor_data, index_select_tensor_dict
 from verl.utils.torch_functional import calculate_sum_pi_squared_from_logits, logprobs_from_logits
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
+from verl.workers.engine.utils import postprocess_batch_func
 
 from verl_ext.popmask import guard
 from verl_ext.popmask.attention import ATTENTION
-from verl_ext.popmask.guards import longest_exact_context, stock_attention, unsupported_reason
+from verl_ext.popmask.families import longest_exact_context, stock_attention, unsupported_reason
 from verl_ext.popmask.layouts import merged, picking, replayed
 from verl_ext.trainer import NAME, compat
-from verl_ext.trainer.micro_batches import NO_BACKWARD, Rows, split
+from verl_ext.trainer.critics import load_value_model
+from verl_ext.trainer.losses import reach_of
 from verl_ext.trainer.monitoring.work import pass_metrics
 from verl_ext.trainer.on_policy import ON_POLICY, RECALL, OnPolicyLoss
+from verl_ext.trainer.passes import Kind, MicroBatch, Pass, micro_batches_of, schedule
 
 #: Holds `ext.pop_mask` in Ray's workers, since verl gives an engine only its own parts of the config.
 MODE_VARIABLE = "VERL_EXT_POP_MASK"
@@ -39,7 +41,7 @@ def unfusable_reason(config: PretrainedConfig) -> str | None:
     """Why verl's fused kernels, which take logits for a plain product with the head, would be wrong for a model."""
     for name in ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier"):
         if getattr(config.get_text_config(), name, None) not in (None, 1):
-            return f"verl's fused kernels ignore this model's {name}."
+            return f"verl's fused kernels ignore this model's {name}"
     return None
 
 
@@ -52,7 +54,7 @@ def needs_checkpointing(config: PretrainedConfig, tokens: int) -> bool:
 
 @EngineRegistry.register(model_type="language_model", **_WHERE)
 class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
-    """Lays a micro-batch out for the pop mask or for replay. Outputs are 0 except before a token that has loss."""
+    """Runs a batch in bounded passes, under the pop mask or by replay. Outputs are 0 except before loss."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,13 +66,13 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
         self._pops = mode != "off"
         self._replays = mode == "replay" or (mode == "off" and bool(unsupported_reason(self.model_config.hf_config)))
         self._this_pass = ExitStack()
-        self._tokens = (0, 0)  # of this pass, and of separate sequences in its place
+        self._sizes: list[tuple[int, bool]] = []  # each pass's tokens, and whether it had a backward pass
         self._on_policy: OnPolicyLoss | None = None  # of the last update, until its outputs are recalled
 
     def _build_module(self) -> torch.nn.Module:
         config = self.model_config.hf_config
         if self.model_config.use_fused_kernels and (reason := unfusable_reason(config)):
-            raise ValueError(f"{reason} {_UNFUSE}")
+            raise ValueError(f"{reason}. {_UNFUSE}")
         config._attn_implementation = stock_attention(config) if self._replays else ATTENTION
         self._model = super()._build_module()  # without the wrappers of LoRA and FSDP
         if self.model_config.use_fused_kernels and self._model.get_output_embeddings().bias is not None:
@@ -92,24 +94,60 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
             return super()._build_fsdp_module(module)
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
-        def own_split(data: TensorDict, dp_group: Any, **_: Any) -> Any:
-            return split(data, self._pops, self._replays, dp_group)
-
         last, self._on_policy = self._on_policy, None
         if get_non_tensor_data(data, RECALL, False):
             if last is None:
                 raise RuntimeError("The outputs of an on-policy update were asked for, but the last pass was not one.")
             return last.recall(data)
-        if get_non_tensor_data(data, ON_POLICY, False):
+        on_policy = get_non_tensor_data(data, ON_POLICY, False)
+        reach = None if forward_only else reach_of(loss_function, on_policy)
+        if on_policy:
             loss_function = self._on_policy = OnPolicyLoss(loss_function)
+        data = data.exclude("position_ids")  # depths take their place
+        micro_batches: list[MicroBatch] = []
+        self._sizes = []
+
+        def own_split(data: TensorDict, dp_group: Any, **_: Any) -> tuple[list[Pass], None]:
+            micro_batches.extend(micro_batches_of(data, self._pops))
+            self._check_inputs(data, micro_batches)
+            return schedule(micro_batches, data["max_token_len_per_gpu"], self._replays, reach, dp_group), None
+
         with ExitStack() as changes:
-            if get_non_tensor_data(data, "use_dynamic_bsz", True):
-                changes.enter_context(compat.splitting_with(own_split))
+            changes.enter_context(compat.splitting_with(own_split))
             if get_device_name() == "cpu":
                 from verl_ext.cpu.allocator import reusing_memory
 
                 changes.enter_context(reusing_memory())
-            return super().forward_backward_batch(data, loss_function, forward_only)
+            super().forward_backward_batch(data, loss_function, forward_only)
+        results = [self._result(micro_batch, loss_function) for micro_batch in micro_batches]
+        output = postprocess_batch_func(results, [list(range(len(data)))], data)
+        if self._on_policy:
+            self._on_policy.keep(output["model_output"], data)
+        if not forward_only and self.model_config.model_type == "language_model":
+            separate = sum(micro_batch.separate_tokens() for micro_batch in micro_batches)
+            output["metrics"].update(pass_metrics(self._sizes, separate, self.get_data_parallel_size()))
+        return output
+
+    def _check_inputs(self, data: TensorDict, micro_batches: list[MicroBatch]) -> None:
+        if any("pixel_values" in key for own in data.get("multi_modal_inputs", ()) for key in own.data or ()):
+            raise ValueError("An episode holds an image, and the pop mask is for text. Train on it without +ext=.")
+        limit = longest_exact_context(self.model_config.hf_config)
+        longest = 1 + max(micro_batch.depths.max() for micro_batch in micro_batches)
+        if self._pops and limit and longest > limit:
+            raise ValueError(
+                f"A context has {longest} tokens, but past {limit} this model's RoPE changes with the length, so no "
+                f"forward pass equals what was sampled. Set ext.max_context_tokens={limit}."
+            )
+
+    @torch.no_grad()
+    def _result(self, micro_batch: MicroBatch, loss_function: Callable[..., Any] | None) -> dict[str, Any]:
+        """What verl's own step gives for a micro-batch. No single pass may have seen all of its outputs."""
+        outputs = micro_batch.outputs()
+        if loss_function is None:
+            return {"model_output": outputs, "loss": 1.0}
+        data = micro_batch.data.to(get_device_id())
+        loss, metrics = loss_function(model_output=outputs, data=data, dp_group=self.get_data_parallel_group())
+        return {"model_output": outputs, "loss": loss.item(), "metrics": metrics}
 
     @contextmanager
     def disable_adapter(self) -> Iterator[None]:
@@ -131,48 +169,39 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
 
             release_memory()
 
-    def forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
-        no_backward = get_non_tensor_data(micro_batch, NO_BACKWARD, False)
-        with self._this_pass, torch.no_grad() if no_backward else nullcontext():
-            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
-        if not forward_only and self.model_config.model_type == "language_model":
-            output["metrics"].update(pass_metrics(*self._tokens, not no_backward, self.get_data_parallel_size()))
-        return (loss.requires_grad_() if no_backward else loss), output  # verl's `backward` then ends at this leaf
+    def forward_step(self, micro_batch: Pass, loss_function: Any, forward_only: bool) -> Any:
+        """One pass. verl's loop takes it for a micro-batch, and calls `backward` on the loss."""
+        self._pass = work = micro_batch
+
+        def share_of_loss(model_output: dict[str, torch.Tensor], **options: Any) -> Any:
+            if work.kind is not Kind.LOSS:
+                return 0 * next(iter(model_output.values())).values().sum(), {}
+            with torch.random.fork_rng(devices=[]):  # a loss that draws tokens must draw the same in every pass
+                return loss_function(model_output=model_output, **options)
+
+        rows = index_select_tensor_dict(work.micro_batch.data, work.rows.tolist())
+        with self._this_pass, nullcontext() if work.has_backward else torch.no_grad():
+            loss, _ = super().forward_step(rows, share_of_loss, forward_only)
+        return (loss if work.has_backward else loss.requires_grad_()), {}  # `backward` then ends at this leaf
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
-        rows, device = Rows.of(micro_batch, self._pops), micro_batch["input_ids"].device
-        limit = longest_exact_context(self.model_config.hf_config)
-        if self._pops and limit and rows.depths.max() >= limit:
-            raise ValueError(
-                f"A context has {rows.depths.max() + 1} tokens, but past {limit} this model's RoPE changes with the "
-                f"length, so no forward pass equals what was sampled. Set ext.max_context_tokens={limit}."
-            )
-        # A micro-batch of padding has no loss, but its rank must still make the pass.
-        wanted = rows.wanted if len(rows.wanted) else np.array([0])
-        inputs, picks = (replayed if self._replays else merged)(rows.ids, rows.depths, wanted).to(device)
-        self._tokens = inputs["input_ids"].numel(), rows.separate_tokens()
+        whole, wanted, device = self._pass.micro_batch, self._pass.wanted, micro_batch["input_ids"].device
+        inputs, picks = layout = (replayed if self._replays else merged)(whole.ids, whole.depths, wanted).to(device)
+        self._sizes.append((layout.tokens, self._pass.has_backward))
         self._this_pass.enter_context(picking(self._model, picks))
-        labels = torch.from_numpy(rows.ids[wanted + 1]).to(device)
+        labels = torch.from_numpy(whole.ids[wanted + 1]).to(device)
         fused: dict[str, Any] = {}
         if self.model_config.use_fused_kernels:
             fused = {"shift_labels": labels[None], "temperature": micro_batch["temperature"], "return_dict": True}
-        return {**inputs, **fused}, {"wanted": torch.from_numpy(wanted).to(device), "labels": labels}
+        return {**inputs, **fused}, {"labels": labels}
 
     def prepare_model_outputs(
         self, output: Any, output_args: dict[str, Any], micro_batch: TensorDict, logits_processor_func: Any
     ) -> dict[str, torch.Tensor]:
         self._this_pass.close()
-        ids, wanted = micro_batch["input_ids"], output_args["wanted"]
-        return {
-            name: torch.nested.nested_tensor_from_jagged(
-                values.new_zeros(len(ids.values())).index_put((wanted,), values), ids.offsets()
-            )
-            for name, values in self._picked_outputs(output, micro_batch, **output_args).items()
-        }
+        return self._pass.micro_batch.record(self._pass, self._picked_outputs(output, micro_batch, **output_args))
 
-    def _picked_outputs(
-        self, output: Any, micro_batch: TensorDict, wanted: torch.Tensor, labels: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
+    def _picked_outputs(self, output: Any, micro_batch: TensorDict, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
         reports_entropy = with_entropy or self._on_policy is not None
         with_squares = get_non_tensor_data(micro_batch, "calculate_sum_pi_squared", False)
@@ -184,8 +213,8 @@ class PopMaskEngine(transformer_impl.FSDPEngineWithLMHead):
 
         logits, temperature = output.logits.squeeze(0), micro_batch["temperature"]
         if isinstance(temperature, torch.Tensor):  # one for each row
-            row = torch.searchsorted(micro_batch["input_ids"].offsets(), wanted, right=True) - 1
-            logits = logits / temperature[row, None].clamp(min=1e-8).to(logits.dtype)
+            rows = self._pass.rows.searchsorted(self._pass.micro_batch.rows_of(self._pass.wanted))
+            logits = logits / temperature[rows, None].clamp(min=1e-8).to(logits.dtype)
         elif temperature != 1:
             logits = logits / max(temperature, 1e-8)
         parts = zip(logits.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True)
@@ -212,12 +241,10 @@ class PopMaskValueEngine(PopMaskEngine):
     def _build_module(self) -> torch.nn.Module:
         if self.model_config.use_fused_kernels:
             raise ValueError("Fused kernels need a language-model head. Set critic.model.use_fused_kernels=false.")
-        with compat.loading_critics_with(_load_value_model):
+        with compat.loading_critics_with(load_value_model):
             return super()._build_module()
 
-    def _picked_outputs(
-        self, output: Any, micro_batch: TensorDict, wanted: torch.Tensor, labels: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
+    def _picked_outputs(self, output: Any, micro_batch: TensorDict, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"values": output.logits.flatten()}
 
 
@@ -228,11 +255,3 @@ def check_engines(strategy: str) -> None:
             raise RuntimeError(
                 f"verl chose an engine without the pop mask. Ray's workers need VERL_ENGINE_VENDOR={NAME}."
             )
-
-
-def _load_value_model(
-    local_path: str, torch_dtype: torch.dtype, model_config: PretrainedConfig, trust_remote_code: bool
-) -> torch.nn.Module:
-    return AutoModelForTokenClassification.from_pretrained(
-        local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
-    )

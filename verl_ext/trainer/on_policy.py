@@ -19,7 +19,7 @@ Outputs = dict[str, torch.Tensor]  # nested, with one entry a token
 
 
 class OnPolicyLoss:
-    """Wraps verl's loss function for one update, and keeps the outputs that it sees."""
+    """Wraps verl's loss function for one update, and keeps that update's outputs."""
 
     def __init__(self, loss_function: Callable[..., Any]) -> None:
         self._loss_function = loss_function
@@ -27,15 +27,17 @@ class OnPolicyLoss:
 
     def __call__(self, model_output: Outputs, data: TensorDict, **options: Any) -> Any:
         """The loss and metrics of a micro-batch."""
-        detached = {name: model_output[name].detach() for name in ("log_probs", "entropy")}
-        rows = zip(*(values.cpu().unbind() for values in detached.values()), strict=True)
-        for identity, row in zip(_identities(data), rows, strict=True):
-            self._kept[identity] = dict(zip(detached, row, strict=True))
         data = data.clone(recurse=False)
-        data["old_log_probs"] = response_from_nested(detached["log_probs"], data["response_mask"])
+        data["old_log_probs"] = response_from_nested(model_output["log_probs"].detach(), data["response_mask"])
         if not get_non_tensor_data(data, "calculate_entropy", False):
             model_output = {name: values for name, values in model_output.items() if name != "entropy"}
         return self._loss_function(model_output=model_output, data=data, **options)
+
+    def keep(self, outputs: Outputs, data: TensorDict) -> None:
+        """Take the outputs of the whole update."""
+        columns = {name: outputs[name].cpu().unbind() for name in ("log_probs", "entropy")}
+        for row, identity in enumerate(_identities(data)):
+            self._kept[identity] = {name: column[row] for name, column in columns.items()}
 
     def recall(self, data: TensorDict) -> dict[str, Any]:
         """What a forward pass over the update's sequences would have given before it, in the order of `data`."""

@@ -24,5 +24,6 @@ def _transformers_replica() -> type[RolloutReplica]:
 RolloutReplicaRegistry.register(TRANSFORMERS_ROLLOUT, _transformers_replica)
 compat.register_weight_sender(TRANSFORMERS_ROLLOUT, "verl_ext.cpu.rollout.WeightSender")
 compat.ignore_trl()
+compat.count_positions_as_text()
 if os.environ.get(lines.QUIET_VARIABLE):
     lines.say_warnings()

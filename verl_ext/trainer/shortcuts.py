@@ -15,8 +15,8 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_corr_metrics_fr
 from verl.utils.config import omega_conf_to_dataclass
 
 from verl_ext.trainer.batches import read_padded, read_tensors, write_tensors
-from verl_ext.trainer.micro_batches import SKIP_ZERO_ADVANTAGE
 from verl_ext.trainer.on_policy import ON_POLICY, RECALL
+from verl_ext.trainer.passes import SKIP_ZERO_ADVANTAGE
 
 #: verl's policy losses whose gradient is 0 on a sequence without advantage, whatever else the micro-batch holds.
 _PROPORTIONAL_LOSSES = {"vanilla", "gspo", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl"}
@@ -56,10 +56,8 @@ class Shortcuts:
     def skips_zero_advantage(self) -> bool:
         """Whether a sequence with no advantage on any token adds nothing to the gradient."""
         actor = self._actor
-        # Without a factor, this mode divides by the longest response of each micro-batch.
-        depends_on_split = actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None
         return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not (
-            actor.use_kl_loss or actor.entropy_coeff or self._config.distillation.enabled or depends_on_split
+            actor.use_kl_loss or actor.entropy_coeff or self._config.distillation.enabled
         )
 
     def for_update(self, batch: KVBatchMeta, on_policy: bool) -> KVBatchMeta:

@@ -190,9 +190,6 @@ class RagSettings(TaskSpec):
     def brings_validation_set(self) -> bool:
         return bool(self.env.questions or self.env.hub_questions)
 
-    def longest_observation(self) -> int | None:
-        return None if self.is_search_r1 else self.env.max_result_chars
-
 
 def _as_bool(value: Any) -> bool:
     try:

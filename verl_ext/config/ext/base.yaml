@@ -68,7 +68,7 @@ data:
   val_files: task:validation
   seed: 0
   max_prompt_length: 1024
-  max_response_length: ${ext.longest_response:}  # a row holds what was popped, so it is longer than any one context
+  max_response_length: ${ext.longest_reply:}  # verl's default for a reply. Nothing limits a packed sequence
   dataloader_num_workers: 0
 
 algorithm:

@@ -19,7 +19,7 @@ actor_rollout_ref:
     use_fused_kernels: ${ext.by_device:null,false}  # null: wherever the model allows it
   actor:
     strategy: fsdp2
-    ppo_max_token_len_per_gpu: ${ext.by_device:16384,4096}  # a longer row stands alone
+    ppo_max_token_len_per_gpu: ${ext.by_device:16384,4096}  # of one forward pass
     use_torch_compile: false  # verl would compile only the entropy, again for every length
     entropy_from_logits_with_chunking: true
     fsdp_config: &fsdp

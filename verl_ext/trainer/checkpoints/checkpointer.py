@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from verl.trainer.ppo.v1 import PPOTrainer
 from verl_ext.config.derived import compute_dtype, has_adaptive_kl
 from verl_ext.config.readers import matches
 from verl_ext.config.schema import ExtSettings
+from verl_ext.processors import copy_processor
 from verl_ext.trainer import compat
 from verl_ext.trainer.checkpoints import manifest
 from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
@@ -66,6 +68,9 @@ class Checkpointer:
     def finish(self, trainer: PPOTrainer, global_step: int, checkpoint_dir: str, **event: Any) -> None:
         """Make what verl has saved count, tell the user's callback, and only then remove older checkpoints."""
         folder = Path(checkpoint_dir)
+        # verl saves a processor only if it could load it. The model's folder may be gone, and that must cost no step.
+        with suppress(OSError):
+            copy_processor(self._run.model, folder / "actor/huggingface")
         state = State(
             step=global_step,
             saved_at=time.time(),

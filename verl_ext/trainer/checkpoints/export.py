@@ -11,6 +11,7 @@ from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.atomic import new_folder
+from verl_ext.processors import copy_processor
 from verl_ext.trainer.checkpoints import manifest
 from verl_ext.trainer.checkpoints.shards import read_weights
 
@@ -38,6 +39,7 @@ def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: b
         merger.save_generation_config(draft)
         tokenizer = AutoTokenizer.from_pretrained(settings.hf_model_config_path, trust_remote_code=trust_remote_code)
         tokenizer.save_pretrained(draft)
+        copy_processor(settings.hf_model_config_path, draft)
     return f"{out} holds step {state.step} in {dtype}{', with its LoRA merged in' if state.run.lora_rank else ''}."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from typing import Any
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
 from transformers import PretrainedConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import HFModelConfig
@@ -19,14 +19,13 @@ from ragen_tasks.spec import TaskSpec
 from ragen_tasks.utils.threads import gather, run_blocking
 from verl_ext.config import hardware
 from verl_ext.config.derived import has_critic, has_own_grpo
-from verl_ext.config.lengths import longest_response
 from verl_ext.config.schema import ExtSettings
-from verl_ext.popmask.guards import longest_exact_context, unsupported_reason
+from verl_ext.popmask.families import longest_exact_context
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
 from verl_ext.sampling import check_tags
 from verl_ext.trainer.dataset import TaskDataset, open_tasks
-from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
+from verl_ext.trainer.launch.models import settle_models
 from verl_ext.trainer.launch.names import check_names
 from verl_ext.trainer.launch.own_data import check_own_data, open_own_data, prompts_of
 from verl_ext.trainer.launch.refusals import refuse_uneven_ranks, refuse_unsupported
@@ -57,12 +56,7 @@ def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
     yield from check_rejection(config, ext)
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    yield settle_pop_mask(config, ext, model)
-    reason = unfusable_reason(model.hf_config)
-    if model.use_fused_kernels is None:
-        config.actor_rollout_ref.model.use_fused_kernels = reason is None
-    elif model.use_fused_kernels and reason:
-        raise InputError(f"Fused kernels cannot serve {model.path}: {reason}. Turn model.use_fused_kernels off.")
+    yield from settle_models(config, ext, model)
     if ext.tasks:
         yield from settle_steps(config, ext, train)
         yield from check_tasks(config, ext, model, train.items + validation.items)
@@ -138,23 +132,6 @@ def check_tasks(
     server.max_model_len = server.max_model_len or max(spec.max_context_tokens for spec, _ in open_tasks(ext).values())
 
 
-def settle_pop_mask(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) -> str:
-    """Choose the mode that serves the actor and the critic, give it to the workers, and say which it is."""
-    models, mode = [actor], ext.pop_mask
-    if has_critic(config) and config.critic.model.path != actor.path:
-        models.append(omega_conf_to_dataclass(config.critic.model))
-    obstacle = next((f"{m.path}: {reason}" for m in models if (reason := unsupported_reason(m.hf_config))), None)
-    if obstacle and mode in ("tree", "off"):
-        raise InputError(f"The pop mask cannot serve {obstacle}. Set ext.pop_mask=auto or replay.")
-    if mode == "auto":
-        mode = "replay" if obstacle else "tree"
-    config.ext.pop_mask = mode
-    with open_dict(config):
-        config.ray_kwargs.ray_init.runtime_env.env_vars[MODE_VARIABLE] = mode  # an engine sees no `ext`
-    why = f", since no mask can serve {obstacle}" if obstacle else ", as a control" if mode == "off" else ""
-    return f"pop mask: {mode}{why}."
-
-
 def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instances: list[Instance]) -> None:
     """Refuse a task whose longest first prompt does not fit, or none of whose sampled instances starts."""
     # Tokenising every prompt of a large set takes long; the longest are among those with the most text.
@@ -225,7 +202,7 @@ def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
 
 
 def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: PretrainedConfig) -> None:
-    """Hold the longest context against the model, and the longest row against verl's limit."""
+    """Compare a task's limits with those of the model and of verl."""
     served, exact = config.actor_rollout_ref.rollout.max_model_len, longest_exact_context(hf_config)
     limits = {
         "the model serves": served or getattr(hf_config.get_text_config(), "max_position_embeddings", None),
@@ -239,8 +216,8 @@ def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: PretrainedConfi
             )
     if exact and served and served > exact:
         raise InputError(f"The model's RoPE changes past {exact}. Set actor_rollout_ref.rollout.max_model_len={exact}.")
-    if (response := longest_response(spec)) > config.data.max_response_length:
+    if config.data.max_response_length < spec.max_tokens:
         raise InputError(
-            f"{spec.task}: a row holds popped text too, and can reach {response} tokens after its prompt. "
-            f"Set data.max_response_length={response}, or lower ext.max_turns or ext.max_tokens."
+            f"data.max_response_length does not limit the replies of {spec.task}, which may have {spec.max_tokens} "
+            "tokens. Remove it, and set ext.max_tokens."
         )

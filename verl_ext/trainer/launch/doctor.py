@@ -6,20 +6,16 @@ from importlib.metadata import PackageNotFoundError, requires, version
 
 from hydra import compose, initialize_config_module
 from hydra.errors import HydraException
-from omegaconf import DictConfig
 from packaging.requirements import Requirement
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
-from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.config import validate_config
 
 from ragen_tasks.errors import InputError
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
-from verl_ext.popmask.exactness import largest_error
-from verl_ext.trainer.engine import MODE_VARIABLE
 from verl_ext.trainer.launch.checks import check_run
 from verl_ext.trainer.launch.machines import settle_hardware
 from verl_ext.trainer.launch.resuming import Finished
-from verl_ext.trainer.monitoring.health import MAX_GAP_FP32
 
 _SHOWN = ("ragen-agent-eval", "verl", "lm-eval", "torch", "transformers", "ray", "vllm")
 
@@ -52,7 +48,6 @@ def examine(overrides: Sequence[str]) -> Iterator[str]:
         validate_config(config, need_reference_policy(config), need_critic(config))
     except Exception as error:
         raise InputError(f"verl refuses this config: {error}") from None
-    yield _mask_exactness(config)
 
 
 def _installed(name: str) -> str | None:
@@ -70,16 +65,3 @@ def _version_conflicts(extras: Sequence[str]) -> Iterator[str]:
             found = _installed(needed.name) if applies and needed.name in _SHOWN else None
             if found and not needed.specifier.contains(found, prereleases=True):
                 yield f"WARNING: {owner} asks for {needed.name}{needed.specifier}, but {found} is installed."
-
-
-def _mask_exactness(config: DictConfig) -> str:
-    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    mode = config.ray_kwargs.ray_init.runtime_env.env_vars[MODE_VARIABLE]  # as the engines will get it
-    error = largest_error(model.local_path, mode, model.hf_config, model.trust_remote_code)
-    finding = f"a packed row is within {error:.1g} nats of separate passes, in fp32 on the CPU"
-    if error < MAX_GAP_FP32:
-        return f"{finding}."
-    if mode == "off":
-        return f"WARNING: {finding}, as is to be expected of ext.pop_mask=off."
-    fix = "Set ext.pop_mask=replay" if mode == "tree" else "Choose another model"
-    raise InputError(f"ext.pop_mask={mode} is not exact for {model.path}: it is {error:.2g} nats off. {fix}.")

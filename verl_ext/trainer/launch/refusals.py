@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ragen_tasks.errors import InputError, needing_extra
 from verl_ext.config.derived import has_critic, rank_count
+from verl_ext.config.hardware import choose_device
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import NAME
 
@@ -49,6 +50,10 @@ def refuse_unsupported(config: DictConfig, ext: ExtSettings) -> None:
     for key, (values, reason) in _SUPPORTED.items():
         if (value := OmegaConf.select(config, key, default=values[0])) not in values:
             raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
+    roles = ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic")
+    on_fsdp1 = [role for role in roles if OmegaConf.select(config, f"{role}.strategy") == "fsdp"]
+    if on_fsdp1 and choose_device(config).device == "cpu":
+        raise InputError(f"{on_fsdp1[0]}.strategy=fsdp needs GPUs. On the CPU, use fsdp2.")
     if ext.bi_level_gae and config.algorithm.adv_estimator != "gae":
         raise InputError("ext.bi_level_gae needs a critic's values. Set algorithm.adv_estimator=gae, or turn it off.")
     dapo = config.algorithm.filter_groups

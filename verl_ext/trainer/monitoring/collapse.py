@@ -11,14 +11,13 @@ from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl.utils.tensordict_utils import get_tensordict
 
-from ragen_tasks.collapse import STD_EPSILON, Floats, Ids, PlayedTurn, collapse_metrics, in_parts
+from ragen_tasks.collapse import STD_EPSILON, Floats, Ids, PlayedTurn, collapse_metrics
 from verl_ext.config.derived import rank_count
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import Row, pack
 from verl_ext.trainer.batches import read_tensors
 from verl_ext.trainer.record import EpisodeRecord
 
-_TOKENS_A_SEQUENCE = 4096  # of continuations
 _DECAY = 0.9  # of the running standard deviation
 
 #: verl's `compute_log_prob`: for a batch, `log_probs` of the token after each one.
@@ -29,11 +28,9 @@ class CollapseMeter:
     """Applies `ext.collapse`."""
 
     def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
-        rollout = config.actor_rollout_ref.rollout
-        self._settings, self._temperature = ext.collapse, rollout.temperature
-        self._tokens = 0 if ext.pop_mask == "off" else _TOKENS_A_SEQUENCE  # without the mask, branches would meet
-        micro_batch = 1 if rollout.log_prob_use_dynamic_bsz else rollout.log_prob_micro_batch_size_per_gpu or 1
-        self._multiple = rank_count(config) * micro_batch
+        self._settings, self._temperature = ext.collapse, config.actor_rollout_ref.rollout.temperature
+        self._branches = ext.pop_mask != "off"  # without the mask, branches would meet
+        self._ranks = rank_count(config)
 
     def measure(
         self,
@@ -57,9 +54,9 @@ class CollapseMeter:
 
     def cross_log_probs(self, actor: Actor, prompts: Sequence[Ids], continuations: Sequence[Ids]) -> Floats:
         """The log-probability of each continuation (rows) after each prompt (columns)."""
-        parts = in_parts(continuations, self._tokens)
+        parts = [continuations] if self._branches else [[ids] for ids in continuations]
         rows = [pack((prompt, ids) for ids in part) for prompt in prompts for part in parts]
-        padding = [pack([(prompts[0][:1], continuations[0][:1])])] * (-len(rows) % self._multiple)
+        padding = [pack([(prompts[0][:1], continuations[0][:1])])] * (-len(rows) % self._ranks)
         outputs = actor(self._batch(rows + padding))["log_probs"].unbind()
         by_token = torch.cat([own[:-1][row.loss_mask[1:]] for row, own in zip(rows, outputs, strict=False)])
         starts = np.cumsum([0, *map(len, continuations[:-1])])
@@ -69,7 +66,6 @@ class CollapseMeter:
         columns = {
             "input_ids": [row.input_ids for row in rows],
             "depths": [row.position_ids for row in rows],
-            "position_ids": [torch.arange(len(row.input_ids)) for row in rows],
             "loss_mask": [row.loss_mask[1:].long() for row in rows],  # verl's covers a sequence's end
         }
         nested = {name: torch.nested.as_nested_tensor(own, layout=torch.jagged) for name, own in columns.items()}

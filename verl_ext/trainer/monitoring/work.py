@@ -1,5 +1,6 @@
 """What the actor's update computed, counted in the engine and summed up in the trainer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from verl.utils.metric import AggregationType, Metric
@@ -7,17 +8,26 @@ from verl.utils.metric import AggregationType, Metric
 from verl_ext.popmask.kernels.choice import failed_kernels
 
 _COUNTS = ("tokens_computed", "tokens_backward", "tokens_separate")
+_LARGEST = "max_pass_tokens"  # verl takes the largest over updates of a metric with "max" in its name
 _FALLBACK = "kernel_fallback"
 
 
-def pass_metrics(computed: int, separate: int, has_backward: bool, ranks: int) -> dict[str, Metric]:
-    """One micro-batch's share. verl sums over micro-batches, but takes the mean over `ranks`."""
-    counts = zip(_COUNTS, (computed, computed if has_backward else 0, separate), strict=True)
-    metrics = {name: Metric(AggregationType.SUM, count * ranks) for name, count in counts}
-    return {**metrics, _FALLBACK: Metric(AggregationType.MAX, int(bool(failed_kernels())))}
+def pass_metrics(passes: Sequence[tuple[int, bool]], separate: int, ranks: int) -> dict[str, Metric]:
+    """A rank's share of an update, from each pass's tokens and whether it had a backward pass.
+
+    verl takes the mean of a sum over the `ranks`.
+    """
+    sizes = [tokens for tokens, _ in passes]
+    counts = sum(sizes), sum(tokens for tokens, has_backward in passes if has_backward), separate
+    metrics = {name: Metric(AggregationType.SUM, count * ranks) for name, count in zip(_COUNTS, counts, strict=True)}
+    largest = {_LARGEST: max(sizes), _FALLBACK: int(bool(failed_kernels()))}
+    return metrics | Metric.from_dict(largest, AggregationType.MAX)
 
 
 def work_metrics(metrics: dict[str, Any], updates: int) -> dict[str, float]:
-    """The step's totals, which are taken out of verl's `metrics`. There they are means over the `updates`."""
-    totals = {f"ext/{name}": round(metrics.pop(f"actor/{name}") * updates) for name in _COUNTS}
-    return {**totals, f"ext/{_FALLBACK}": int(metrics.pop(f"actor/{_FALLBACK}") > 0)}
+    """The step's figures, which are taken out of verl's `metrics`. There the counts are means over the `updates`."""
+    return {
+        **{f"ext/{name}": round(metrics.pop(f"actor/{name}") * updates) for name in _COUNTS},
+        "ext/largest_pass_tokens": int(metrics.pop(f"actor/{_LARGEST}")),
+        f"ext/{_FALLBACK}": int(metrics.pop(f"actor/{_FALLBACK}") > 0),
+    }

@@ -1,0 +1,92 @@
+"""Choosing the mask or replay, and fused kernels or not, by trying each on a miniature of the run's models."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import cache, partial
+from typing import Any
+
+import torch
+from cachetools import cached
+from omegaconf import DictConfig, open_dict
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import get_hf_auto_model_class
+from verl.workers.config import HFModelConfig
+
+from ragen_tasks.errors import InputError
+from verl_ext.config.derived import has_critic
+from verl_ext.config.schema import ExtSettings
+from verl_ext.popmask.exactness import Probe, by_logits
+from verl_ext.popmask.layouts import Layout, picking
+from verl_ext.trainer import compat
+from verl_ext.trainer.critics import value_model_class
+from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
+
+
+def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) -> Iterator[str]:
+    """Choose the mode that serves the actor and the critic, give it to the workers, and say which it is."""
+    trials = [_trial(actor, is_critic=False)]
+    if has_critic(config):
+        trials.append(_trial(omega_conf_to_dataclass(config.critic.model), is_critic=True))
+
+    def first_fault(replays: bool) -> str | None:
+        return next((f"{trial.path}: {fault}" for trial in trials if (fault := trial.fault(replays))), None)
+
+    mode, obstacle = ext.pop_mask, first_fault(replays=False)
+    untried = next((f"{trial.path}: {trial.untried}" for trial in trials if trial.untried), None)
+    if obstacle and mode in ("tree", "off"):
+        raise InputError(f"The pop mask cannot serve {obstacle}. Set ext.pop_mask=auto or replay.")
+    if mode == "auto":
+        obstacle = obstacle or untried
+        mode = "replay" if obstacle else "tree"
+    if mode == "replay" and (fault := first_fault(replays=True)):
+        raise InputError(f"Not even replay is exact for {fault}. See the families in docs/reference/pop-mask.md.")
+    config.ext.pop_mask = mode
+    with open_dict(config):
+        config.ray_kwargs.ray_init.runtime_env.env_vars[MODE_VARIABLE] = mode  # an engine sees no `ext`
+    why = f", since no mask can serve {obstacle}" if obstacle else ", as a control" if mode == "off" else ""
+    yield f"pop mask: {mode}{why}."
+    if untried and untried != obstacle:
+        yield f"packed sequences were not compared with separate passes for {untried}."
+    elif not untried and mode != "off":
+        yield "in a miniature of the model, a packed sequence equals separate passes."
+
+    if actor.use_fused_kernels is not False:
+        reason = unfusable_reason(actor.hf_config) or trials[0].fault(mode == "replay", fused=True)
+        if actor.use_fused_kernels and reason:
+            raise InputError(
+                f"Fused kernels cannot serve {actor.path}: {reason}. "
+                "Set actor_rollout_ref.model.use_fused_kernels=false."
+            )
+        config.actor_rollout_ref.model.use_fused_kernels = actor.use_fused_kernels or not (reason or trials[0].untried)
+
+
+class _Trial:
+    """A model's miniature, in the class and under the patches that verl's engine gives it."""
+
+    def __init__(self, model: HFModelConfig, is_critic: bool) -> None:
+        config = deepcopy(model.hf_config)
+        if is_critic:
+            config.num_labels = 1
+        kind = (value_model_class if is_critic else get_hf_auto_model_class)(config)
+        is_auto = hasattr(kind, "from_config")
+        self._probe = Probe(
+            config, partial(kind.from_config, trust_remote_code=model.trust_remote_code) if is_auto else kind
+        )
+        self._patched = partial(compat.patched_as_in_training, removes_padding=model.use_remove_padding)
+        self.path, self.untried = model.path, self._probe.untried
+        self.fault = cache(self._fault)
+
+    def _fault(self, replays: bool, fused: bool = False) -> str | None:
+        return self._probe.fault(
+            replays, partial(self._patched, fused=fused), _by_fused_kernels if fused else by_logits
+        )
+
+
+@cached({}, key=lambda model, is_critic: (model.path, model.hf_config.to_json_string(), is_critic))
+def _trial(model: HFModelConfig, is_critic: bool) -> _Trial:
+    return _Trial(model, is_critic)
+
+
+def _by_fused_kernels(model: Any, layout: Layout, labels: torch.Tensor) -> torch.Tensor:
+    with picking(model, layout.picks):
+        return model(**layout.inputs, shift_labels=labels[None], return_dict=True, use_cache=False).log_probs.flatten()
