@@ -101,7 +101,7 @@ def test_the_new_tokenizer_keeps_any_text(board_tokenizer, text):
 
 @pytest.mark.parametrize(("attention", "syntax"), [("pop_mask", "tags"), ("sdpa", "tags"), ("pop_mask", "tool_calls")])
 def test_the_loss_is_that_of_the_written_prompts_and_completions(tmp_path, attention, syntax, monkeypatch):
-    monkeypatch.setattr(cloning, "MICRO_BATCH_TOKENS", 400)
+    monkeypatch.setattr(cloning, "PASS_TOKENS", 400)
     spec, played = episodes("agentic_rag_mini", 6, prompt="short", format=syntax, max_tokens=48)
     assert any(turn.popped for own in played for turn in own.turns)
     lessons.write(tmp_path / "episodes.jsonl", played)

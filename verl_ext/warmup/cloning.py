@@ -1,14 +1,22 @@
 """Fine-tuning a model on episodes, one packed row each."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    get_cosine_schedule_with_warmup,
+)
 
 from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.episode.call_syntax import CALL
@@ -19,20 +27,29 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack
 from verl_ext.popmask.attention import ATTENTION
-from verl_ext.popmask.guards import stock_attention, unsupported_reason
-from verl_ext.popmask.layouts import merged, picked_logits, replayed
+from verl_ext.popmask.exactness import Probe
+from verl_ext.popmask.families import stock_attention
+from verl_ext.popmask.layouts import cut, merged, picked_logits, replayed
 
-MICRO_BATCH_TOKENS = 4096
+PASS_TOKENS = 4096
 
 
 def load(path: str, trust_remote_code: bool) -> tuple[Any, Any]:
-    """A model in fp32, under the pop mask if one can serve it, and its tokenizer."""
+    """A model in fp32 and in the class that verl trains, under the pop mask if that is exact, and its tokenizer."""
     trust = {"trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(path, **trust)
-        attention = stock_attention(config) if unsupported_reason(config) else ATTENTION
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation=attention, **trust)
+        has_vision = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+        probe = Probe(config, partial(auto_class.from_config, **trust))
+        replays = probe.untried or probe.fault(replays=False)
+        if replays and (fault := probe.fault(replays=True)):
+            raise InputError(f"--model {path} cannot be trained exactly: {fault}. Choose another model.")
+        attention = stock_attention(config) if replays else ATTENTION
+        model = auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation=attention, **trust)
         return model, AutoTokenizer.from_pretrained(path, **trust)
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise InputError(f"--model {path} did not load: {error}") from None
 
@@ -77,14 +94,14 @@ def fit(
     shuffled = (row for _ in count() for row in rng.sample(rows, len(rows)))
     for step in (bar := tqdm(range(steps), "fine-tuning", mininterval=2)):
         batch = list(islice(shuffled, batch_size))
-        tokens, total = sum(int(row.loss_mask.sum()) for row in batch), 0.0
-        for part in _micro_batches(batch):
-            ids, depths, is_reply = (torch.cat(column).numpy() for column in zip(*part, strict=True))
-            layout = (merged if masked else replayed)(ids, depths, np.flatnonzero(is_reply) - 1)
+        ids, depths, is_reply = (torch.cat(column).numpy() for column in zip(*batch, strict=True))
+        wanted, total = np.flatnonzero(is_reply) - 1, 0.0
+        for part in cut(ids, depths, wanted, PASS_TOKENS, replays=not masked):
+            layout = (merged if masked else replayed)(ids, depths, wanted[part])
             with torch.autocast(model.device.type, torch.bfloat16, enabled=on_gpu or bf16):
                 logits = picked_logits(model, layout)
-            labels = torch.from_numpy(ids[is_reply]).to(model.device)
-            loss = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum") / tokens
+            labels = torch.from_numpy(ids[wanted[part] + 1]).to(model.device)
+            loss = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum") / len(wanted)
             loss.backward()
             total += loss.item()
         if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
@@ -107,13 +124,3 @@ def _optimizers(model: Any, rate: float, muon: bool) -> list[torch.optim.Optimiz
     if not muon:
         return [adamw]
     return [adamw, torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")]
-
-
-def _micro_batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    part: list[Row] = []
-    for row in rows:
-        if part and sum(len(own.input_ids) for own in [*part, row]) > MICRO_BATCH_TOKENS:
-            yield part
-            part = []
-        part.append(row)
-    yield part

@@ -10,6 +10,7 @@ from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, Settings, needing_extra
 from ragen_tasks.spec import TaskSpec, load_spec
 from ragen_tasks.utils.atomic import new_folder
+from verl_ext.processors import copy_processor
 
 Lessons = list[tuple[TaskSpec, list[Transcript]]]
 
@@ -113,6 +114,7 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     taught = _teach(args)
     if loaded:
         model, tokenizer = loaded
+        copy_processor(args.model, folder, download=hasattr(model.config, "vision_config"))
     else:
         tokenizer = tiny.new_tokenizer([transcript for _, played in taught for transcript in played])
         context = max(spec.max_context_tokens for spec, _ in taught)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ragen_tasks.errors import InputError
+from verl_ext.popmask.families import decoder_of
 
 LARGEST_GAP = 12
 
@@ -20,7 +21,8 @@ def position_gaps(model: Any, rate: float) -> Iterator[None]:
     if not rate:
         yield
         return
-    if not hasattr(model.base_model, "rotary_emb"):
+    decoder = decoder_of(model)
+    if not hasattr(decoder, "rotary_emb"):
         raise InputError(f"--position-gaps needs rotary positions, which {type(model).__name__} lacks. Leave it out.")
 
     def spread(_: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -28,7 +30,7 @@ def position_gaps(model: Any, rate: float) -> Iterator[None]:
             return args, {**kwargs, "position_ids": _with_gaps(kwargs["position_ids"], rate)}
         return (args[0], _with_gaps(args[1], rate), *args[2:]), kwargs
 
-    with model.base_model.rotary_emb.register_forward_pre_hook(spread, with_kwargs=True):
+    with decoder.rotary_emb.register_forward_pre_hook(spread, with_kwargs=True):
         yield
 
 
