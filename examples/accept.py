@@ -12,7 +12,6 @@ import json
 import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -159,9 +158,6 @@ def accept(trial: Trial, vllm_args: str) -> None:
     if not trial.sampled_with_vllm():
         print("SKIP  export on vllm: this run did not sample with vLLM")
         return
-    if not shutil.which("nvcc") and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
-        print("NOTE  With no nvcc, lm_eval --model vllm needs VLLM_USE_FLASHINFER_SAMPLER=0. It is set for this trial.")
-        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     check_export(trial, "vllm", f"dtype={dtype},max_model_len=4096,{vllm_args}", validated, dtype)
 
 

@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from ragen_tasks.utils.flashinfer import sampler_variables
+
 _GRACE_SECONDS = 30
 
 
@@ -86,7 +88,12 @@ def free_port() -> int:
 
 def start(running: ExitStack, command: list[str], gpus: list[str], **options: Any) -> subprocess.Popen[bytes]:
     """In a process group of its own, which ends with `running`."""
-    variables = {**os.environ, **options.pop("variables", {}), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    variables = {
+        **os.environ,
+        **sampler_variables(),
+        **options.pop("variables", {}),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+    }
     try:
         process = subprocess.Popen(command, env=variables, start_new_session=True, **options)
     except OSError as error:
