@@ -12,8 +12,8 @@ import argparse
 import time
 
 import torch
-from pop_mask import config_of
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
+from workloads import random_model
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Script, rollout
@@ -66,8 +66,7 @@ def main():
     torch.set_num_threads(1)
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.chat_template = template_named("qwen2_5")
-    shape = config_of("SmolLM2-135M", num_hidden_layers=args.layers, vocab_size=len(tokenizer))
-    model = AutoModelForCausalLM.from_config(shape, attn_implementation="pop_mask")
+    model = random_model("SmolLM2-135M", num_hidden_layers=args.layers, vocab_size=len(tokenizer))
     task = load_task(ROOT / "examples/agents/smol.yaml", env={"hops": [3], "validation_size": args.episodes})
     totals, gap = {"sdpa": torch.zeros(3), "pop_mask": torch.zeros(3)}, 0.0
     for instance in task.instances("validation"):
