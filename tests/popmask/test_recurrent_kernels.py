@@ -84,7 +84,9 @@ def test_each_token_updates_its_parents_state(way, rule, depths):
 
     torch.manual_seed(0)
     vectors = [torch.randn(len(depths), 2, width) for width in (4, 4, 3)]
-    assert_same_function(actual, expected, [*vectors, torch.rand(len(depths), 2) / -5, torch.rand(len(depths), 2)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delta, "LONGEST_PIECE", 4)
+        assert_same_function(actual, expected, [*vectors, torch.rand(len(depths), 2) / -5, torch.rand(len(depths), 2)])
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 Inputs are the query, key, value, log-decay and beta, each of shape (tokens, heads, ...).
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,18 +19,31 @@ from verl_ext.popmask.plan import Plan
 #: transformers' `torch_chunk_gated_delta_rule`, or FLA's `chunk_gated_delta_rule`, with its options bound.
 Rule = Callable[..., tuple[Tensor, Tensor]]
 
+#: For the rule in torch, whose backward pass is quadratic in the chunks of a call and cubic in their size.
+LONGEST_PIECE, _CHUNK = 512, 32
+
 
 def piece_by_piece(rule: Rule, inputs: Sequence[Tensor], plan: Plan) -> Tensor:
-    """The portable way: one call for each piece."""
-    pieces = plan.once(_pieces)
-    parts = zip(*(tensor[None].split(np.diff(pieces.offsets).tolist(), dim=1) for tensor in inputs), strict=True)
-    outputs = []
-    states: dict[int, Tensor | None] = {-1: None}
-    for number, (parent, part) in enumerate(zip(pieces.parents, parts, strict=True)):
-        output, state = rule(*part, initial_state=states[parent], output_final_state=number in pieces.parents)
-        outputs.append(output.squeeze(0))
-        states[number] = state
-    return torch.cat(outputs)
+    """The portable way. Pieces of one level and of about one length share a call; padding changes no state."""
+    offsets, parents = plan.once(_pieces, LONGEST_PIECE)
+    lengths, levels = np.diff(offsets).tolist(), _levels(range(len(parents)), parents)
+    batches = defaultdict(list)
+    for piece, length in enumerate(lengths):
+        batches[levels[piece], (length - 1) // (2 * _CHUNK)].append(piece)
+    parts, outputs = [tensor.split(lengths) for tensor in inputs], {}
+    states: dict[int, Tensor] = {}
+    for (level, _), batch in sorted(batches.items()):
+        longest = max(lengths[piece] for piece in batch)
+        padded = [torch.stack([_padded(own[piece], longest) for piece in batch]) for own in parts]
+        before = torch.stack([states[parents[piece]] for piece in batch]) if level else None
+        output, after = rule(*padded, initial_state=before, output_final_state=True, chunk_size=_CHUNK)
+        for piece, own, state in zip(batch, output.unbind(), after.unbind(), strict=True):
+            outputs[piece], states[piece] = own[: lengths[piece]], state
+    return torch.cat([outputs[piece] for piece in range(len(parents))])
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    return tensor if len(tensor) == length else pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, length - len(tensor)))
 
 
 def in_two_calls(rule: Rule, inputs: Sequence[Tensor], plan: Plan) -> Tensor:
@@ -80,11 +94,21 @@ class _Pieces(NamedTuple):
     parents: list[int]  # -1 for a root
 
 
-def _pieces(plan: Plan) -> _Pieces:
+def _pieces(plan: Plan, longest: int | None = None) -> _Pieces:
     firsts = np.array([chain.start for chain in plan.chains])
     starts = np.union1d(firsts, plan.parents[firsts] + 1)
+    if longest:
+        starts = np.concatenate([np.arange(*own, longest) for own in pairwise([*starts, len(plan.depths)])])
     parents = np.searchsorted(starts, plan.parents[starts], side="right") - 1
     return _Pieces(np.append(starts, len(plan.depths)), parents.tolist())
+
+
+def _levels(pieces: Iterable[int], parents: list[int]) -> dict[int, int]:
+    """How many ancestors each has. Parents must come before their children."""
+    levels = {-1: -1}
+    for piece in pieces:
+        levels[piece] = levels[parents[piece]] + 1
+    return levels
 
 
 class _Schedule:
@@ -98,9 +122,7 @@ class _Schedule:
             return {"cu_seqlens": tensor(offsets), "cu_seqlens_cpu": torch.tensor(offsets)}
 
         offsets, parents = plan.once(_pieces)
-        levels = {-1: -1}
-        for piece in sorted(set(parents) - {-1}):
-            levels[piece] = levels[parents[piece]] + 1
+        levels = _levels(sorted(set(parents) - {-1}), parents)
         places = {piece: place for place, piece in enumerate(sorted(levels, key=levels.__getitem__))}
         inner, firsts = list(places)[1:], [chain.start for chain in plan.chains]
 
