@@ -91,6 +91,10 @@ TOWERS = {
     "qwen3_5": _TOWER,
     "qwen3_5_moe": _TOWER,
     "qwen3_vl": {**_TOWER, "deepstack_visual_indexes": [0]},
+    "llama4": {
+        **dict.fromkeys(("hidden_size", "vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+        **{"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64, "image_size": 28},
+    },
     "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2},
 }
 

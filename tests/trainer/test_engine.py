@@ -84,6 +84,7 @@ EXACT = {
 }
 EXACT |= {name: case("tree", model=name, ranks=2, settings=SPLIT, **CHECKPOINTED) for name in HYBRIDS}
 EXACT |= {f"{name} critic": case("tree", "critic", name) for name in ("lfm2", "gemma3", "gemma4_text", "qwen3_5_moe")}
+EXACT["llama4 critic"] = case("replay", "critic", "llama4")
 EXACT |= {f"split {mode}": case("tree", settings=SPLIT, **objective(mode)) for mode in (*LOSSES, "users_own")}
 EXACT |= {f"split {name}": case("tree", settings=SPLIT, **objective("vanilla", name)) for name in AGGREGATIONS}
 EXACT |= {

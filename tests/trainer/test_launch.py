@@ -117,6 +117,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("trainer.v1.trainer_mode=colocate_async", "synchronous"),
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
+        ("actor_rollout_ref.actor.strategy=fsdp", "needs GPUs. On the CPU, use fsdp2"),
         ("data.max_response_length=40", "may have 48 tokens. Remove it, and set ext.max_tokens"),
         (
             "trainer.v1.sampler.custom_sampler.path=pkg://queue trainer.v1.sampler.custom_sampler.name=Queue",

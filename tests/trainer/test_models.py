@@ -12,7 +12,7 @@ from support.families import TEXT, TOWERS, family_model
 from support.verl_runs import compose_config, with_ext
 from verl_ext.popmask import exactness
 from verl_ext.popmask.families import decoder_of
-from verl_ext.trainer.critics import load_value_model
+from verl_ext.trainer import critics
 from verl_ext.trainer.launch.models import settle_models
 
 _ROWS = re.findall(r"\| (`.*`) \| (tree|replay|refused) \|", (ROOT / "docs/reference/pop-mask.md").read_text())
@@ -52,7 +52,7 @@ def test_each_family_trains_as_the_table_says(settle, name):
 def test_each_familys_critic_starts_from_the_models_weights(name, tmp_path):
     (model := family_model(name)).save_pretrained(tmp_path)
     model.config.num_labels = 1
-    critic = load_value_model(str(tmp_path), torch.float32, model.config, trust_remote_code=False)
+    critic = critics.load_value_model(str(tmp_path), torch.float32, model.config, trust_remote_code=False)
     torch.testing.assert_close(decoder_of(critic).state_dict(), decoder_of(model).state_dict())
 
 
@@ -69,6 +69,12 @@ def test_fused_kernels_are_taken_where_they_give_the_same_values(settle, name, f
 def test_the_trial_passes_an_indexers_limit_however_long(settle):
     with pytest.raises(InputError, match="Not even replay is exact"):
         settle("glm_moe_dsa", index_topk=2048)
+
+
+def test_a_critic_that_would_not_run_is_refused(settle, monkeypatch):
+    monkeypatch.setattr(critics, "decoder_of", None)
+    with pytest.raises(InputError, match="gives no critic"):
+        settle("lfm2")
 
 
 def test_a_model_that_no_list_knows_to_be_wrong_is_replayed_or_refused(settle, monkeypatch):

@@ -8,6 +8,8 @@ from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, MODEL_MAPPING, 
 from transformers.modeling_layers import GenericForTokenClassification
 from transformers.modeling_outputs import TokenClassifierOutput
 
+from verl_ext.popmask.families import decoder_of
+
 
 def value_model_class(config: Any) -> Any:
     """transformers' class for token classification. Where a family has none, one is made from its generic head."""
@@ -30,8 +32,8 @@ def load_value_model(
 
 class _ValueHead(GenericForTokenClassification):
     def forward(self, input_ids: torch.Tensor, **inputs: Any) -> TokenClassifierOutput:
-        """The generic one also reads outputs that a recurrent decoder lacks."""
-        return TokenClassifierOutput(logits=self.score(self.base_model(input_ids, **inputs).last_hidden_state))
+        """The generic one reads outputs that a recurrent decoder, or Llama 4's wrapper, lacks."""
+        return TokenClassifierOutput(logits=self.score(decoder_of(self.base_model)(input_ids, **inputs)[0]))
 
 
 @cache

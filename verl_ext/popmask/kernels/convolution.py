@@ -52,7 +52,10 @@ def by_torch(inputs: Tensor, weight: Tensor, bias: Tensor | None, activates: boo
 
 
 def by_fla(inputs: Tensor, weight: Tensor, bias: Tensor | None, activates: bool) -> Tensor:
-    from fla.modules.causal_conv1d import causal_conv1d
+    try:
+        from fla.modules.causal_conv1d import causal_conv1d
+    except ImportError:  # FLA 0.5, which verl's own extras pin
+        from fla.modules.convolution import causal_conv1d
 
     return causal_conv1d(inputs[None], weight, bias, activation="silu" if activates else None)[0].squeeze(0)
 

@@ -27,6 +27,8 @@ def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) ->
     trials = [_trial(actor, is_critic=False)]
     if has_critic(config):
         trials.append(_trial(omega_conf_to_dataclass(config.critic.model), is_critic=True))
+        if trials[1].untried and not trials[0].untried and trials[1].path == trials[0].path:
+            raise InputError(f"{actor.path} gives no critic: {trials[1].untried}. Set critic.model.path to another.")
 
     def first_fault(replays: bool) -> str | None:
         return next((f"{trial.path}: {fault}" for trial in trials if (fault := trial.fault(replays))), None)
