@@ -35,14 +35,19 @@ from verl_ext.popmask.layouts import merged
 from verl_ext.trainer.engine import transformer_impl
 from verl_ext.trainer.on_policy import ON_POLICY, RECALL
 
+
+def tight_budget(group):
+    """Twice the longest context."""
+    return 2 * max(len(ids) for ids, _ in segments(group))
+
+
 LONG = [episode(100, 8)]
-TIGHT = 2 * max(len(ids) for ids, _ in segments(LONG))
 UPDATE, STEP = ("update",), ("reference", "update", "old policy")
 #: A group's episodes, the token budget of a pass, and what is timed.
 WORK = {
     "4 summaries": ([episode(4, 1, seed=seed) for seed in range(8)], 16384, UPDATE),
     "12 summaries": ([episode(12, 1, seed=seed) for seed in range(4)], 16384, UPDATE),
-    "100 turns": (LONG, TIGHT, STEP),
+    "100 turns": (LONG, tight_budget(LONG), STEP),
     "window": ([episode(10, window=4)], 16384, UPDATE),
 }
 
@@ -120,9 +125,10 @@ def compare(ours, stock, name, repeats):
     )
 
 
-def peak_memory(arm, turns, budget):
-    """Of an update on as many episodes as make 100 turns, or on one."""
-    rows = [pack(episode(turns, 8, seed=seed)) for seed in range(max(1, 100 // turns))]
+def peak_memory(arm, turns, read):
+    """Of an update on as many episodes as make 100 turns, or on one. The budget is that of 100 turns."""
+    budget = tight_budget([episode(100, 8, read=read)])
+    rows = [pack(episode(turns, 8, seed=seed, read=read)) for seed in range(max(1, 100 // turns))]
     with arm.engine.train_mode():  # so that Adam has its state
         arm.engine.train_batch(batch([pack([([1], [2])])], max_token_len_per_gpu=budget), arm.loss)
     Path("/proc/self/clear_refs").write_text("5")
@@ -141,9 +147,7 @@ def main():
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", nargs="+", type=int, metavar="TURNS")
-    parser.add_argument(
-        "--budget", type=int, default=TIGHT, help="for --memory; twice the longest context of 100 turns"
-    )
+    parser.add_argument("--read", type=int, default=400, help="for --memory: the tokens that a turn reads")
     args = parser.parse_args()
 
     with TemporaryDirectory() as name:
@@ -159,7 +163,7 @@ def main():
         ours = Arm(config)
         print(f"{args.shape}: {ours.engine.module.num_parameters():,} parameters, {torch.get_num_threads()} threads")
         for turns in args.memory or ():
-            peak_memory(ours, turns, args.budget)
+            peak_memory(ours, turns, args.read)
         if not args.memory:
             stock = Arm(config, transformer_impl.FSDPEngineWithLMHead)
             for work in args.work:
