@@ -1,13 +1,15 @@
 """What each shipped task shows the model and rewards, under scripted replies.
 
-`PYTHONPATH=tests python -m support.pinned` prints the record that tests/releases/shown_in_0.1.0.json holds for 0.1.0.
+`PYTHONPATH=tests python -m support.pinned` prints the record that tests/releases/shown_in_0.2.0.json holds for 0.2.0.
 """
 
 import hashlib
 import json
 import random
 
+from ragen_tasks.episode import Script, rollout
 from ragen_tasks.spec import load_spec, shipped_tasks
+from ragen_tasks.utils.threads import run_blocking
 
 EPISODES = 12
 
@@ -51,22 +53,39 @@ def spec_of(case):
     return load_spec(name, shop, VARIANTS.get(case, {}))
 
 
-def record(task):
-    """A hash of every context of each episode, and each episode's score, success and ending."""
-    asks = task.spec.kind == "agentic_rag"
-    instances = [QUESTION] * EPISODES if asks else task.instances("validation")[:EPISODES]
+def record(task, uses_every_tool=False):
+    """A hash of every context of each episode, and each episode's score, success and ending.
+
+    With `uses_every_tool`, the replies are written in the task's own format, on its own instances where it has any.
+    """
+    is_own = task.spec.kind != "agentic_rag" or (uses_every_tool and task.spec.is_self_contained())
+    instances = task.instances("validation")[:EPISODES] if is_own else [QUESTION] * EPISODES
     contexts, results = [], []
     for number, instance in enumerate(instances):
-        rng, episode = random.Random(number), task.start(instance, number % 2)
-        while not episode.done:
-            action = rng.choice(QUESTION_ACTIONS) if asks else game_action(episode.messages(), rng)
-            reply = rng.choice(NO_ACTION) if rng.random() < 0.2 else f"{rng.choice(REASONING)}{action} Done <i>!"
-            task.step([episode], [reply])
-        transcript = episode.transcript
+        episode = task.episode(instance, number % 2)
+        transcript = run_blocking(rollout(episode, Script(replies(episode, random.Random(number), uses_every_tool))))
         contexts.append([transcript.context(after) for after in range(len(transcript.turns) + 1)])
         results.append(f"{transcript.score:g} {transcript.success} {transcript.stop_reason.value}")
     digest = hashlib.sha256(json.dumps(contexts).encode()).hexdigest()[:16]
     return {"version": task.spec.version, "contexts": digest, "results": ", ".join(results)}
+
+
+def replies(episode, rng, uses_every_tool):
+    asks = episode.settings.kind == "agentic_rag"
+    while True:
+        if uses_every_tool and (asks or rng.random() < 0.3):
+            action = tool_action(episode, rng)
+        else:
+            action = rng.choice(QUESTION_ACTIONS) if asks else game_action(episode.messages(), rng)
+        yield rng.choice(NO_ACTION) or "" if rng.random() < 0.2 else f"{rng.choice(REASONING)}{action} Done <i>!"
+
+
+def tool_action(episode, rng):
+    tools, instance = list(episode.format.tools.values()), episode.instance
+    [tool] = rng.choices(tools, [1 if tool.is_final else 3 for tool in tools])
+    answers = "; ".join(part["answers"][0] for part in instance.get("objectives") or [instance] if "answers" in part)
+    texts = [answers, "Lunde"] if tool.is_final else [instance.get("question", "Up")[-60:], "turnips"]
+    return episode.format.write(tool.name, rng.choice(texts))
 
 
 def game_action(messages, rng):
@@ -82,4 +101,4 @@ def game_action(messages, rng):
 
 
 if __name__ == "__main__":
-    print(json.dumps({case: record(spec_of(case).open()) for case in (*shipped_tasks(), *VARIANTS)}, indent=1))
+    print(json.dumps({name: record(spec_of(name).open(), uses_every_tool=True) for name in shipped_tasks()}, indent=1))
