@@ -7,16 +7,17 @@ import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ragen_tasks.episode import Episode, Instance, Reply, Script, StopReason, Task, Tool, Transcript, rollout
+from ragen_tasks.episode import Episode, Instance, Reply, Script, Task, Tool, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec, counted
-from ragen_tasks.utils.threads import run_blocking
+from ragen_tasks.user_code.processes import ending_cleanly
+from ragen_tasks.utils.threads import gather, run_blocking
 
 SAMPLE = 8  # instances played
 TRAIN_SAMPLE = 64
@@ -61,6 +62,7 @@ def check_task(spec: TaskSpec) -> Iterator[Finding]:
         suite.determinism,
         suite.own_randomness,
         suite.independence,
+        suite.together,
         suite.variety,
         suite.plain_text,
         suite.odd_replies,
@@ -70,7 +72,8 @@ def check_task(spec: TaskSpec) -> Iterator[Finding]:
         checks.append(suite.agent)
     for check in checks:
         try:
-            fault = check()
+            with ending_cleanly():
+                fault = check()
         except Exception as error:  # whatever a user's environment raises is a finding
             fault = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         yield Finding(str(check.__doc__), fault)
@@ -136,13 +139,29 @@ class _Suite:
 
     def independence(self) -> str | None:
         """An episode is the same beside another as alone"""
-        if self._task.max_open_episodes == 1:
+        if self._task.open_episodes == 1:
             return None
         for instance, other in pairwise(self._sample):
             if _play_around(self._task, instance, other) != _play(self._task, instance, 0):
                 return (
                     f"instance {instance['id']} went another way. Keep the environment's state on `self`, not in its "
                     "class or module, and draw from its np_random"
+                )
+        return None
+
+    def together(self) -> str | None:
+        """Episodes that run at once, as in a real run, go as they do alone, and their tools work"""
+        task = self._spec.open()
+        episodes = [task.episode(instance) for instance in self._sample]
+        plays = (rollout(episode, Script(_random_replies(episode, has_tools_first=True))) for episode in episodes)
+        together = list(map(_unless_failed, run_blocking(gather(plays))))
+        task.check_for_bugs()
+        for instance, transcript in zip(self._sample, together, strict=True):
+            alone = task.episode(instance)
+            if run_blocking(rollout(alone, Script(_random_replies(alone, has_tools_first=True)))) != transcript:
+                return (
+                    f"instance {instance['id']} went another way. If its code shares state, put `THREAD_SAFE = False` "
+                    "into the file, or set `max_open_envs: 1`"
                 )
         return None
 
@@ -204,10 +223,11 @@ class _Suite:
         return None
 
     def agent(self) -> str | None:
-        """The agent asks the model, and ends its episode when the replies make no sense"""
-        episode = self._declared.open().episode(self._sample[0])
-        transcript = _unless_failed(run_blocking(rollout(episode, Script(repeat("No idea.")))))
-        if not any(turn.reply for turn in transcript.turns):
+        """The agent asks the model, and ends episodes that run at once when the replies make no sense"""
+        task = self._declared.open()
+        plays = (rollout(task.episode(instance), Script(repeat("No idea."))) for instance in self._sample)
+        transcripts = list(map(_unless_failed, run_blocking(gather(plays))))
+        if not any(turn.reply for transcript in transcripts for turn in transcript.turns):
             return "it sent no request. Give its client `session.base_url` and `session.api_key`"
         return None
 
@@ -258,9 +278,14 @@ def _states(task: Task, instance: Instance) -> list[tuple[str, bool]]:
     return states
 
 
-def _random_replies(episode: Episode, replies: Sequence[str] = (), seed: str = "") -> Iterator[str]:
+def _random_replies(
+    episode: Episode, replies: Sequence[str] = (), seed: str = "", has_tools_first: bool = False
+) -> Iterator[str]:
     rng = random.Random(seed or f"{episode.transcript.instance} {episode.transcript.rollout}")
     syntax, prompt = episode.format, episode.transcript.prompt
+    for tool in syntax.tools.values() if has_tools_first else ():
+        if tool.schema is not None:
+            yield syntax.write(tool.name, json.dumps(_likely_value(tool.schema, prompt, rng)))
     while True:
         tool = rng.choice([syntax.main_tool, *(tool for tool in syntax.tools.values() if tool.description)])
         if replies:
@@ -279,7 +304,18 @@ def _likely_text(prompt: str, tool: Tool, rng: random.Random) -> str:
     return rng.choice(_SHOWN_MOVE.findall(prompt) * 4 + [tool.example or word, word, number])
 
 
+def _likely_value(schema: Any, prompt: str, rng: random.Random) -> Any:
+    """A value of a JSON schema's type. Its texts are numbers and words of the prompt."""
+    number, fields = rng.randint(1, 100), schema.get("properties", {})
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    if schema.get("type") == "object":
+        return {name: _likely_value(fields.get(name, {}), prompt, rng) for name in schema.get("required", ())}
+    values = {"integer": number, "number": number, "boolean": True, "array": []}
+    return values.get(str(schema.get("type")), rng.choice([str(number), rng.choice(re.findall(r"\w+|$", prompt))]))
+
+
 def _unless_failed(transcript: Transcript) -> Transcript:
-    if transcript.stop_reason is StopReason.FAILED:
+    if transcript.failure:
         raise InputError(f"instance {transcript.instance}: {transcript.failure}")
     return transcript

@@ -31,9 +31,13 @@ def needing_extra(extra: str) -> Iterator[None]:
 
 def raised_in_words(error: BaseException) -> str:
     """An exception of users' code, with the file and line that raised it."""
+    return f"{type(error).__name__}: {error} {raised_at(error)}".rstrip()
+
+
+def raised_at(error: BaseException) -> str:
+    """Such as "(tools.py, line 3)"."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

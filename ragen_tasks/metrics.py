@@ -81,7 +81,7 @@ def instance_scores(rollouts: Sequence[Transcript]) -> dict[str, float]:
     played = [rollout for rollout in rollouts if rollout.stop_reason is not StopReason.FAILED]
     scores: dict[str, float | None] = {"failure_rate": 1 - len(played) / len(rollouts)}
     if played:
-        scores |= _outcomes(played, asked=len(rollouts)) | _replies(played)
+        scores |= _outcomes(played, asked=len(rollouts)) | _replies(played) | _errors(played)
         for name in sorted({name for rollout in played for name in rollout.metrics} - set(scores)):
             scores[name] = fmean(rollout.metrics[name] for rollout in played if name in rollout.metrics)
     return {name: score for name, score in scores.items() if score is not None}
@@ -148,6 +148,16 @@ def _replies(rollouts: Sequence[Transcript]) -> dict[str, float | None]:
         "malformed_rate": _ratio(sum(not turn.well_formed for turn in turns), len(turns)),
         "invalid_action_rate": _ratio(invalid, invalid + sum(len(turn.moves) for turn in turns)),
         "cut_rate": _ratio(_total(turn.cut for turn in turns), len(turns)),
+    }
+
+
+def _errors(rollouts: Sequence[Transcript]) -> dict[str, float | None]:
+    """The tools' rates are shares of the calls that ran."""
+    errors = [call.error for rollout in rollouts for call in rollout.own_tool_calls()]
+    return {
+        "code_error_rate": fmean(rollout.stop_reason is StopReason.CODE_ERROR for rollout in rollouts),
+        "tool_error_rate": _ratio(errors.count("raised"), len(errors)),
+        "tool_timeout_rate": _ratio(errors.count("timeout"), len(errors)),
     }
 
 

@@ -47,6 +47,7 @@ class TaskSpec(EpisodeSettings):
     grad_norm: bool = False
     collapse: bool = False
     max_failed_share: float = Field(0.05, ge=0, lt=1)
+    check_server: bool = True  # stop at a sign that a server does not keep to the task
 
     @classmethod
     def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from ragen_tasks.episode import Episode, Format, Instance, Policy, Reply, Task, rollout
 from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.user_code.processes import ending_cleanly
 from ragen_tasks.utils.threads import on_calling_thread, run_blocking
 
 
@@ -34,7 +35,7 @@ class _Person(Policy):
 def play(task: Task, instance: Instance, number: int) -> None:
     """Play rollout `number` of an instance in the terminal."""
     episode = task.episode(instance, number)
-    with suppress(EOFError, KeyboardInterrupt):
+    with suppress(EOFError, KeyboardInterrupt), ending_cleanly():
         run_blocking(rollout(episode, _Person()))
     transcript = episode.transcript
     if not episode.done:

@@ -37,6 +37,11 @@ def no_download_and_no_real_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def short_pauses_for_users_code(monkeypatch):
+    monkeypatch.setattr("ragen_tasks.user_code.runner.FIRST_PAUSE", 0.02)
+
+
 @pytest.fixture(scope="session")
 def tiny_agent(tmp_path_factory):
     """The folder of a tiny model that writes random, mostly well-formed stack actions."""

@@ -142,12 +142,11 @@ def test_own_questions_and_documents_from_index_to_score(follow, tiny_agent, tmp
 
 
 def test_the_command_for_search_r1s_files_and_server(tiny_agent, tmp_path, monkeypatch, capsys):
-    row = {"prompt": [{"role": "user", "content": "Who?"}], "reward_model": {"ground_truth": {"target": ["Bo"]}}}
+    row = {"reward_model": {"ground_truth": {"target": ["Bo"]}}}
     (tmp_path / "data/nq_search").mkdir(parents=True)
     for split in ("train", "test"):
-        pyarrow.parquet.write_table(
-            pyarrow.Table.from_pylist([row] * 512), tmp_path / f"data/nq_search/{split}.parquet"
-        )
+        rows = [row | {"prompt": [{"role": "user", "content": f"Who in {split}?"}]}] * 512
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / f"data/nq_search/{split}.parquet")
     monkeypatch.chdir(tmp_path)
     overrides = shlex.split(blocks("docs/migrate.md")[0].removeprefix(MAIN_PPO))
     with retrieval_server() as server:

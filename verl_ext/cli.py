@@ -12,7 +12,7 @@ from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.retrieval.local import check_size
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from ragen_tasks.retrieval.store import MANIFEST, Kind, Manifest
-from ragen_tasks.utils.commands import new_parser, run_command
+from ragen_tasks.utils.commands import add_encoding_flag, new_parser, run_command
 from verl_ext import difficulty
 from verl_ext.warmup import command as warmup
 
@@ -58,6 +58,7 @@ def _add_index(subparsers: Any) -> None:
     parser.add_argument("--vectors", type=Path, help="a flat faiss file, such as Search-R1's, to copy the vectors from")
     parser.add_argument("--device", default="cpu", help=_DEVICE)
     parser.add_argument("--passage-chars", type=int, help=_PASSAGE_CHARS)
+    add_encoding_flag(parser)
     parser.set_defaults(run=_index)
 
 
@@ -94,10 +95,11 @@ def _add_serve(subparsers: Any) -> None:
     parser.add_argument("--nprobe", type=int, help="lists that an IVF index searches (default: 256)")
     parser.add_argument("--ef-search", type=int, help="breadth of an HNSW search (default: 128)")
     parser.add_argument("--passage-chars", type=int, help=_PASSAGE_CHARS)
-    parser.add_argument("--bm25-terms", help="english or any_script (default: by the corpus's script)")
+    parser.add_argument("--bm25-terms", help="any_script (the default), or english, as the published tasks have it")
     parser.add_argument("--top-k", type=int, default=3, help="passages for a request that names no number (default: 3)")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    add_encoding_flag(parser)
     parser.set_defaults(run=_serve)
 
 
@@ -108,6 +110,8 @@ def _serve(args: argparse.Namespace) -> None:
         raise InputError(f"--top-k must be from 1 to {MAX_TOP_K}.")
     given = {key: value for key, value in vars(args).items() if key in RetrieverSettings.model_fields}
     given["retriever"] = args.retriever or ("faiss" if args.index or args.encoder else "bm25")
+    if given["retriever"] == "bm25":
+        given["bm25_terms"] = args.bm25_terms or "any_script"
     settings = RetrieverSettings.parse({key: value for key, value in given.items() if value is not None}, "serve")
     path = args.corpus.resolve()
     check_size(path, settings)
@@ -148,7 +152,9 @@ def _add_export(subparsers: Any) -> None:
     parser.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run's folder for its latest")
     parser.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the one that it was trained in"
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: the one that it was trained in, or float32 for a LoRA",
     )
     parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
     parser.set_defaults(run=_export)

@@ -11,6 +11,7 @@ from typing import Any
 from ragen_tasks.episode import Instance, StopReason, Transcript
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.commands import add_encoding_flag
 from ragen_tasks.utils.files import read_jsonl
 
 MIN_ATTEMPTS = 3  # of fewer, one success is already half
@@ -39,7 +40,7 @@ def verdict(attempts: Sequence[Transcript]) -> Verdict:
         return Verdict.NEVER_SOLVED
     if 2 * len(solved) >= len(attempts):
         return Verdict.OFTEN_SOLVED
-    if any(sum("search" in turn.actions for turn in attempt.turns) <= 1 for attempt in solved):
+    if any(sum(turn.actions.count("search") for turn in attempt.turns) <= 1 for attempt in solved):
         return Verdict.SHALLOW
     return Verdict.KEPT
 
@@ -57,6 +58,7 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--question-column", help="as env.question_column")
     parser.add_argument("--answer-column", action="append", help="as env.answer_column; may be repeated")
     parser.add_argument("--answer-separator", help="as env.answer_separator")
+    add_encoding_flag(parser)
     parser.set_defaults(run=run)
 
 

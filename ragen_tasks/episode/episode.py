@@ -1,8 +1,10 @@
 """One play of one instance."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
@@ -11,7 +13,7 @@ from ragen_tasks.episode.formats.base import Reading
 from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.instances import Columns
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
-from ragen_tasks.episode.outcome import Outcome
+from ragen_tasks.episode.outcome import Outcome, Score
 from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
 from ragen_tasks.episode.reasoning import after_reasoning, as_thought
 from ragen_tasks.episode.room import room_left, room_rule
@@ -20,21 +22,17 @@ from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.toolbox import DONE, Toolbox, ToolProvider, check_names
 from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, map_texts
-from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.errors import InputError, ServerError, raised_at
+from ragen_tasks.user_code.blame import BadResult, BugWatch, Fault, Faults, in_words, is_infrastructure
+from ragen_tasks.user_code.lanes import TookTooLong
+from ragen_tasks.user_code.runner import Runner
+from ragen_tasks.utils.secrets import hide
 from ragen_tasks.utils.threads import Slots, run_blocking
 
 GO_AHEAD = "Go on."
-
-
-class RewardNotFinite(ValueError):
-    """An environment gave NaN or infinity as a reward or a metric."""
-
-
-class TaskSlots(NamedTuple):
-    """How many episodes of one task may do something at once."""
-
-    open_episodes: Slots
-    running_calls: Slots
+_BROKEN_OFF = (StopReason.CONTEXT_OVERFLOW, StopReason.CODE_ERROR, StopReason.FAILED)
+#: In `Episode.faults`, all that can end an episode: its environment, its agent and its outcome function.
+OWN_CODE = "the task's code"
 
 
 class SharedParts(NamedTuple):
@@ -42,7 +40,9 @@ class SharedParts(NamedTuple):
 
     new_memory: Callable[[Opening], Memory]
     new_format: Callable[[Sequence[Tool]], Format]
-    slots: TaskSlots
+    open_episodes: Slots
+    runner: Runner  # of the environments
+    bugs: BugWatch
     tools: Sequence[ToolProvider]
     outcome: Outcome | None
     agent: Callable[[Any], Any] | None
@@ -68,8 +68,9 @@ class Episode:
         parts: SharedParts,
     ) -> None:
         self.settings, self.instance, self.transcript, self.environment = settings, instance, transcript, environment
-        self.slots, self.agent, self._parts = parts.slots, parts.agent, parts
-        self.toolbox = Toolbox([tools.for_episode(instance) for tools in parts.tools], settings.max_tool_chars)
+        self.parts, self.agent, self.faults = parts, parts.agent, Faults(transcript.instance)
+        sources = [tools.for_episode(instance) for tools in parts.tools]
+        self.toolbox = Toolbox(sources, settings.max_tool_chars, self.faults)
         self.is_started = self._is_released = self._answers_questions = False
 
     @property
@@ -111,16 +112,16 @@ class Episode:
 
     async def reset(self) -> None:
         """Set the environment and the tools up, and write the prompt."""
-        opening = await self.environment.reset()
+        opening = await self.parts.runner.timed(self.environment.reset)
         _check_finite(opening.metrics)
         built_in, own = opening.tools, await self.toolbox.open()
-        self.memory = self._parts.new_memory(replace(opening, tools=[*built_in, *own]))
+        self.memory = self.parts.new_memory(replace(opening, tools=[*built_in, *own]))
         check_names(own, [*built_in, *self.memory.tools()])
         tools = {tool.name: tool for tool in [*built_in, *own, *self.memory.tools()]}
         for name in dict.fromkeys(self.settings.without_actions):
             if name not in tools or not tools.pop(name).is_note:
                 raise InputError(f"`without_actions` names {name}, which this task and its memory lack. Remove it.")
-        self.format = self._parts.new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
+        self.format = self.parts.new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
         self._answers_questions = any(tool.is_final for tool in built_in)
 
         transcript = self.transcript
@@ -178,40 +179,64 @@ class Episode:
     def end(self, reason: StopReason, failure: str | None = None) -> None:
         """Record why the episode ended. One that was broken off is no success, whatever it had earned by then."""
         transcript = self.transcript
-        transcript.stop_reason, transcript.failure = reason, failure and valid_unicode(failure)
-        if reason in (StopReason.CONTEXT_OVERFLOW, StopReason.FAILED):
+        transcript.stop_reason, transcript.failure = reason, failure and hide(valid_unicode(failure))
+        if reason in _BROKEN_OFF:
             transcript.success = False
         if self.is_started:
             self.environment.finish(transcript)
             if self.memory.tools():
                 transcript.metrics["pops"] = float(sum(turn.is_pop for turn in transcript.turns))
 
+    @contextmanager
+    def blaming(self, code: str) -> Iterator[None]:
+        """An error within this ends the episode, as the model's or as an infrastructure error.
+
+        An `InputError` is a mistake in the task's settings that every episode would meet, so it is passed on.
+
+        Args:
+            code: What runs, such as "the agent".
+        """
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            cause = in_words(code, error) + (" (step_timeout)" if isinstance(error, TookTooLong) else "")
+            if is_infrastructure(error) or not self.transcript.turns:
+                self.end(StopReason.FAILED, cause)
+            else:
+                self.faults.note(OWN_CODE, Fault.of(f"{type(error).__name__} {raised_at(error)}", error))
+                self.end(StopReason.CODE_ERROR, cause)
+
     async def grade(self) -> None:
         """Let the task's own outcome, if it has one, replace the environment's rewards, once the episode has ended."""
-        transcript, outcome = self.transcript, self._parts.outcome
+        transcript, outcome, score = self.transcript, self.parts.outcome, Score(0.0)
         if outcome is None or transcript.stop_reason in (None, StopReason.FAILED):
             return
-        try:
-            value = await outcome(transcript, self.instance)
-        except ServerError as error:
-            self.end(StopReason.FAILED, str(error))
+        if transcript.stop_reason is not StopReason.CODE_ERROR:
+            with self.blaming(outcome.name):
+                score = await outcome(transcript, self.instance)
+        if transcript.stop_reason is StopReason.FAILED:
             return
         for turn in transcript.turns:
-            turn.reward = value if turn is transcript.turns[-1] else 0.0
-        transcript.metrics["outcome"] = value
-        if self._answers_questions:  # a game keeps its own verdict
-            transcript.success = value >= 1 and transcript.stop_reason is not StopReason.CONTEXT_OVERFLOW
+            turn.reward = score.reward if turn is transcript.turns[-1] else 0.0
+        transcript.metrics["outcome"] = score.reward
+        if score.success is not None:
+            transcript.success = score.success
+        elif self._answers_questions:  # a game keeps its own verdict. So far, success is an exact match
+            transcript.success = score.reward >= 1 or (transcript.success and score.reward > 0)
+        transcript.success &= transcript.stop_reason not in _BROKEN_OFF
 
     async def release(self) -> None:
         """Close the environment and the tools, if that has not been done."""
         if not self._is_released:
             self._is_released = True
             try:
-                await self.environment.close()
+                await self.parts.runner.timed(self.environment.close)
             finally:
                 await self.toolbox.close()
 
-    # The blocking interface. It has no time limit, and an environment's exceptions reach the caller.
+    # The blocking interface. An environment's exceptions reach the caller.
 
     def step(self, reply: str | None) -> None:
         """Play one turn. An empty, null or malformed reply only uses the turn up."""
@@ -220,8 +245,7 @@ class Episode:
     async def take_turn(self, reply: str | None) -> None:
         """`step` as a coroutine."""
         try:
-            async with self.slots.running_calls:
-                await self.act(*self.read(reply))
+            await self.act(*self.read(reply))
         except ServerError as error:
             self.end(StopReason.FAILED, str(error))
         if self.done:
@@ -231,7 +255,7 @@ class Episode:
     def stop(self, reason: StopReason) -> None:
         """End the episode and close it, as when its context no longer fits."""
         self.end(reason)
-        if self._parts.outcome:
+        if self.parts.outcome:
             run_blocking(self.grade())
         self.close()
 
@@ -284,7 +308,8 @@ class Episode:
         """The user's tools run one after another, and then the environment gets its calls. Each gets a result."""
         own = [await self.toolbox.run(call) for call in calls if call.name in self.toolbox]
         others = [call for call in calls if call.name not in self.toolbox]
-        result = await self.environment.step(others, is_last_turn) if others or not own else StepResult()
+        step = partial(self.environment.step, others, is_last_turn)
+        result = await self.parts.runner.timed(step) if others or not own else StepResult()
         of_own, of_others = (str(call.data["result"]) for call in own), iter(result.results)
         return replace(
             result,
@@ -352,4 +377,4 @@ class Episode:
 def _check_finite(figures: dict[str, float]) -> None:
     for name, value in figures.items():
         if not math.isfinite(value):
-            raise RewardNotFinite(f"the environment gave the {name} {value}, which is not finite")
+            raise BadResult(f"the environment gave the {name} {value}, which is not finite")

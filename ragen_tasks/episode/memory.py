@@ -14,7 +14,7 @@ from ragen_tasks.episode.environment import Opening
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import Turn, Window
 from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.utils.importing import class_named
+from ragen_tasks.user_code.loading import class_named
 
 PopRule = Literal["stretch", "one", "paper"]
 

@@ -22,6 +22,7 @@ class Reply(NamedTuple):
     failure: str | None = None  # an infrastructure error, which ends the episode without a score
     imposed: dict[str, str] | None = None  # what became of each parameter that the server refused
     server_context: str | None = None  # with `overflow`: the server's words, unless the task's own limit was passed
+    model: str | None = None  # the name under which the server answered
 
 
 class Policy(ABC):

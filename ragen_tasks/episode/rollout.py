@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
-from ragen_tasks.episode.episode import Episode
-from ragen_tasks.episode.limits import EpisodeFailed, ask, count_tokens, guarded
+from ragen_tasks.episode.episode import OWN_CODE, Episode
+from ragen_tasks.episode.limits import ask, count_tokens
 from ragen_tasks.episode.policy import Policy, Reply
 from ragen_tasks.episode.transcript import StopReason, Transcript
+from ragen_tasks.user_code.blame import in_words
 from ragen_tasks.utils.threads import run_blocking
 
 logger = logging.getLogger(__name__)
@@ -18,15 +18,15 @@ logger = logging.getLogger(__name__)
 async def rollout(episode: Episode, policy: Policy) -> Transcript:
     """Play an episode to its end, or until the policy has no more to say, and close it.
 
-    An environment that raises, takes longer than `step_timeout` or rewards with NaN ends its own episode as
-    `StopReason.FAILED`, with the cause in `Transcript.failure`. An `InputError` is a mistake in the task's settings
-    that every episode would meet, so it is passed on, and so is whatever the policy raises.
+    An error of the task's code ends this episode alone, with the cause in `Transcript.failure`. It is the model's
+    (`StopReason.CODE_ERROR`) or the infrastructure's (`StopReason.FAILED`). An `InputError` is passed on: the task's
+    settings are wrong, or its code fails whatever the model writes. So is whatever the policy raises.
 
     Args:
         episode: From `Task.episode` or `Task.start`.
         policy: Whoever replies.
     """
-    async with _opened(episode):
+    async with _opened(episode), _watched(episode):
         if episode.is_started and episode.agent:
             from ragen_tasks.episode.agent.run import AgentRun  # its server takes a while to import
 
@@ -51,16 +51,12 @@ async def open_and_close(episode: Episode) -> Transcript:
 @asynccontextmanager
 async def _opened(episode: Episode) -> AsyncIterator[None]:
     """Reset the episode, and close it afterwards. A failure, in the reset too, ends it and is not passed on."""
-    async with episode.slots.open_episodes:
+    async with episode.parts.open_episodes:
         try:
-            try:
-                if not episode.is_started:
-                    await guarded(episode, "reset", episode.reset)
-            except EpisodeFailed as failure:
-                episode.end(StopReason.FAILED, str(failure))
+            if not episode.is_started:
+                with episode.blaming("the environment's reset"):
+                    await episode.reset()
             yield
-        except EpisodeFailed as failure:
-            episode.end(StopReason.FAILED, str(failure))
         finally:
             closing = asyncio.ensure_future(_close(episode))
             try:
@@ -69,11 +65,23 @@ async def _opened(episode: Episode) -> AsyncIterator[None]:
                 await closing
 
 
+@asynccontextmanager
+async def _watched(episode: Episode) -> AsyncIterator[None]:
+    episode.parts.bugs.begin(episode.faults)
+    try:
+        yield
+        if episode.done and episode.transcript.failure is None:
+            episode.faults.of_code.setdefault(OWN_CODE, None)
+    finally:
+        episode.faults.is_complete = True
+    episode.parts.bugs.check()
+
+
 async def _close(episode: Episode) -> None:
     try:
-        await guarded(episode, "close", episode.release)
-    except EpisodeFailed as failure:  # the episode's result stands
-        logger.warning("%s: %s", episode.transcript.name, failure)
+        await episode.release()
+    except Exception as error:  # the episode's result stands
+        logger.warning("%s: %s", episode.transcript.name, in_words("the environment's close", error))
 
 
 async def _play_turns(episode: Episode, policy: Policy) -> None:
@@ -92,8 +100,8 @@ async def _play_turns(episode: Episode, policy: Policy) -> None:
 async def _play_turn(episode: Episode, reply: Reply, policy: Policy) -> None:
     turn, reading = episode.read(reply.text)
     count_tokens(turn, reply)
-    tool_calls = sum(call.name in episode.toolbox for call in reading.calls)
-    await guarded(episode, "step", partial(episode.act, turn, reading), tool_calls)
+    with episode.blaming("the environment's step"):
+        await episode.act(turn, reading)
     if running_text := episode.transcript.running_text:
         if turn.cut and episode.is_complete(turn.reply):  # the limit ended only what followed the action
             turn.cut = False

@@ -1,9 +1,19 @@
 """`show_room`: telling the model how much of its context is free."""
 
-from ragen_tasks.episode.transcript import Transcript
+import json
+from collections.abc import Sequence
+
+from ragen_tasks.episode.transcript import Message, ToolSchema, Transcript
 
 _LINE = "Room left: about {tokens} tokens."
 _TOKENS_PER_CHAR = 0.25  # where the policy counts none
+
+
+def estimate_tokens(messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
+    """For a context that nobody counts. By bytes, since other scripts take more tokens a character."""
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    texts = [*(message["content"] or "" for message in messages), *map(json.dumps, [*calls, *tools])]
+    return int(sum(len(text.encode(errors="replace")) for text in texts) * _TOKENS_PER_CHAR)
 
 
 def room_rule(capacity: int) -> str:

@@ -14,7 +14,7 @@ from ragen_tasks.episode.prompt import PromptTemplate
 from ragen_tasks.episode.toolbox.settings import McpEntry, parse_entry, with_absolute_paths
 from ragen_tasks.episode.transcript import RunningText
 from ragen_tasks.errors import suggest
-from ragen_tasks.utils.importing import class_named, with_absolute_path
+from ragen_tasks.user_code.loading import class_named, with_absolute_path
 
 #: Seconds for users' code where `step_timeout` sets no limit.
 DEFAULT_TIMEOUT = 120
@@ -33,6 +33,7 @@ class EpisodeSettings(MemorySettings):
     max_context_tokens: PositiveInt
     format: str = "tags"
     step_timeout: float | None = Field(DEFAULT_TIMEOUT, gt=0, le=10**6)  # for an environment's reset, step or close
+    max_open_envs: PositiveInt | None = None  # how many episodes a process plays at once
 
     prompt: Literal["full", "short"] = "full"  # short: no instructions, for tiny models that are taught the task
     system: str | None = None  # by default, the instance's own

@@ -1,7 +1,7 @@
 """A set of instances, and what their episodes share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -9,20 +9,23 @@ from random import Random
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ragen_tasks.episode.environment import Environment, Opening
-from ragen_tasks.episode.episode import Episode, SharedParts, TaskSlots
+from ragen_tasks.episode.episode import Episode, SharedParts
 from ragen_tasks.episode.examples import as_messages
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.memory import Memory
 from ragen_tasks.episode.outcome import FunctionOutcome, Outcome
 from ragen_tasks.episode.policy import Script
 from ragen_tasks.episode.rollout import rollout as play
-from ragen_tasks.episode.settings import DEFAULT_TIMEOUT, EpisodeSettings
+from ragen_tasks.episode.settings import EpisodeSettings
 from ragen_tasks.episode.text import without_markers
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.toolbox import load_tools
 from ragen_tasks.episode.transcript import Message, Transcript
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.importing import load_function
+from ragen_tasks.user_code.blame import BugWatch
+from ragen_tasks.user_code.loading import load_function
+from ragen_tasks.user_code.runner import Runner
+from ragen_tasks.user_code.shared_state import must_run_alone
 from ragen_tasks.utils.threads import Slots, gather, run_blocking
 
 Instance = dict[str, Any]  # plain JSON, with a string under "id"
@@ -47,13 +50,14 @@ class Baseline(NamedTuple):
 S = TypeVar("S", bound=EpisodeSettings)
 
 _TRIES_PER_EXAMPLE = 20
-_MAX_OPEN_AGENTS = 128  # each has a thread and some sockets
+#: The defaults of `max_open_envs` under an agent, and with tools. Each episode may have threads, sockets and files.
+_OPEN_AGENTS, _OPEN_TOOLS = 128, 256
 
 
 class Task(ABC, Generic[S]):
     """Makes the episodes of its instances. It holds whatever they share, such as a retriever."""
 
-    #: `rollout` keeps at most this many episodes going, where the task sets a limit.
+    #: The default of `max_open_envs`, where this kind of task needs a limit.
     max_open_episodes: int | None = None
     #: And it lets at most this many of them call their environments at once.
     max_running_calls: int | None = None
@@ -86,7 +90,7 @@ class Task(ABC, Generic[S]):
     def new_outcome(self) -> Outcome | None:
         """What scores each episode at its end. None where the environment's rewards do."""
         reference = self.spec.outcome_function
-        return FunctionOutcome(reference, self.spec.step_timeout or DEFAULT_TIMEOUT) if reference else None
+        return FunctionOutcome(reference, self.spec) if reference else None
 
     def episode(self, instance: Instance, rollout: int = 0) -> Episode:
         """An episode for `rollout` to start and play. Rollouts of one instance differ in their randomness."""
@@ -112,13 +116,8 @@ class Task(ABC, Generic[S]):
     def start(self, instance: Instance, rollout: int = 0) -> Episode:
         """An episode that is ready for its first reply, for a loop that blocks."""
         episode = self.episode(instance, rollout)
-
-        async def reset() -> None:
-            async with episode.slots.running_calls:
-                await episode.reset()
-
         try:
-            run_blocking(reset())
+            run_blocking(episode.reset())
         except BaseException:
             episode.close()
             raise
@@ -132,9 +131,18 @@ class Task(ABC, Generic[S]):
     @property
     def open_episodes(self) -> int | None:
         """How many episodes are played at once at most, if there is a limit."""
-        if self.spec.agent:
-            return min(self.max_open_episodes or _MAX_OPEN_AGENTS, _MAX_OPEN_AGENTS)
-        return self.max_open_episodes
+        spec = self.spec
+        if spec.agent and must_run_alone(load_function(spec.agent, "agent", "session"), only_if_it_changes_state=True):
+            return 1
+        limits = (self.max_open_episodes, spec.agent and _OPEN_AGENTS, spec.tools and _OPEN_TOOLS)
+        return spec.max_open_envs or min((limit for limit in limits if limit), default=None)
+
+    def prepare(self, cache: MutableMapping[str, str] | None) -> None:
+        """Before an evaluation's first call, raise if a service cannot work. `cache` outlasts the run."""
+
+    def check_for_bugs(self) -> None:
+        """After a run's last episode, raise `InputError` if some of the task's code has never worked."""
+        self._parts.bugs.check(is_the_end=True)
 
     @cached_property
     def examples(self) -> list[Message]:
@@ -163,8 +171,10 @@ class Task(ABC, Generic[S]):
         return SharedParts(
             new_memory=self.new_memory,
             new_format=self.new_format,
-            slots=TaskSlots(Slots(self.open_episodes), Slots(self.max_running_calls)),
-            tools=[load_tools(entry, self.spec.tool_timeout) for entry in self.spec.tools],
+            open_episodes=Slots(self.open_episodes),
+            runner=Runner("the environment", self.spec.step_timeout, self.max_running_calls),
+            bugs=BugWatch(self.spec.task),
+            tools=[load_tools(entry, self.spec) for entry in self.spec.tools],
             outcome=self.new_outcome(),
             agent=load_function(agent, "agent", "session") if agent else None,
         )

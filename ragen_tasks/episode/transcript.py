@@ -20,6 +20,7 @@ class StopReason(str, Enum):
     TURN_LIMIT = "turn_limit"
     ACTION_LIMIT = "action_limit"
     CONTEXT_OVERFLOW = "context_overflow"
+    CODE_ERROR = "code_error"  # a reply made the environment, the agent or the outcome function fail
     FAILED = "failed"  # an infrastructure error, of a server or an environment: the episode has no score
 
 
@@ -35,6 +36,11 @@ class ToolCall(BaseModel):
     def text(self) -> str:
         """The arguments' values as one text. A built-in tool has one argument."""
         return " ".join(map(str, self.arguments.values()))
+
+    @property
+    def error(self) -> JsonValue:
+        """Of a user's tool: "raised", "timeout" or None."""
+        return self.data.get("error")
 
     @property
     def had_effect(self) -> bool:
@@ -181,7 +187,7 @@ class Transcript(BaseModel):
     answer: str | None = None  # the final one, in a task that asks a question
     metrics: dict[str, float] = {}  # the task's own figures for this episode; results hold the mean of each
     checks: list[Check] = []
-    failure: str | None = None  # the cause, when the stop reason is FAILED
+    failure: str | None = None  # the cause, when the stop reason is FAILED or CODE_ERROR
 
     @property
     def name(self) -> str:
@@ -192,6 +198,10 @@ class Transcript(BaseModel):
     def score(self) -> float:
         """All rewards and penalties."""
         return sum(turn.reward + turn.penalty for turn in self.turns)
+
+    def own_tool_calls(self) -> list[ToolCall]:
+        """The calls that reached one of the user's tools."""
+        return [call for turn in self.turns for call in turn.calls if "result" in call.data and not call.refused]
 
     def in_view(self, after: int | None = None) -> list[int]:
         """The numbers, from 0, of the turns that are still in the context after that many turns; by default, now."""

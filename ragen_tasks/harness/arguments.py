@@ -15,13 +15,13 @@ def call_seed(fewshot_seed: int | None) -> int | None:
 
     `random_seed` counts unless it is the default, or `--seed N` made both the same. So caches of such runs stay valid.
     """
-    random_seed = _argument("random_seed")
+    random_seed = argument("random_seed")
     return fewshot_seed if random_seed in (0, None, fewshot_seed) else derive_seed(fewshot_seed, random_seed)
 
 
 def output_folder() -> Path | None:
     """Where lm-eval will save its results."""
-    tracker = _argument("evaluation_tracker")
+    tracker = argument("evaluation_tracker")
     if not getattr(tracker, "output_path", None):
         return None
     path = Path(tracker.output_path)
@@ -30,7 +30,7 @@ def output_folder() -> Path | None:
 
 def samples_folder() -> Path | None:
     """Where lm-eval will save the transcripts."""
-    return output_folder() if _argument("log_samples") else None
+    return output_folder() if argument("log_samples") else None
 
 
 def is_command() -> bool:
@@ -51,7 +51,7 @@ def output_fault() -> str | None:
     return None
 
 
-def _argument(name: str) -> Any:
+def argument(name: str) -> Any:
     """From the call in progress, since there is no extension point for it. None under a bare `evaluate`."""
     for frame in _frames():
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("lm_eval.evaluator", "simple_evaluate"):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.harness.secrecy import filter_the_log
 from ragen_tasks.spec import TASK_CONFIGS
 from ragen_tasks.utils.flashinfer import sampler_variables
 
@@ -44,6 +45,7 @@ def register() -> None:
         os.environ.update(sampler_variables())
     _mark_our_yamls()
     _name_missing_extras()
+    filter_the_log()
 
 
 def _mark_our_yamls() -> None:

@@ -11,8 +11,11 @@ from lm_eval.api.model import LM
 from ragen_tasks.collapse import SAMPLES, PlayedTurn, collapse_metrics
 from ragen_tasks.episode import Episode, Message, Policy, Reply, StopReason, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.room import estimate_tokens
 from ragen_tasks.episode.transcript import ToolSchema
+from ragen_tasks.harness import secrecy
 from ragen_tasks.harness.backends import Backend
+from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.preflight import advise_on_length, prepare
 from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
@@ -20,20 +23,27 @@ from ragen_tasks.harness.schedules import PendingCall, Schedule, open_schedule
 from ragen_tasks.harness.summary import announce, task_lines
 from ragen_tasks.harness.watch import Watch, logger
 from ragen_tasks.metrics import TokenTotals, standardised
+from ragen_tasks.user_code.blame import ENOUGH_EPISODES
+from ragen_tasks.user_code.processes import ending_cleanly
 from ragen_tasks.utils.seeds import derive_seed
 from ragen_tasks.utils.threads import gather, run_blocking
+
+#: An API gets so many open episodes for each request that it may have in flight, so that slow steps leave it work.
+OPEN_PER_REQUEST = 4
+#: If so many episodes make no native call, the server is asked whether it shows the tools at all.
+_CALLLESS_EPISODES = 8
 
 
 class _Play(Policy):
     """One request's episode, and the model as its policy."""
 
-    def __init__(self, request: EpisodeRequest, place: int, backend: Backend, schedule: Schedule) -> None:
+    def __init__(self, request: EpisodeRequest, place: int, backend: Backend, schedule: Schedule, watch: Watch) -> None:
         self.request, self.episode = request, request.episode()
         self.context_limit = backend.context_limit
         self.calls = 0
         self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
         self.played: list[PlayedTurn] = []  # for `collapse`
-        self._place, self._backend, self._schedule = place, backend, schedule
+        self._place, self._backend, self._schedule, self._watch = place, backend, schedule, watch
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
         self._call = self._backend.call(messages, 0, tools)  # `reply` follows at once, and gives it its seed
@@ -52,6 +62,9 @@ class _Play(Policy):
         call = self._call._replace(seed=seed, stops=episode.format.stops)
         reply = await self._schedule.ask(PendingCall(self._place, so_far, number, call))
         self.calls += 1
+        if reply.prompt_tokens is None and prompt.ids is None and not (reply.failure or reply.overflow):
+            self._watch.findings.counts["estimated"] += 1
+            reply = reply._replace(overflow=self._backend.overflows(estimate_tokens(prompt.messages, prompt.tools)))
         if self.request.run.spec.grad_norm:
             self.sampled.append((prompt.ids or [], reply.ids or []))
         if self.request.run.spec.collapse:
@@ -61,6 +74,12 @@ class _Play(Policy):
 
 def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     """Answer each request with its transcript. A request that repeats, as padding between ranks, is played once."""
+    secrecy.mask_in_results(lm)
+    with ending_cleanly():
+        return _play_runs(lm, requests)
+
+
+def _play_runs(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     by_run: dict[Run, list[EpisodeRequest]] = defaultdict(list)
     for request in {id(request): request for request in requests}.values():
         by_run[request.run].append(request)
@@ -84,28 +103,48 @@ setattr(LM, REQUEST_TYPE, play_episodes)
 
 
 def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> list[_Play]:
-    callers = min(run.task.open_episodes or len(requests), len(requests))
-    watch = Watch(run.spec, backend, len(requests))
+    usual = OPEN_PER_REQUEST * backend.concurrency if isinstance(backend, ApiBackend) else len(requests)
+    callers = min(run.task.open_episodes or usual, run.spec.max_open_envs or usual, len(requests))
+    watch = Watch(run, backend, len(requests))
     schedule = open_schedule(backend, watch, None if run.spec.agent else callers)
-    waiting, plays = enumerate(requests), []
+    waiting, plays, ended = enumerate(requests), [], []
 
     async def play_one_after_another() -> None:
         for place, request in waiting:
-            play = _Play(request, place, backend, schedule)
+            play = _Play(request, place, backend, schedule, watch)
             plays.append(play)
             transcript = await rollout(play.episode, play)
             request.arguments = (transcript.prompt, run.gen_kwargs)  # lm-eval logs and hashes it
             watch.ended(transcript, play.calls)
+            ended.append(transcript)
+            if len(ended) == min(_CALLLESS_EPISODES, max(len(requests), ENOUGH_EPISODES)):
+                await _check_tools_are_shown(backend, watch, ended)
         schedule.leave()
 
     with watch.bar, closing(schedule):
         run_blocking(gather(play_one_after_another() for _ in range(callers)))
         schedule.finish()
+    run.task.check_for_bugs()
     watch.sum_up()
     for warning in watch.findings.record(run, backend.lm, _transcripts_by_instance(plays)):
         if backend.lm.rank == 0:
             logger.warning("%s: %s", run.spec.task, warning)
     return plays
+
+
+async def _check_tools_are_shown(backend: Backend, watch: Watch, episodes: Sequence[Transcript]) -> None:
+    """llama.cpp leaves them out where the chat template has no place for them."""
+    if not isinstance(backend, ApiBackend) or any(turn.written_calls for own in episodes for turn in own.turns):
+        return
+    first = next((own for own in episodes if own.tool_schemas and own.turns and not own.turns[0].agent_call), None)
+    if (
+        first
+        and watch.checks_server
+        and await backend.drops_tools(backend.call(first.context(0), 0, first.tool_schemas))
+    ):
+        watch.distrust(
+            "the server does not show the model its tools. Use a chat template that does, or `format: tags`."
+        )
 
 
 def _by_instance(plays: Sequence[_Play]) -> list[list[_Play]]:

@@ -24,7 +24,7 @@ class Findings:
         """Take note of one call."""
         self.imposed |= reply.imposed or {}
         self.server_context = self.server_context or reply.server_context
-        self.counts["cached" if is_cached else "new"] += 1
+        self.counts["cached"] += is_cached
 
     def record(self, run: Run, lm: LM, groups: Iterable[Sequence[Transcript]]) -> list[str]:
         """Write those of all ranks into the run's record, given each instance's rollouts. It returns the warnings."""
@@ -42,9 +42,5 @@ class Findings:
         run.record["marks"] = marks(counts, spec.temperature, spec.max_tokens)
         warnings += [f"{words}. {ADVICE[name]}" for name, words in run.record["marks"].items()]
         run.record["cached_calls"] = counts["cached"]
-        if counts["cached"] and not counts["new"]:
-            warnings.append(
-                f"all {counts['cached']} replies came from the cache, and the model was not asked. If it has changed, "
-                "give --use_cache another path."
-            )
+        run.record["context_tokens"] = "estimated" if counts["estimated"] else "counted"
         return warnings

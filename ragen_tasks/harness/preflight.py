@@ -35,6 +35,8 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
     run.depart("temperature", spec.temperature, backend.temperature())
     run.depart("max_context_tokens", spec.max_context_tokens, backend.context_limit)
 
+    run.task.prepare(lm.cache_hook.dbdict)
+
     episodes = sum(from_all_ranks(lm, episodes))
     if lm.rank == 0:
         logger.info("%s: %d episodes, in at most %d calls.", spec.task, episodes, episodes * spec.max_turns)

@@ -11,6 +11,7 @@ from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.backends.base import SAVE_EVERY
 from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.redeployment import SpotChecks
 from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.watch import Watch
 from ragen_tasks.utils.batcher import Batcher
@@ -67,9 +68,13 @@ class OneByOne(Schedule):
         self._backend = backend
         self._room = asyncio.Semaphore(backend.concurrency)
         self._error: Exception | None = None
+        self._spot_checks, self._checking = SpotChecks(), asyncio.Lock()
 
     async def ask(self, pending: PendingCall) -> Reply:
         if reply := self._cached(pending):
+            if self._watch.checks_server:
+                async with self._checking:
+                    await self._spot_checks.check(reply, partial(self._ask_again, pending.call))
             return reply
         async with self._room:  # held until the reply is kept, so a kill loses none but the calls in flight
             if self._error:
@@ -79,6 +84,10 @@ class OneByOne(Schedule):
             except Exception as error:  # it ends the run, so no further call is paid for
                 self._error = error
                 raise
+
+    async def _ask_again(self, call: Call) -> Reply | None:
+        async with self._room:
+            return await self._backend.ask_once(call)
 
     def _stored(self, pending: PendingCall) -> Reply | None:
         reply = super()._stored(pending)

@@ -12,7 +12,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
 from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
-from ragen_tasks.utils.importing import file_of
+from ragen_tasks.user_code.loading import code_files, file_of
 from ragen_tasks.utils.yaml_files import read_yaml
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
@@ -55,14 +55,14 @@ def changed_settings(
     for key, value in after.items():
         if key in MERGED_KEYS and value and before.get(key):
             yield from ((f"{key}.{name}", before[key].get(name), value[name]) for name in value)
-        elif key not in ("grad_norm", "collapse", "max_failed_share", "step_timeout"):
+        elif key not in ("grad_norm", "collapse", "max_failed_share", "step_timeout", "max_open_envs", "check_server"):
             yield key, before.get(key), value
     harmless = (*generation_kwargs(used), *LENGTH_ALIASES, "logprobs", "top_logprobs")
     yield from ((f"gen_kwargs.{key}", None, value) for key, value in gen_kwargs.items() if key not in harmless)
 
 
 def run_digest(spec: TaskSpec) -> str:
-    """A short hash of the settings, and of each file of code that they name as `file.py:name`."""
+    """A short hash of the settings, and of each file of code that they name as `file.py:name`, with its helpers."""
     files = sorted(set(_code_files(spec.model_dump(mode="json"))))
     if not files:
         return spec.digest()
@@ -74,4 +74,4 @@ def _code_files(value: Any) -> Iterator[Path]:
         for inner in value.values() if isinstance(value, Mapping) else value:
             yield from _code_files(inner)
     elif (file := file_of(value)) and os.path.isfile(file):  # noqa: PTH113 (`Path` raises on a long text)
-        yield Path(file)
+        yield from code_files(Path(file))

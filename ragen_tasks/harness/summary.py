@@ -1,6 +1,7 @@
 """The few plain lines that end an evaluation."""
 
 import atexit
+import logging
 import shlex
 import sys
 from collections import Counter
@@ -17,7 +18,7 @@ from ragen_tasks.harness.run import Run
 from ragen_tasks.harness.watch import logger
 from ragen_tasks.metrics import TokenTotals
 from ragen_tasks.results.marks import record_notes
-from ragen_tasks.results.outcomes import FAILED, MALFORMED, MEANINGS, SOLVED, outcome
+from ragen_tasks.results.outcomes import CODE_ERROR, FAILED, MALFORMED, MEANINGS, SOLVED, TOOL_ERRORS, outcome
 from ragen_tasks.results.stats import success_interval
 from ragen_tasks.spec import counted
 
@@ -28,7 +29,7 @@ class _Tally:
 
     scores: list[dict[str, float]] = field(default_factory=list)  # of each instance that has a score
     outcomes: Counter[str] = field(default_factory=Counter)
-    malformed_reply: str | None = None
+    examples: dict[str, str | None] = field(default_factory=dict)  # by outcome
 
 
 def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]]) -> list[str]:
@@ -41,9 +42,11 @@ def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]]) -> list
 
     failed = outcomes.pop(FAILED, 0)
     success = success_interval([instance["success_rate"] for instance in scores], outcomes.total())
-    details = [_bounds(run, scores), *_losses(outcomes, [tally.malformed_reply for tally in tallies])]
+    details = [_bounds(run, scores), *_losses(outcomes, [tally.examples for tally in tallies])]
     if failed:
         details.append(f"Left out for an infrastructure error: {counted(failed, 'more episode')}.")
+    if reused := run.record["cached_calls"]:
+        details.append(f"{reused:,} of the {run.record['tokens']['calls']:,} replies were reused from --use_cache.")
     if notes := record_notes(run.record):
         details.append(f"Note: {'; '.join(notes)}.")
     return [
@@ -61,9 +64,27 @@ def announce(lines: Sequence[str], tokens: TokenTotals) -> None:
         report = "To keep the episodes for `ragen-tasks report`, add --log_samples --output_path results."
     text = "\n".join([*lines, f"The episodes took {tokens}."])
     if is_command():
+        _fail_if_unsaved(text)
         atexit.register(_print_unless_crashed, f"{text}\n{report}")
     else:
         logger.info("%s", text)
+
+
+def _fail_if_unsaved(scores: str) -> None:
+    """lm-eval only logs that it could not write its results, and exits with 0."""
+
+    def check(record: logging.LogRecord) -> bool:
+        if record.getMessage().startswith("Could not save"):
+            atexit.unregister(_print_unless_crashed)
+            raise SystemExit(
+                f"{scores}\n{record.getMessage()}: {sys.exc_info()[1]}. Make room in --output_path, or give another. "
+                "With --use_cache, the next run repeats no call."
+            )
+        return True
+
+    tracker = logging.getLogger("lm_eval.loggers.evaluation_tracker")
+    tracker.setLevel(min(tracker.getEffectiveLevel(), logging.WARNING))
+    tracker.addFilter(check)
 
 
 def _print_unless_crashed(text: str) -> None:
@@ -80,9 +101,16 @@ def _tally(run: Run, groups: Sequence[Sequence[Transcript]]) -> _Tally:
         for rollout in rollouts:
             word = outcome(rollout, type(run.spec))
             tally.outcomes[word] += 1
-            if word == MALFORMED and tally.malformed_reply is None:
-                tally.malformed_reply = next(turn.reply for turn in rollout.turns if not turn.well_formed)
+            tally.examples[word] = tally.examples.get(word) or _example(word, rollout)
     return tally
+
+
+def _example(word: str, rollout: Transcript) -> str | None:
+    if word == MALFORMED:
+        return next(turn.reply for turn in rollout.turns if not turn.well_formed)
+    if word == TOOL_ERRORS:
+        return next(f"{call.name}: {call.data['result']}" for call in rollout.own_tool_calls() if call.error)
+    return rollout.failure if word == CODE_ERROR else None
 
 
 def _bounds(run: Run, scores: Sequence[dict[str, float]]) -> str:
@@ -93,7 +121,7 @@ def _bounds(run: Run, scores: Sequence[dict[str, float]]) -> str:
     return f"On these instances, {' and '.join(parts)}." if parts else ""
 
 
-def _losses(outcomes: Counter[str], malformed_replies: Sequence[str | None]) -> list[str]:
+def _losses(outcomes: Counter[str], examples: Sequence[dict[str, str | None]]) -> list[str]:
     lost = Counter({word: count for word, count in outcomes.items() if word != SOLVED})
     if not lost:
         return []
@@ -102,7 +130,7 @@ def _losses(outcomes: Counter[str], malformed_replies: Sequence[str | None]) -> 
         f"Main reason for unsuccessful episodes: {word.lower()} ({count} of {lost.total()}).",
         MEANINGS.get(word, ""),
     ]
-    if word == MALFORMED:
-        reply = next(reply for reply in malformed_replies if reply is not None)
-        lines.append(f"One of them: {reply[:100]!r}{' ...' if len(reply) > 100 else ''}")
+    if (text := next((own[word] for own in examples if own.get(word) is not None), None)) is not None:
+        most = 100 if word == MALFORMED else 300
+        lines.append(f"One of them: {text[:most]!r}{' ...' if len(text) > most else ''}")
     return lines

@@ -18,7 +18,10 @@ from ragen_tasks.harness.settings import changed_settings, run_digest, specs_of
 from ragen_tasks.metrics import macro_average
 from ragen_tasks.spec import TaskSpec
 
-_LOWER_IS_BETTER = ("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate")
+_LOWER_IS_BETTER = (
+    *("malformed_rate", "invalid_action_rate", "cut_rate", "overflow_rate", "failure_rate"),
+    *("code_error_rate", "tool_error_rate", "tool_timeout_rate"),
+)
 
 
 class MultiTurnTask(ConfigurableTask):

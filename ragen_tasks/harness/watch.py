@@ -7,10 +7,13 @@ from tqdm import tqdm
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.episode.transcript import failures_in_words
-from ragen_tasks.errors import ServerError
+from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.backends import Backend, Reply
 from ragen_tasks.harness.findings import Findings
-from ragen_tasks.spec import TaskSpec, shipped_tasks
+from ragen_tasks.harness.run import Run
+from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, marks
+from ragen_tasks.spec import shipped_tasks
+from ragen_tasks.utils.completions import DROPPED
 
 logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
 
@@ -21,8 +24,9 @@ HOPELESS_CALLS = 10  # a run ends if so many fail before one is answered
 class Watch:
     """Follows one task's episodes on one rank."""
 
-    def __init__(self, spec: TaskSpec, backend: Backend, episodes: int) -> None:
-        self._spec, self._backend, self._episodes = spec, backend, episodes
+    def __init__(self, run: Run, backend: Backend, episodes: int) -> None:
+        self._spec, self._backend, self._episodes = (spec := run.spec), backend, episodes
+        self.checks_server, self._has_own_temperature = spec.check_server, "temperature" in run.record["departures"]
         self._ends: Counter[StopReason | None] = Counter()
         self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
@@ -32,13 +36,13 @@ class Watch:
 
     def replied(self, reply: Reply, is_cached: bool = False) -> None:
         self.bar.update()
-        if reply.server_context and not self.findings.server_context:
-            logger.warning(
-                "%s: the server's context seems smaller than the task's %d tokens: %s. Such episodes end "
-                "unsuccessfully, the results record the departure `server_context`, and `submit` refuses them. Give "
-                "the server that many tokens for each request, or lower max_context_tokens.",
-                *(self._spec.task, self._spec.max_context_tokens, reply.server_context),
+        if reply.server_context:
+            self.distrust(
+                f"the server's context is smaller than the task's {self._spec.max_context_tokens} tokens: "
+                f"{reply.server_context}. Give the server that many for each request, or lower max_context_tokens."
             )
+        if self._has_own_temperature and (reply.imposed or {}).get("temperature") == DROPPED:
+            raise InputError(f"{self._spec.task}: the server takes no temperature. Remove the one that you set.")
         self.findings.add(reply, is_cached)
         if reply.failure:
             self._failed_calls += 1
@@ -50,7 +54,15 @@ class Watch:
         if self._replies >= ENOUGH_REPLIES:
             self._warn_of_cuts()
 
+    def distrust(self, finding: str) -> None:
+        """Stop, since the server does not play the task as it is, unless the user has said to go on."""
+        if self.checks_server:
+            raise ServerError(f"{self._spec.task}: {finding} To score it as it is, set `check_server: false`.")
+
     def ended(self, episode: Transcript, calls: int) -> None:
+        found = marks(episode_signs(episode, self._spec.max_tokens), 0, self._spec.max_tokens)
+        for mark in (mark for mark in GRAVE if mark in found):
+            self.distrust(f"{found[mark]}, at instance {episode.instance!r}. {ADVICE[mark]}")
         self.bar.total -= self._spec.max_turns - calls
         self._ends[episode.stop_reason] += 1
         if episode.stop_reason is StopReason.FAILED:

@@ -21,6 +21,8 @@ _FREE = (
     *(
         "collapse",
         "step_timeout",
+        "max_open_envs",
+        "check_server",
         "generator",
         "env.train_size",
         "env.teacher",

@@ -26,7 +26,7 @@ from ragen_tasks.leaderboard.replay import replay_task, stored
 from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores
 from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
-from ragen_tasks.results.marks import PAST_THE_LIMIT, imposed_in, imposed_in_words
+from ragen_tasks.results.marks import ADVICE, GRAVE, imposed_in, imposed_in_words
 from ragen_tasks.results.played import Played
 from ragen_tasks.utils.atomic import check_unused
 
@@ -212,8 +212,8 @@ def _task(
     )
     check_protocol(protocol, result, f"{results.path}: {task}")
     marks = played.marks(result.temperature)
-    if PAST_THE_LIMIT in marks:
-        raise InputError(f"{task}: {marks[PAST_THE_LIMIT]}. Run it again on a server that keeps to max_tokens.")
+    if grave := next((mark for mark in GRAVE if mark in marks), None):
+        raise InputError(f"{task}: {marks[grave]}. {ADVICE[grave]}")
     remarks += [f"{name} is marked: {note}." for note in (*imposed_in_words(result.imposed), *marks.values())]
     return result
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from ragen_tasks.episode import Transcript, Turn
 
-PAST_THE_LIMIT = "replies_past_the_limit"
+PAST_THE_LIMIT, SHRINKING = "replies_past_the_limit", "shrinking_prompts"
+#: With one of these the score is not the task's, so the run stops, and `submit` refuses one that was told to go on.
+GRAVE = (PAST_THE_LIMIT, SHRINKING)
 
 _MOSTLY_IDENTICAL, _MOSTLY_EMPTY = 0.9, 0.5
 
@@ -15,8 +17,8 @@ _MOSTLY_IDENTICAL, _MOSTLY_EMPTY = 0.9, 0.5
 ADVICE = {
     "identical_rollouts": "Unless the model is that sure, the server decodes greedily or ignores the seed, and pass@k "
     "is not that of samples. Turn its sampling on.",
-    PAST_THE_LIMIT: "The server ignores the token limit, so the scores are not the task's, and `submit` refuses them.",
-    "shrinking_prompts": "The server probably drops the oldest messages, which hold the rules, as Ollama does. Raise "
+    PAST_THE_LIMIT: "The server ignores the token limit, so the scores are not the task's. Use one that keeps to it.",
+    SHRINKING: "The server probably drops the oldest messages, which hold the rules, as Ollama does. Raise "
     "its context size to the task's max_context_tokens.",
     "empty_replies": "They count as malformed. The server may put the whole reply into its reasoning field, or the "
     "reasoning may use up max_tokens.",
@@ -59,7 +61,7 @@ def marks(signs: Counter[str], temperature: float, max_tokens: int) -> dict[str,
     if signs["too_long"]:
         found[PAST_THE_LIMIT] = f"{signs['too_long']} replies are past the limit of {max_tokens} tokens"
     if signs["shrinking"]:
-        found["shrinking_prompts"] = f"the prompt shrank while the context grew in {signs['shrinking']} episodes"
+        found[SHRINKING] = f"the prompt shrank while the context grew in {signs['shrinking']} episodes"
     if signs["empty"] > _MOSTLY_EMPTY * signs["replies"]:
         found["empty_replies"] = f"{signs['empty']} of {signs['replies']} replies are empty"
     return found
@@ -79,6 +81,8 @@ def imposed_in(record: Mapping[str, Any]) -> dict[str, str]:
 def record_notes(record: Mapping[str, Any]) -> list[str]:
     """What the server did to a run, from a task's record in a results file."""
     context = ["the server's context was smaller than the task's"] if "server_context" in record["departures"] else []
+    estimated = ["the backend counts no tokens, so the context's limit was applied to an estimate"]
+    context += estimated if record.get("context_tokens") == "estimated" else []
     return [*context, *imposed_in_words(imposed_in(record)), *record.get("marks", {}).values()]
 
 

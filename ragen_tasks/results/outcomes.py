@@ -7,11 +7,13 @@ from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript, Turn
 from ragen_tasks.spec import TaskSpec, spec_classes
 
 SOLVED, FAILED, MALFORMED = "Solved", "Infrastructure error", "Malformed replies"
+CODE_ERROR, TOOL_ERRORS = "Code error", "Tool errors"
 
 _ENDINGS = {
     StopReason.TURN_LIMIT: "Out of turns",
     StopReason.ACTION_LIMIT: "Out of actions",
     StopReason.CONTEXT_OVERFLOW: "Context overflow",
+    StopReason.CODE_ERROR: CODE_ERROR,
     StopReason.FAILED: FAILED,
     None: "Unfinished",
 }
@@ -25,6 +27,8 @@ MEANINGS = {
     "Out of turns": "The task was not solved within max_turns replies.",
     "Out of actions": "The task was not solved within max_actions actions.",
     "Context overflow": "The context left no room for another reply.",
+    CODE_ERROR: "A reply made the environment, the agent or the outcome function fail.",
+    TOOL_ERRORS: "Most calls of the task's tools raised or ran out of time.",
     FAILED: "A server or the environment failed, which is not held against the model.",
 }
 _BANDS = (10, 30, 50)  # random play's chance, in percent
@@ -47,6 +51,9 @@ def outcome(transcript: Transcript, spec_class: type[TaskSpec]) -> str:
     turns, reason = transcript.turns, transcript.stop_reason
     if transcript.success and reason is not StopReason.FAILED:
         return SOLVED
+    calls = transcript.own_tool_calls()
+    if transcript.failure is None and 2 * sum(bool(call.error) for call in calls) > len(calls):
+        return TOOL_ERRORS
     if reason is StopReason.FINISHED:
         return spec_class.loss_label
     idle = [turn for turn in turns if not turn.actions]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ragen_tasks.utils.secrets import secrets_in
+from ragen_tasks.utils.secrets import hide, secrets_in
 
 #: The arguments that name a model, in the order in which lm-eval looks at them.
 MODEL_KEYS = ("peft", "delta", "pretrained", "model", "path", "engine")
@@ -42,6 +42,36 @@ def public_arguments(arguments: Mapping[str, Any], near: Path) -> dict[str, Any]
         elif not _SECRET.search(key):  # lm-eval reads keys from the environment
             public[key] = placeholder(key)
     return public
+
+
+def without_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with *** for each key, and all else as it is."""
+    masked: dict[str, Any] = {}
+    for key, value in arguments.items():
+        if _is_secret(key, value):
+            masked[key] = "***"
+        elif isinstance(value, Mapping):
+            masked[key] = without_secrets(value)
+        else:
+            masked[key] = hide(value) if isinstance(value, str) else value
+    return masked
+
+
+def secret_values(arguments: Mapping[str, Any], all_are_secret: bool = False) -> list[str]:
+    """What `without_secrets` masks, in each spelling, the longest first."""
+    found = []
+    for key, value in arguments.items():
+        is_secret = all_are_secret or _is_secret(key, value)
+        if isinstance(value, Mapping):
+            found += secret_values(value, is_secret)
+        else:
+            found += secrets_in(str(value) if "://" in str(value) else "", [str(value)] if is_secret else [])
+    return sorted(set(found), key=lambda text: (-len(text), text))
+
+
+def _is_secret(key: object, value: Any) -> bool:
+    is_a_word = key in (*_TAGS, *_WORDS) or value is None or isinstance(value, bool)
+    return not is_a_word and bool(_SECRET.search(str(key).replace("-", "_")))
 
 
 def placeholder(key: str) -> str:

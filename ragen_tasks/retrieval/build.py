@@ -93,7 +93,7 @@ def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
         ).write(folder)
     manifest = Manifest.read(folder)
     manifest.check_corpus(corpus, folder)
-    manifest.check_encoder(encoder.name, encoder.probe(), folder)
+    manifest.check_encoder(encoder.name, encoder.fit_to, folder)
     return manifest
 
 

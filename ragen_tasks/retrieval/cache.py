@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from ragen_tasks.utils.atomic import replacing
 from ragen_tasks.utils.cache import cache_folder, writing_in
+from ragen_tasks.utils.files import current_encoding
 from ragen_tasks.utils.findings import Findings
 
 #: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
@@ -44,7 +45,7 @@ def cached_reading(kind: str, key: str, fill: Callable[[Path, Findings], None]) 
         fill(folder, findings := Findings())
         (folder / "findings.json").write_text(json.dumps(asdict(findings)))
 
-    folder = cached_folder(kind, key, fill_and_record)
+    folder = cached_folder(kind, f"{current_encoding.get()} {key}", fill_and_record)
     return folder, Findings(**json.loads((folder / "findings.json").read_text()))
 
 

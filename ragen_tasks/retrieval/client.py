@@ -13,7 +13,9 @@ from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.retrieval.base import Passage, RetrieverError
 from ragen_tasks.retrieval.cache import QueryCache
 from ragen_tasks.retrieval.passages import passage_of
+from ragen_tasks.retrieval.settings import UNIX
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
+from ragen_tasks.utils.secrets import variables_in, with_variables
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # seconds; each later one is twice as long
@@ -29,11 +31,13 @@ class HttpRetriever:
     """`timeout` bounds each attempt, in seconds."""
 
     def __init__(self, url: str, timeout: float = 60) -> None:
-        address = httpx.URL(url)
+        is_socket = url.startswith(UNIX)
+        address = httpx.URL("http://localhost" if is_socket else with_variables(url))
+        transport = httpx.HTTPTransport(uds=url.removeprefix(UNIX)) if is_socket else None
         self.url = address.copy_with(path=address.path.rstrip("/") or "/retrieve")
-        self._server = Server(str(self.url))
+        self._server = Server(str(self.url), variables_in(url))
         self._timeout = timeout
-        self._client = httpx.Client(timeout=timeout, trust_env=may_use_proxy(address))
+        self._client = httpx.Client(timeout=timeout, trust_env=may_use_proxy(address), transport=transport)
         self._cache = QueryCache(self._search)
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
@@ -79,7 +83,8 @@ class HttpRetriever:
             raise TransientError(cause, Trouble.OUTAGE) from None
 
         start = repr(body[:4096].decode(errors="replace"))
-        answer = self._server.check(Response(response.status_code, start, response.headers.get("Retry-After")))
+        retry_after = response.headers.get("Retry-After")
+        answer = self._server.check(Response(response.status_code, start, retry_after, sent=str(request)))
         if answer.status != 200:
             raise RetrieverError(self._server.cause(answer))
         try:

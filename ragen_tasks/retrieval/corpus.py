@@ -7,6 +7,7 @@ import os
 import tarfile
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from io import TextIOWrapper
 from pathlib import Path
@@ -100,7 +101,7 @@ class Corpus(Sequence[Passage]):
 
 def _scan(path: Path, folder: Path, findings: Findings) -> None:
     """Write where each row starts, then where the last one ends."""
-    offsets, digest, unread = array("q"), hashlib.sha256(), set[str]()
+    offsets, digest, unread = array("q"), hashlib.sha256(), Counter[str]()
     bare_titles = 0
     with reading(path):
         span = _span(path)
@@ -121,8 +122,11 @@ def _scan(path: Path, folder: Path, findings: Findings) -> None:
         raise InputError(f"{path} holds no passages. {_FIX}")
     if bare_titles > len(offsets) / 10:
         findings.warn(f"{path}: {bare_titles:,} of {len(offsets):,} passages have nothing but their title.")
-    if unread:
-        findings.warn(f'{path}: {sorted(unread)} is not searched. Name the column to search "text", and no other.')
+    if columns := sorted(name for name, rows in unread.items() if rows > len(offsets) / 10):
+        raise InputError(
+            f"{path}: {columns} has more text than the column that would be searched. Name the column to search "
+            '"text", and remove or rename the other.'
+        )
     offsets.append(span[1] if span else (folder / _COPY).stat().st_size)
     np.save(folder / "offsets.npy", np.frombuffer(offsets, dtype=np.int64))
     (folder / "digest").write_text(digest.hexdigest()[:16])
@@ -138,8 +142,8 @@ def _span(path: Path) -> tuple[int, int] | None:
     if not is_tar(head):
         if head.startswith(GZIP) or not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
             return None
-        with open_text(path, warn=lambda _: None) as text:
-            return (0, path.stat().st_size) if text.encoding == "utf_8_sig" and is_json_lines(text) else None
+        with open_text(path) as text:
+            return (0, path.stat().st_size) if text.encoding.startswith("utf-8") and is_json_lines(text) else None
     try:
         with tarfile.open(path, "r:") as archive:
             [member] = (member for member in archive if member.isfile())

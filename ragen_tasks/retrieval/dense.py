@@ -39,7 +39,7 @@ class DenseIndex:
             manifest.check_corpus(corpus, path)
             kind = self._open_folder(path, manifest)
             self._encoder = encoder or Encoder(settings.encoder or manifest.encoder, settings.device)
-            manifest.check_encoder(self._encoder.name, self._encoder.probe(), path)
+            manifest.check_encoder(self._encoder.name, self._encoder.fit_to, path)
         else:
             kind = self._open_file(path, corpus)
             self._encoder = encoder or Encoder(settings.encoder or SEARCH_R1_ENCODER, settings.device)

@@ -18,7 +18,7 @@ from ragen_tasks.retrieval.corpus import MAX_SKIPPED_SHARE, Corpus
 from ragen_tasks.retrieval.cutting import TEXT_CHARS, Document, first_release_passages_of, passages_of
 from ragen_tasks.retrieval.passages import SCHEMA
 from ragen_tasks.utils.cache import file_stamp
-from ragen_tasks.utils.files import open_text, reading
+from ragen_tasks.utils.files import NotText, open_text, reading
 from ragen_tasks.utils.findings import Findings
 
 _TEXT = (".txt", ".text", ".rst", ".md", ".markdown", ".mdx")
@@ -36,7 +36,7 @@ def is_documents(path: Path) -> bool:
     """Whether it is a folder or a document. Tables are saved as .txt too, by Excel for one."""
     if path.is_dir() or path.suffix.lower() not in _TEXT:
         return path.is_dir() or path.suffix.lower() in _CONVERTED
-    with open_text(path, warn=lambda _: None) as file:
+    with open_text(path, only_ascii=True) as file:
         start = file.read(4096).lstrip()
     cells = start.partition("\n")[0].split("\t")
     return not (re.match(r'(\[\s*)?\{\s*"', start) or (len(cells) > 1 and SCHEMA.known(cells)))
@@ -59,6 +59,8 @@ def folder_corpus(source: Path, passage_chars: int | None = TEXT_CHARS) -> Corpu
         readable += f" {_INSTALL if passage_chars else 'For more, build a new index.'}"
     if not documents:
         raise InputError(f"{source} holds no documents. {readable}")
+    if passage_chars and (unread := [path for path in others if path.suffix.lower() in _CONVERTED]):
+        raise InputError(f"{len(unread)} documents, such as {unread[0]}, would not be searched. {_INSTALL}")
     root = source if source.is_dir() else source.parent
 
     def fill(cache: Path, findings: Findings) -> None:
@@ -103,7 +105,10 @@ def list_files(source: Path) -> list[Path]:
 
 def _passages(path: Path, root: Path, chars: int | None, findings: Findings) -> list[Passage]:
     try:
-        text, title = _read(path, findings)
+        text, title = _read(path)
+    except NotText as error:
+        findings.refuse(str(error))
+        return []
     except InputError as error:
         findings.skip(str(error))
         return []
@@ -112,13 +117,13 @@ def _passages(path: Path, root: Path, chars: int | None, findings: Findings) -> 
     return list(first_release_passages_of(document) if chars is None else passages_of(document, chars))
 
 
-def _read(path: Path, findings: Findings) -> tuple[str, str]:
+def _read(path: Path) -> tuple[str, str]:
     """A document's text or Markdown, and the title that it gives itself outside that."""
     if not path.is_file() or path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} is no plain file of at most {MAX_DOCUMENT_BYTES >> 20} MiB. Split or remove it.")
     if path.suffix.lower() in (".pdf", ".docx"):
         return _converted(path, None)
-    with open_text(path, findings.warn) as file:
+    with open_text(path) as file:
         text = file.read(MAX_DOCUMENT_BYTES + 1)
     if text.count("\0") > len(text) / 20 or len(text) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save the file in UTF-8.")

@@ -1,7 +1,7 @@
-"""E5's embeddings. Importing this module imports torch."""
+"""Embeddings by mean pooling, as E5 makes them. Importing this module imports torch."""
 
 import json
-import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +13,8 @@ from transformers.utils import cached_file
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import Passage
 
-logger = logging.getLogger(__name__)
-
 MAX_TOKENS = 256  # as in Search-R1, whose indexes must stay valid
+_E5_PREFIXES = ("query: ", "passage: ")
 
 
 class Encoder:
@@ -32,19 +31,27 @@ class Encoder:
             model = AutoModel.from_pretrained(self.name, dtype=torch.float32 if on_cpu else torch.float16)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the encoder {name!r}. Give a hub name or a folder. {error}") from None
-        _check_family(self.name)
+        _check_pooling(self.name)
+        self.prefixes = _prefixes(self.name)  # of queries and of passages
         self._model = model.to(self.device).eval()
         self.dimension: int = model.config.hidden_size
 
     def queries(self, queries: Sequence[str]) -> np.ndarray:
-        return self._encode([f"query: {query}" for query in queries])
+        return self._encode([self.prefixes[0] + query for query in queries])
 
     def passages(self, passages: Sequence[Passage]) -> np.ndarray:
-        return self._encode([f"passage: {passage.contents}" for passage in passages])
+        return self._encode([self.prefixes[1] + passage.contents for passage in passages])
 
     def probe(self) -> np.ndarray:
         """A vector by which an index recognises this encoder. Stored indexes depend on its text."""
         return self.queries(["Which river flows through Vienna, and how long was it in 1984?"])[0]
+
+    def fit_to(self, probe: np.ndarray) -> bool:
+        """Whether this encoder made an index's probe. Earlier releases gave every model E5's prefixes."""
+        for self.prefixes in dict.fromkeys([self.prefixes, _E5_PREFIXES]):  # noqa: B020
+            if probe.shape == (self.dimension,) and probe @ self.probe() > 0.999:  # half precision stays above this
+                return True
+        return False
 
     @torch.inference_mode()
     def _encode(self, texts: list[str]) -> np.ndarray:
@@ -69,13 +76,27 @@ def _device(name: str) -> torch.device:
         raise InputError(f"The device {name!r} cannot be used ({error}). Give cpu, or one such as cuda:0.") from None
 
 
-def _check_family(name: str) -> None:
-    """Another family's model would run, and rank badly without a word."""
+def _file_of(name: str, file: str) -> str:
     try:
-        pooling = json.loads(Path(cached_file(name, "1_Pooling/config.json")).read_bytes())
+        return Path(cached_file(name, file)).read_text(encoding="utf-8", errors="replace")
     except OSError:
-        pooling = {}
+        return ""
+
+
+def _check_pooling(name: str) -> None:
+    """Another family's model would run, and rank badly without a word."""
+    pooling = json.loads(_file_of(name, "1_Pooling/config.json") or "{}")
     if not pooling.get("pooling_mode_mean_tokens", pooling.get("pooling_mode", "mean") == "mean"):
         raise InputError(f"The encoder {name} does not use mean pooling. Choose an E5 model: intfloat/e5-base-v2.")
-    if "e5" not in name.lower() or "instruct" in name.lower():
-        logger.warning('The encoder %s gets the prefixes "query: " and "passage: ", which suit plain E5 models.', name)
+
+
+def _prefixes(name: str) -> tuple[str, str]:
+    """Those that the model declares; else E5's, if its name or its card speaks for them; else none."""
+    prompts = json.loads(_file_of(name, "config_sentence_transformers.json") or "{}").get("prompts") or {}
+    if any(prompts.values()):
+        return prompts.get("query", ""), prompts.get("passage") or prompts.get("document", "")
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    if "instruct" in words and "e5" in words:
+        raise InputError(f"The encoder {name} needs an instruction with each query. Choose intfloat/e5-base-v2.")
+    is_e5 = "e5" in words or all(prefix in _file_of(name, "README.md") for prefix in _E5_PREFIXES)
+    return _E5_PREFIXES if is_e5 else ("", "")

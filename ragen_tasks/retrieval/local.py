@@ -103,7 +103,7 @@ def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Index:
     if settings.index is not None:
         return DenseIndex(corpus, settings.index, settings)
     encoder = Encoder(settings.encoder or DEFAULT_ENCODER, settings.device)
-    folder = cache_path("faiss", f"{corpus.digest} {encoder.name}")
+    folder = cache_path("faiss", f"{corpus.digest} {encoder.name} {encoder.prefixes}")
     with writing_in(folder.parent, folder.name):  # other workers wait, and then find nothing left to do
         if not folder.exists():
             logger.warning("Encoding the %d passages of %s, once, into %s.", len(corpus), corpus.name, folder)

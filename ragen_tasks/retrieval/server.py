@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import uvicorn
@@ -15,6 +16,7 @@ from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS, RetrieverError
 from ragen_tasks.retrieval.local import LocalRetriever
+from ragen_tasks.retrieval.settings import UNIX
 from ragen_tasks.utils.batcher import Batcher
 
 MAX_REQUEST_BYTES = 8 * 2**20
@@ -101,14 +103,15 @@ def make_server(retriever: LocalRetriever, default_top_k: int = 3) -> uvicorn.Se
 
 @contextmanager
 def serving(retriever: LocalRetriever) -> Iterator[str]:
-    """Serve on a free loopback port from a thread of this process, and yield the URL."""
-    listener, url = listen("127.0.0.1", 0)
-    server = make_server(retriever)
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    thread.start()
-    try:
-        yield url
-    finally:
-        server.should_exit = True
-        thread.join()
-        listener.close()
+    """Serve this user's processes alone, from a thread, on a socket in a private folder. Yields its address."""
+    with TemporaryDirectory(prefix="ragen_") as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path := f"{folder}/retriever")
+        listener.listen(1024)
+        server = make_server(retriever)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield UNIX + path
+        finally:
+            server.should_exit = True
+            thread.join()

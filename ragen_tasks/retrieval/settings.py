@@ -7,7 +7,9 @@ from pydantic import Field, field_validator, model_validator
 
 from ragen_tasks.errors import Settings
 from ragen_tasks.retrieval.terms import Terms
+from ragen_tasks.utils.secrets import refuse_secrets
 
+UNIX = "unix:"  # before the path of a socket, in place of a URL
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
 SEARCH_R1_ENCODER = "intfloat/e5-base-v2"  # the default for a bare faiss file
 
@@ -37,9 +39,9 @@ class RetrieverSettings(Settings):
         value = value.strip()
         if value.lower() in ("bm25", "faiss"):
             return value.lower()
-        url = urlsplit(value)
-        if url.username or url.password:
-            raise ValueError("results record this URL, so it may not hold a user or password")
+        if value.startswith(UNIX):
+            return value
+        url = urlsplit(refuse_secrets(value))
         if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
             raise ValueError(f"give bm25, faiss or a URL such as http://127.0.0.1:8000/retrieve, not {value!r}")
         return value

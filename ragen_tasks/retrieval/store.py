@@ -7,6 +7,7 @@ hnsw.faiss    or ivfpq.faiss: what finds candidates, for an index that is not fl
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -58,10 +59,10 @@ class Manifest(Settings):
                 f"{corpus.name} holds now ({len(corpus):,}). Give that corpus, or index this one into a new folder."
             )
 
-    def check_encoder(self, name: str, probe: np.ndarray, folder: Path) -> None:
+    def check_encoder(self, name: str, fits: Callable[[np.ndarray], bool], folder: Path) -> None:
         """Judge by a vector, since a model can move to another name, and another model can take its name."""
         recorded = np.fromfile(folder / PROBE, dtype="<f4") if (folder / PROBE).is_file() else np.empty(0)
-        if recorded.shape != probe.shape or not recorded @ probe > 0.999:  # half precision stays above this
+        if not fits(recorded):
             raise InputError(
                 f"The index {folder} was built with the encoder {self.encoder}, and {name} gives other vectors now. "
                 "Use the encoder that built it, or delete the index and build it again."

@@ -9,8 +9,9 @@ import httpx
 from tenacity import AsyncRetrying
 
 from ragen_tasks.errors import ServerError
-from ragen_tasks.utils.completions import Endpoint, is_unfinished, only_choice
+from ragen_tasks.utils.completions import Endpoint, is_unfinished, neutral_sampling, only_choice
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
+from ragen_tasks.utils.secrets import variables_in, with_variables
 from ragen_tasks.utils.threads import Slots
 
 ATTEMPTS = 3
@@ -30,7 +31,7 @@ class ChatClient:
         timeout: For the whole of each attempt, in seconds.
         max_tokens: The limit of a reply.
         concurrency: How many requests one event loop may have in flight.
-        api_key: The only one that is sent. OPENAI_API_KEY is not read.
+        api_key: The only one that is sent. None of OpenAI's environment variables is read.
         settings: What messages put before "timeout" and "max_tokens" to name the user's settings.
     """
 
@@ -45,12 +46,12 @@ class ChatClient:
         api_key: str = "",
         settings: str = "",
     ) -> None:
-        url = httpx.URL(base_url)
-        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/")
+        url = httpx.URL(with_variables(base_url))
+        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
         self._model, self._timeout, self._max_tokens = model, timeout, max_tokens
         self._api_key, self._settings = api_key.strip(), settings
-        self._server = Server(base_url, [self._api_key])
-        self._endpoint = Endpoint(self._server)
+        self._server = Server(str(url), [self._api_key, *variables_in(base_url)])
+        self._endpoint = Endpoint(self._server, neutral_sampling(str(url)))
         self._slots = Slots(concurrency)
         self._tls = httpx.create_ssl_context()  # slow to make
 
@@ -89,25 +90,15 @@ class ChatClient:
         return str(text)
 
     async def _post(self, payload: dict[str, Any]) -> Response:
-        import openai  # it takes a second, and most runs have no judge
-
-        # Connections belong to one event loop, so each request has its own.
-        async with openai.AsyncOpenAI(
-            base_url=str(self._url.copy_with(query=None)),
-            default_query=dict(self._url.params),
-            api_key=self._api_key or "EMPTY",
-            max_retries=0,
-            timeout=None,  # the library's starts again with every byte that arrives
-            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls, trust_env=may_use_proxy(self._url)),
-        ) as client:
+        headers = {} if self._url.userinfo else {"Authorization": f"Bearer {self._api_key or 'EMPTY'}"}
+        # Connections belong to one event loop, so each request has its own. The library's timeout starts again with
+        # every byte that arrives.
+        options: Any = {"verify": self._tls, "trust_env": may_use_proxy(self._url), "follow_redirects": True}
+        async with httpx.AsyncClient(headers=headers, timeout=None, **options) as client:
             try:
-                request = client.chat.completions.with_raw_response.create(**payload)
-                response = (await asyncio.wait_for(request, self._timeout)).http_response
-            except openai.APIStatusError as error:
-                response = error.response
+                response = await asyncio.wait_for(client.post(self._url, json=payload), self._timeout)
             except asyncio.TimeoutError:
                 raise TransientError(f"no answer in {self._timeout:g} s ({self._settings}timeout)") from None
-            except openai.APIConnectionError as error:
-                cause = self._server.shown(f"{type(error.__cause__).__name__}: {error.__cause__}")
-                raise TransientError(cause, Trouble.OUTAGE) from None
+            except httpx.HTTPError as error:
+                raise TransientError(self._server.shown(f"{type(error).__name__}: {error}"), Trouble.OUTAGE) from None
             return Response(response.status_code, response.text, response.headers.get("Retry-After"))

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.utils.files import named_encoding, text_encoding
 
 
 def new_parser(name: str, description: str) -> tuple[ArgumentParser, Any]:
@@ -19,11 +20,17 @@ def new_parser(name: str, description: str) -> tuple[ArgumentParser, Any]:
     return parser, parser.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=strict)
 
 
+def add_encoding_flag(parser: ArgumentParser) -> None:
+    """For a command that reads users' text files."""
+    parser.add_argument("--encoding", type=text_encoding, help="of files that are not UTF-8, such as cp1252")
+
+
 def run_command(parser: ArgumentParser, argv: Sequence[str] | None) -> int:
     """The exit status."""
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments) or 0
+        with named_encoding(getattr(arguments, "encoding", None)):
+            return arguments.run(arguments) or 0
     except (InputError, ServerError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 2

@@ -1,29 +1,56 @@
 """Reading users' text files."""
 
+import codecs
 import gzip
 import json
-import logging
-import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Annotated, Any, BinaryIO, TextIO, cast
 
-import charset_normalizer
+from pydantic import AfterValidator
 
 from ragen_tasks.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 MAX_LINE_CHARS = 16_000_000
-SAMPLE_BYTES = 2**24
 GZIP = b"\x1f\x8b"
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given every choice, charset-normalizer misreads short Western files
-_MAX_CHAOS = 0.2  # its default: text in another code page looks more chaotic than this
+_NAME_IT = (
+    "Save it in UTF-8, or name its encoding with the task key `encoding` (in a command, --encoding). Excel and Notepad "
+    "write cp1252 in Western Europe and the Americas, cp1250 in Central Europe, cp1251 for Cyrillic and gbk in China."
+)
 _JSON_LINES = "Save the file in UTF-8, with one JSON object on each line."
+
+#: What `named_encoding` has set.
+current_encoding: ContextVar[str | None] = ContextVar("encoding", default=None)
+
+
+class NotText(InputError):
+    """A file's bytes are not in the encoding that it was read in."""
+
+
+def text_encoding(name: str) -> str:
+    """Python's name of an encoding, or a `ValueError`."""
+    try:
+        return "".encode(name).decode(name) + codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"there is no encoding {name!r}. Give one such as cp1252 or gbk") from None
+
+
+Encoding = Annotated[str, AfterValidator(text_encoding)]
+
+
+@contextmanager
+def named_encoding(name: str | None) -> Iterator[None]:
+    """Within this, files that are not UTF-8 and have no byte-order mark are read in that encoding."""
+    token = current_encoding.set(name or current_encoding.get())
+    try:
+        yield
+    finally:
+        current_encoding.reset(token)
 
 
 @contextmanager
@@ -46,38 +73,36 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_text(path: Path, warn: Callable[[str], None] = logger.warning, only_ascii: bool = False) -> Iterator[TextIO]:
+def open_text(path: Path, only_ascii: bool = False) -> Iterator[TextIO]:
     """A user's text file, without a byte-order mark and with every line ending as a newline.
 
     Args:
-        path: In UTF-8, UTF-16 or Windows-1252, gzipped or not. Its first `SAMPLE_BYTES` decide which.
-        warn: Is told if it is not UTF-8.
-        only_ascii: Whether nothing but its ASCII characters matter, so that any other code page will do too.
+        path: In UTF-8, in what its byte-order mark says, or in the `named_encoding`. It may be gzipped.
+        only_ascii: Whether nothing but its ASCII characters matter, so that any code page will do.
     """
     with open_bytes(path) as file:
-        encoding = _encoding(file.read(SAMPLE_BYTES), only_ascii)
-        if encoding is None:
-            raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save the file in UTF-8.")
-        if encoding != "utf_8" and not only_ascii:
-            warn(f"{path} is not UTF-8, and was read as {encoding}. If letters come out wrong, save it in UTF-8.")
+        encoding: str = json.detect_encoding(file.read(4))
+        if encoding == "utf-8" and (named := current_encoding.get()) and _first_bad_line(file, encoding):
+            encoding = named  # a task's other files may well be UTF-8
         file.seek(0)
+        text = TextIOWrapper(file, encoding, "replace" if only_ascii else "strict")
         try:
-            yield TextIOWrapper(file, "utf_8_sig" if encoding == "utf_8" else encoding)
-        except UnicodeError as error:
-            raise InputError(f"{path} begins as {encoding}, but changes ({error}). Save it all in UTF-8.") from None
+            yield text
+        except UnicodeError:
+            line = _first_bad_line(file, encoding)
+            raise NotText(f"{path}, line {line} is not {encoding.upper()} text. {_NAME_IT}") from None
 
 
-def _encoding(sample: bytes, only_ascii: bool) -> str | None:
-    encodings = [*_ENCODINGS, "latin_1"] if only_ascii else _ENCODINGS
-    end = len(sample)
-    if end == SAMPLE_BYTES:  # it must not end within a character
-        end = next((at for at in range(end, 0, -2) if sample[at - 2 : at].isascii()), end)
-    # The library's own ranking can put a code page above valid UTF-8, so it lists all that fit, and our order decides.
-    matches = charset_normalizer.from_bytes(
-        sample[:end], cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
-    )
-    fitting = [match for match in matches if only_ascii or match.encoding != "cp1252" or match.chaos < _MAX_CHAOS]
-    return next((name for name in encodings for match in fitting if name in match.could_be_from_charset), None)
+def _first_bad_line(file: BinaryIO, encoding: str) -> int | None:
+    file.seek(0)
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        while block := file.read(2**20):
+            line += decoder.decode(block).count("\n")
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        return line + error.object[: error.start].count(b"\n")
+    return None
 
 
 def read_jsonl(path: Path, exact_keys: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -107,7 +132,7 @@ def parse_line(line: str, place: str, fix: str = _JSON_LINES, exact_keys: bool =
         line.encode()
         row = json.loads(line.strip().lstrip("\ufeff"))
     except UnicodeEncodeError:
-        raise InputError(f"{place} is not UTF-8 text. {fix}") from None
+        raise InputError(f"{place} is not UTF-8 text. {_NAME_IT}") from None
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise InputError(f"{place} is not valid JSON ({reason}). {fix}") from None

@@ -44,6 +44,11 @@ class Response(NamedTuple):
     status: int
     text: str
     retry_after: str | None = None  # the header
+    sent: str = ""  # the text of the request
+
+    def says(self, pattern: re.Pattern[str]) -> bool:
+        """Whether it has these words of its own, and not as a quotation of the request."""
+        return any(found[0] not in self.sent for found in pattern.finditer(self.text))
 
 
 class Trouble(Enum):
@@ -74,7 +79,7 @@ class SetupError(ServerError, InputError):
 
 def is_congested(response: Response) -> bool:
     """Whether the requests in flight have overfilled a cache that they share."""
-    return response.status >= 500 and bool(_CONGESTED.search(response.text))
+    return response.status >= 500 and response.says(_CONGESTED)
 
 
 def may_use_proxy(url: httpx.URL) -> bool:
@@ -105,10 +110,14 @@ class Server:
         """An error response in words."""
         return self.shown(f"HTTP {response.status}: {response.text}")
 
+    def has_answered(self) -> None:
+        """Take note that it is up."""
+        self._has_answered, self._waiting_since = True, None
+
     def check(self, response: Response) -> Response:
         """Pass on a success, or a refusal of this one request. Else raise `SetupError` or `TransientError`."""
         status = response.status
-        if status >= 400 and (status in _WRONG_SETUP or _NO_ACCOUNT.search(response.text)):
+        if status >= 400 and (status in _WRONG_SETUP or response.says(_NO_ACCOUNT)):
             raise SetupError(self.cause(response))
         if status in _BUSY or is_congested(response):
             trouble = Trouble.BUSY
@@ -117,7 +126,7 @@ class Server:
         elif status >= 500 or status in _MAY_PASS:
             trouble = Trouble.ERROR
         else:
-            self._has_answered, self._waiting_since = True, None
+            self.has_answered()
             return response
         raise TransientError(self.cause(response), trouble, _seconds(response.retry_after))
 

@@ -1,15 +1,59 @@
 """Keeping keys out of messages and records."""
 
+import logging
+import os
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
 
+from ragen_tasks.errors import InputError
+
 _SHORTEST_SECRET = 6  # a shorter value is hidden only inside an address, since it could be any word or number
 
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,9}://[^\s\"'<>]+", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)([^/?#]*)@")
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
+#: A field of a query, or a command's flag, with its value.
+_KEY_FIELD = re.compile(
+    r"(?:[?&]|(?:^|\s)--?)[\w-]*(?:key|token|secret|password|passwd|pwd|auth|sig|signature|credential)[= ](?![$-])\S"
+    r"|[?&]code=(?!\$)|[?&][\w-]+=(?=[\w%-]*\d)[\w%-]{24}",
+    re.IGNORECASE,
+)
+
+
+def refuse_secrets(text: str) -> str:
+    """Validates a setting that holds an address or a command. Results record settings, and verl prints them."""
+    passwords = [user.rpartition(":")[2] for user in _USER.findall(text) if ":" in user or text.startswith("http")]
+    if _KEY_FIELD.search(text) or not all(map(_VARIABLE.fullmatch, passwords)):
+        raise ValueError(
+            "settings are printed and saved, so they may hold no key or password. Put it into an environment "
+            "variable, and write $NAME in its place"
+        )
+    return text
+
+
+def with_variables(url: str) -> str:
+    """An address with the value of each $NAME in it. HTTP clients' logs then show *** for those."""
+
+    def value(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise InputError(f"{public_url(url)} needs the environment variable {found[1]}, which is not set.")
+        return quote(os.environ[found[1]], safe="")
+
+    def mask(record: logging.LogRecord) -> bool:
+        record.msg, record.args = hide(record.getMessage(), secrets_in("", variables_in(url))), ()
+        return True
+
+    for client in ("httpx", "httpx2", "mcp.client.streamable_http") if variables_in(url) else ():
+        logging.getLogger(client).addFilter(mask)  # they log each request's address
+    return _VARIABLE.sub(value, url)
+
+
+def variables_in(url: str) -> list[str]:
+    """The values that `with_variables` puts in."""
+    return [os.environ.get(name, "") for name in _VARIABLE.findall(url)]
 
 
 def public_url(url: str) -> str:

@@ -65,7 +65,7 @@ def read_rows(path: Path, schema: Schema, findings: Findings) -> Rows:
         elif is_tar(head):
             raise InputError(f"{path} is a tar archive. Unpack it, with gzip -d first if it is compressed.")
         else:
-            with open_text(path, findings.warn) as file:
+            with open_text(path) as file:
                 yield from _text(path, file, schema, findings)
 
 
@@ -228,7 +228,7 @@ def _workbook(path: Path, packed: BinaryIO, schema: Schema, findings: Findings) 
         for name in (sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
             top = islice(book.get_sheet_by_name(name).iter_rows(), _HEADER_WITHIN_LINES)
             known = [schema.known(cells) for cells in top]
-            if any(known):
+            if any(known[:-1]):  # with a row under it
                 headers[name] = max(known), known.index(max(known))
     except CalamineError as error:
         raise InputError(f"{path} is no workbook that can be read ({error}). Unzip it, or save it as CSV.") from None
@@ -236,7 +236,9 @@ def _workbook(path: Path, packed: BinaryIO, schema: Schema, findings: Findings) 
         raise InputError(f"{path} has no sheet with a header such as {schema.example}.")
     name = max(headers, key=lambda name: headers[name][0])
     if others := [other for other in headers if other != name and headers[other][0] == headers[name][0]]:
-        findings.warn(f"{path}: only the sheet {name!r} is read. To use {others}, save each in a file of its own.")
+        raise InputError(
+            f"{path}: the sheets {[name, *others]} all hold rows. Join them, or hide or remove all but one."
+        )
     records = (
         (f"{path}, sheet {name!r}, row {number}", [_whole(cell) for cell in cells])
         for number, cells in enumerate(book.get_sheet_by_name(name).iter_rows(), start=1)

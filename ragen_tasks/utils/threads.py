@@ -2,24 +2,33 @@
 
 import asyncio
 import ctypes
-import inspect
 import os
+import sys
+import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from queue import SimpleQueue
-from threading import Thread, current_thread
-from typing import Any, TypeVar
+from threading import Thread, current_thread, main_thread
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
-_Jobs = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]  # None says that there are no more
-
 _LOOP_THREAD = "ragen-tasks-loop"
-_jobs_of_caller: ContextVar[_Jobs] = ContextVar("jobs_of_caller")
+
+
+class _Job(NamedTuple):
+    call: Callable[[], Any]
+    future: Future[Any]
+    even_after_ctrl_c: bool = False
+
+
+_Jobs = SimpleQueue[_Job | None]  # None says that there are no more
+
+_caller: ContextVar[tuple[Thread, _Jobs]] = ContextVar("caller")  # which waits in `run_blocking`
 
 
 class Worker:
@@ -27,18 +36,14 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: _Jobs = SimpleQueue()
+        self._is_busy = False
         self._thread = Thread(target=self._serve, daemon=True)
         self._thread.start()
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether the thread has not ended. After that, another may have its id."""
-        return self._thread.is_alive()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         """Run `call` after those that were submitted before."""
         future: Future[T] = Future()
-        self._jobs.put((call, future))
+        self._jobs.put(_Job(call, future))
         return future
 
     async def run(self, call: Callable[[], T]) -> T:
@@ -47,56 +52,34 @@ class Worker:
 
     def interrupt(self) -> None:
         """End the running call. A loop in Python ends at once, and a blocked call when it wakes."""
-        thread_id = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
+        if self._is_busy:
+            thread_id = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
+
+    def stack(self) -> traceback.StackSummary | None:
+        """Where the running call is."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        return frame and traceback.extract_stack(frame)
 
     def stop(self) -> None:
         """Let the thread end after the calls that are submitted."""
         self._jobs.put(None)
 
     def _serve(self) -> None:
-        with suppress(SystemExit):  # an interruption that came between two calls
-            for call, future in iter(self._jobs.get, None):
-                _settle(future, call, caught=BaseException)
+        while job := self._jobs.get():
+            with suppress(SystemExit):  # an interruption that came as the call ended
+                self._is_busy = True
+                try:
+                    _settle(job.future, job.call, caught=BaseException)
+                finally:
+                    self._is_busy = False
 
 
-class TookTooLong(Exception):
-    """A call was given up on. Unlike a `TimeoutError`, the call cannot have raised it."""
-
-
-class Caller:
-    """Calls users' code, be it blocking or async. Blocking calls all run on one thread, which no other code uses."""
-
-    def __init__(self) -> None:
-        self._worker: Worker | None = None
-
-    async def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
-        """What it returns, awaited if need be. Past `timeout` seconds it is interrupted, with `TookTooLong`."""
-        task = asyncio.ensure_future(self._call(function))
-        try:
-            in_time, _ = await asyncio.wait([task], timeout=timeout)
-        finally:
-            task.cancel()
-        if not in_time:
-            await asyncio.sleep(0)  # lets the task give its thread up
-            raise TookTooLong
-        return task.result()
-
-    def stop(self) -> None:
-        """Let the thread end."""
-        if self._worker:
-            self._worker.stop()
-        self._worker = None
-
-    async def _call(self, function: Callable[[], Any]) -> Any:
-        worker = self._worker = self._worker or Worker()
-        try:
-            result = await worker.run(function)
-        except asyncio.CancelledError:  # the thread may be blocked for good, so later calls get another
-            worker.interrupt()
-            self.stop()
-            raise
-        return await result if inspect.isawaitable(result) else result
+def as_error(error: BaseException) -> Exception:
+    """An ordinary exception in place of one that would end or stall the event loop that receives it."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)
 
 
 def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException]) -> None:
@@ -106,10 +89,7 @@ def _settle(future: Future[T], call: Callable[[], T], caught: type[BaseException
         try:
             result = call()
         except caught as error:
-            if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                future.set_exception(error)
-            else:  # these would end or stall the event loop that receives them
-                future.set_exception(RuntimeError(f"it raised {error!r}"))
+            future.set_exception(as_error(error))
         else:
             future.set_result(result)
 
@@ -122,12 +102,12 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     if current_thread().name == _LOOP_THREAD:
         coroutine.close()
         raise RuntimeError("A blocking call was made from a coroutine of the same run. Await its async form.")
-    loop = _background_loop()
+    loop, caller = _background_loop(), current_thread()
     jobs: _Jobs = SimpleQueue()
     started: Future[asyncio.Task[T]] = Future()
 
     def start() -> None:
-        _jobs_of_caller.set(jobs)
+        _caller.set((caller, jobs))
         task = loop.create_task(coroutine)
         task.add_done_callback(lambda _: jobs.put(None))
         started.set_result(task)
@@ -135,28 +115,35 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     loop.call_soon_threadsafe(start)
     future: Future[Any] = Future()
     try:
-        for call, future in iter(jobs.get, None):
+        for call, future, _ in iter(jobs.get, None):
             _settle(future, call, caught=Exception)
     except BaseException:  # Ctrl-C. The coroutine still closes what it opened.
         loop.call_soon_threadsafe(started.result().cancel)
         future.cancel()
         while not started.result().done():
-            if job := jobs.get():
-                job[1].cancel()
+            if (job := jobs.get()) and job.even_after_ctrl_c:
+                _settle(job.future, job.call, caught=Exception)
+            elif job:
+                job.future.cancel()
         raise
     return started.result().result()
 
 
-async def on_calling_thread(call: Callable[[], T]) -> T:
+async def on_calling_thread(call: Callable[[], T], even_after_ctrl_c: bool = False) -> T:
     """Run `call` on the thread that waits in `run_blocking`, which has the CUDA device and receives signals.
 
     Where the caller runs the event loop itself, that is this thread.
     """
-    if (jobs := _jobs_of_caller.get(None)) is None:
+    if (caller := _caller.get(None)) is None:
         return call()
     future: Future[T] = Future()
-    jobs.put((call, future))
+    caller[1].put(_Job(call, future, even_after_ctrl_c))
     return await asyncio.wrap_future(future)
+
+
+def has_main_thread() -> bool:
+    """Whether `on_calling_thread` leads to the main thread."""
+    return _caller.get([current_thread()])[0] is main_thread()
 
 
 async def on_background_loop(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -62,8 +62,9 @@ def failed_checks(monkeypatch, **keys):
     ],
 )
 def test_each_fault_fails_its_own_check(monkeypatch, fault, check):
-    [failed] = failed_checks(monkeypatch, env={"fault": fault})
-    assert check in failed
+    monkeypatch.setitem(globals(), "THREAD_SAFE", True)  # or one that shares state would be played alone
+    failed, *others = failed_checks(monkeypatch, env={"fault": fault})
+    assert check in failed and len(others) <= (fault == "shares state")
 
 
 @pytest.mark.parametrize("fault", [None, "hides its state"])

@@ -204,6 +204,7 @@ def test_gems_random_moves_are_its_baseline():
         ("Mastermind-v0-train", {}, "Use Mastermind-v0"),
         ("Mastermind-v0", {"memory": "rewrite"}, "Set `format: tags`"),
         ("FifteenPuzzle-v0", {}, "raises an error when it is won"),
+        ("Bandit-v0", {}, "rewards the regret"),
         ("Set-v0", {}, "Say what is a success"),
     ],
 )
@@ -216,3 +217,8 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gem.envs.registration", None)
     with pytest.raises(InputError, match="pip install gem-llm"):
         spec("game:Sudoku-v0-easy").open()
+
+
+def test_a_game_that_max_turns_ends_still_gives_its_final_reward():
+    transcript = run_blocking(play(spec("Mastermind-v0", max_turns=2).open(), "[1 2 3 4]", "[2 3 4 5]"))
+    assert transcript.stop_reason is StopReason.FINISHED and transcript.score > 0

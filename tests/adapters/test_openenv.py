@@ -1,5 +1,6 @@
 """The OpenEnv adapter, against the real server on loopback."""
 
+import asyncio
 import os
 import random
 import re
@@ -10,8 +11,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from ragen_tasks.conformance import check_task
+from ragen_tasks.envs.adapters.openenv_client import Session
 from ragen_tasks.episode import Script, StopReason, rollout
 from ragen_tasks.errors import InputError
 from ragen_tasks.new_task import write_task
@@ -90,10 +94,10 @@ def test_a_template_and_a_rule_of_success_read_the_observation(url):
     assert (transcript.success, transcript.score) == (True, -0.5)
 
 
-def test_a_servers_error_has_no_score_and_frees_its_session(url):
+def test_a_move_that_makes_the_game_raise_is_the_models_and_frees_its_session(url):
     task = open_task(f"{url}/field")
     transcript = play(task, '{"east": 13}')
-    assert transcript.stop_reason is StopReason.FAILED and "fell off the map" in transcript.failure
+    assert transcript.stop_reason is StopReason.CODE_ERROR and "fell off the map" in transcript.failure
     assert play(task, '{"east": 1, "north": 2}').success
 
 
@@ -139,3 +143,33 @@ def test_a_server_that_is_down_is_named():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="Start the OpenEnv server first"):
             open_task(f"http://127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_a_server_that_ignores_the_seed_stops_the_run(url):
+    open_task(f"{url}/field").prepare(None)
+    open_task(f"{url}/drifting", check_server=False).prepare(None)
+    with pytest.raises(InputError, match="began seed 0 in two ways"):
+        open_task(f"{url}/drifting").prepare(None)
+
+
+def test_pings_are_answered_while_the_model_thinks():
+    async def session(request):
+        connection = web.WebSocketResponse(heartbeat=0.4)
+        await connection.prepare(request)
+        async for _ in connection:
+            await connection.send_json({"type": "observation", "data": {"done": True}})
+        return connection
+
+    async def play_slowly():
+        app = web.Application()
+        app.router.add_get("/ws", session)
+        async with TestServer(app, host="127.0.0.1") as server:
+            own = Session(f"http://127.0.0.1:{server.port}", 1, None)
+            await own.reset({})
+            await asyncio.sleep(1)
+            try:
+                return await own.step({})
+            finally:
+                await own.close()
+
+    assert asyncio.run(play_slowly()) == {"done": True}

@@ -29,6 +29,7 @@ async def agent(session):
         return (await client.chat.completions.create(model=session.model, messages=messages, **options)).choices[0]
 
 """
+RETRYING = "while True:\n    try: await say({})\n    except Exception: pass"
 
 
 def under_agent(folder, body, answer=lambda prompt: "Tromvik", **keys):
@@ -87,8 +88,15 @@ def test_the_runs_settings_win_and_the_user_is_told_once(tmp_path, caplog):
     ("body", "reason", "cause"),
     [
         ("while True: await say(user('a'))", StopReason.TURN_LIMIT, None),
+        (
+            "for _ in 'abc': await say(user('a'))\nraise type('MaxTurnsExceeded', (Exception,), {})",
+            StopReason.TURN_LIMIT,
+            None,
+        ),
+        (RETRYING.format("user('a')"), StopReason.TURN_LIMIT, None),
+        (RETRYING.format("user('a'), n=2"), StopReason.FAILED, "requests were refused: n: Input should be 1"),
         ("await say(user('a ' * 5000))", StopReason.CONTEXT_OVERFLOW, None),
-        ("await say(user('a'))\n{}['x']", StopReason.FAILED, "the agent raised KeyError: 'x' (own.py, line 14)"),
+        ("await say(user('a'))\n{}['x']", StopReason.CODE_ERROR, "the agent raised KeyError: 'x' (own.py, line 14)"),
         ("raise SystemExit", StopReason.FAILED, "SystemExit"),
         ("return {'answer': 1}", StopReason.FAILED, "returned a dict"),
         ("await say(user('a'), n=2)", StopReason.FAILED, "n: Input should be 1"),
@@ -97,7 +105,8 @@ def test_the_runs_settings_win_and_the_user_is_told_once(tmp_path, caplog):
         ("client.api_key = 'another'\nawait say(user('a'))", StopReason.FAILED, "AuthenticationError"),
     ],
 )
-def test_limits_are_the_apis_errors_and_a_crash_costs_its_episode(tmp_path, body, reason, cause):
+def test_limits_are_the_apis_errors_and_a_crash_costs_its_episode(tmp_path, monkeypatch, body, reason, cause):
+    monkeypatch.setattr("ragen_tasks.episode.agent.run.MAX_REFUSALS", 3)
     transcript, policy = under_agent(tmp_path, body, max_turns=3)
     assert (transcript.stop_reason, transcript.success) == (reason, False)
     assert cause in transcript.failure if cause else transcript.failure is None
@@ -149,7 +158,10 @@ def test_settings_of_the_built_in_loop_are_refused(keys):
 def test_lm_eval_caches_an_agents_calls(tmp_path):
     with serve(lambda body: f"query {body['seed']}") as server:
         options = {"model_args": f"base_url={server.url},num_concurrent=8", "use_cache": str(tmp_path / "cache")}
-        runs = [evaluate("local-chat-completions", "researcher", None, str(AGENTS), **options) for _ in range(2)]
+        runs = [
+            evaluate("local-chat-completions", "researcher", {"check_server": False}, str(AGENTS), **options)
+            for _ in range(2)
+        ]
     assert not runs[0][0]["record"].get("marks")  # its prompts shrink because it trims them
     first, second = ([sorted(turn.reply for turn in transcript.turns) for transcript in run] for _, run in runs)
     assert (first, len(server.bodies)) == (second, 10)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ragen_tasks import load_task
+from ragen_tasks.envs.qa.judge import read_verdict
 from ragen_tasks.episode import Reply, StopReason
 from ragen_tasks.errors import InputError
 from support.chat_server import Raw, serve
@@ -61,11 +62,11 @@ def test_in_a_game_a_function_replaces_the_rewards_and_leaves_the_verdict_and_th
         ("time.sleep(5)", "gave no answer in 0.3 s"),
     ],
 )
-def test_a_function_that_gives_no_number_is_not_the_models_mistake(tmp_path, body, cause):
+def test_an_answer_to_which_the_function_gives_no_number_is_unsuccessful(tmp_path, body, cause):
     code = f"import time\ndef reward(transcript, instance):\n    {body}"
     task = own_task(tmp_path, code, outcome="own.py:reward", step_timeout=0.3 if "sleep" in body else None)
     transcript = played(task, ["<conclusion>Tromvik</conclusion>"])
-    assert (transcript.stop_reason, transcript.success) == (StopReason.FAILED, False)
+    assert (transcript.stop_reason, transcript.success, transcript.score) == (StopReason.CODE_ERROR, False, 0)
     assert cause in transcript.failure
 
 
@@ -101,10 +102,65 @@ def test_the_judge_sees_the_case_as_data_and_its_failure_is_no_score(verdict, sc
     assert (transcript.success, transcript.stop_reason is StopReason.FAILED) == (score == 1, score is None)
 
 
+@pytest.mark.parametrize(
+    ("value", "answer", "success"),
+    [
+        ("0.9", "Tromvik", True),
+        ("0.9", "Oslo", False),
+        ("0", "Tromvik", False),
+        ("1", "Oslo", True),
+        ("{'reward': 5, 'success': False}", "Tromvik", False),
+        ("{'reward': -1, 'success': True}", "Oslo", True),
+    ],
+)
+def test_success_is_what_the_function_says_or_a_full_reward_or_a_rewarded_match(tmp_path, value, answer, success):
+    task = own_task(tmp_path, f"def reward(transcript, instance): return {value}", outcome="own.py:reward")
+    assert played(task, [f"<conclusion>{answer}</conclusion>"]).success == success
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("INCORRECT\n\nGold answer: yes", 0),
+        ("INCORRECT\nExpected: 1", 0),
+        ("CORRECT\n\nBoth say: no.", 1),
+        ("Gold answer: correct\nVerdict: **Incorrect**", 0),
+        ("Correct answer: Oslo\nINCORRECT", 0),
+        ("The answer is CORRECT.", 1),
+        ("It names another town, so the answer is incorrect.", 0),
+        ("This is not CORRECT", 0),
+        ("Incorrect. The gold answer is correct.", 0),
+        ('{"verdict": "CORRECT"}', 1),
+        ("Yes.", 1),
+        ("They differ.\nVerdict: no", 0),
+        ("The gold answer is\nyes", None),
+        ("Gold answer: true", None),
+        ("CORRECT\nINCORRECT", None),
+    ],
+)
+def test_a_verdict_is_never_taken_from_a_quotation(reply, verdict):
+    assert read_verdict(reply) == verdict
+
+
+def test_a_verdict_is_paid_for_once_and_a_judge_that_cannot_work_costs_no_episode(tmp_path):
+    with serve(lambda body: "<conclusion>x</conclusion>") as server, serve(lambda body: "CORRECT") as judge:
+        ragen = {"outcome": "judge", "judge": {"url": judge.url, "model": "m"}}
+        options = {"model_args": f"base_url={server.url}", "use_cache": str(tmp_path / "cache"), "ragen": ragen}
+        for _ in range(2):
+            assert evaluate("local-chat-completions", "agentic_rag_mini", **options)[0]["success_rate"] == 1
+            assert len(judge.bodies) == 3  # a test, and two episodes
+    with serve(lambda body: "x") as server, serve(lambda body: Raw(401, "No.")) as judge:
+        ragen["judge"]["url"] = judge.url
+        with pytest.raises(InputError, match="JUDGE_API_KEY"):
+            evaluate("local-chat-completions", "agentic_rag_mini", ragen, model_args=f"base_url={server.url}")
+    assert server.bodies == []
+
+
 def test_under_use_cache_another_outcome_rescores_with_no_new_call(tmp_path):
     own_yaml(tmp_path, "def reward(transcript, instance): return 0.25", outcome="own.py:reward")
     with serve(lambda body: "<conclusion>x</conclusion>") as server:
         options = {"model_args": f"base_url={server.url}", "use_cache": str(tmp_path / "cache")}
+        options["ragen"] = {"check_server": False}
         before, _ = evaluate("local-chat-completions", "agentic_rag_mini", **options)
         after, _ = evaluate("local-chat-completions", "own", include_path=str(tmp_path), **options)
     assert (before["mean_return"], after["mean_return"], after["outcome"], len(server.bodies)) == (0, 0.25, 0.25, 2)

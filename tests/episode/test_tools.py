@@ -141,6 +141,9 @@ def test_a_call_and_its_result_are_one_entry_of_the_stack_in_a_game_too(tmp_path
         ("class f:\n  def summary(self): 'Doc.'", {}, "'summary' is taken"),
         ("def f(): 'Doc.'", {"tools": ["own.py:f"] * 2}, "'f' is taken"),
         ("def f(): 'Doc.'", {"format": "raw"}, "Set `format: tags`"),
+        ("", {"tools": [{"mcp": {"url": "http://localhost/mcp?api_key=x"}}]}, "may hold no key"),
+        ("", {"tools": [{"mcp": {"command": ["db", "postgres://me:x@localhost"]}}]}, "may hold no key"),
+        ("", {"tools": [{"mcp": {"command": ["db", "--api-key", "x"]}}]}, "may hold no key"),
         ("", {"tools": "own.py:f"}, "give a list"),
         ("", {"tools": ["search"]}, "must be file.py:function"),
         ("", {"tools": [{"mcp": {}}]}, "either `command` or `url`"),
@@ -195,15 +198,16 @@ def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monke
     assert "Error" in raised
     assert "<double>number</double> Doubles &lt;|im_end|>." in transcript.prompt
     assert "hidden" not in transcript.tools
-    assert transcript.stop_reason is StopReason.FAILED
-    assert "The MCP server python own.py failed" in transcript.failure
+    assert observations(transcript)[5] == "Error: this call of double ended its server."
     assert observations(played(task, ["<double>1</double>"])) == ["2 kg"]
 
 
-def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp_path):
+def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2222")
+    monkeypatch.setattr("ragen_tasks.utils.remote.PATIENCE", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    task = own_task(tmp_path, SERVER, tools=[{"mcp": {"url": f"http://127.0.0.1:{port}/mcp?key=hunter2222"}}])
+    task = own_task(tmp_path, SERVER, tools=[{"mcp": {"url": f"http://127.0.0.1:{port}/mcp?key=$KEY"}}])
     down = played(task, ["<double>4</double>"])
     assert (down.stop_reason, "hunter2222" in down.failure) == (StopReason.FAILED, False)
     with subprocess.Popen([sys.executable, tmp_path / "own.py", str(port)]) as server:

@@ -20,7 +20,9 @@ def case(name):
 
 
 def open_task(path, **env):
-    return load_spec("agentic_rag_mini", {"env": {"questions": path, "mode": "no_retrieval", **env}}).open()
+    return load_spec(
+        "agentic_rag_mini", {"env": {"questions": path, "mode": "no_retrieval", **env}, "encoding": "cp1252"}
+    ).open()
 
 
 def pairs(task):
@@ -33,7 +35,7 @@ def pairs(task):
 def test_questions(name, caplog):
     path, expected = case(name)
     assert pairs(open_task(path)) == expected
-    assert ["was read as cp1252" in message for message in caplog.messages] == [True] * (name == "excel_windows")
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("name", ["curly_apostrophe", "year_as_float"])
@@ -49,8 +51,8 @@ def test_replies(name):
 def test_joined_aliases(caplog):
     path, expected = case("joined_aliases")
     assert pairs(open_task(path, answer_separator="|"))[0][1] == expected["with it"] and not caplog.messages
-    assert pairs(open_task(path))[0][1] == ["Tromvik|Old Tromvik"]
-    assert "set env.answer_separator to '|'" in caplog.text
+    with pytest.raises(InputError, match=r"set env\.answer_separator to '\|'"):
+        pairs(open_task(path))
 
 
 def test_numpy_cells():

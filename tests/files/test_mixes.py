@@ -4,6 +4,7 @@ import pytest
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
+from ragen_tasks.utils.atomic import replacing
 from support import write_rows
 from support.verl_runs import compose_config
 from verl_ext.config.schema import ExtSettings
@@ -43,3 +44,10 @@ def test_hydra_passes_them_on(tmp_path):
         "+ext=agentic_rag", f"ext.tasks=[{','.join(TASKS)}]", f"+ext.env.train_questions={{{files}}}"
     )
     assert [spec.env.train_questions for spec in ExtSettings.of(config.ext).specs()] == [tmp_path / t for t in TASKS]
+
+
+def test_a_write_that_fails_leaves_no_draft(tmp_path):
+    with pytest.raises(OSError, match="full"), replacing(tmp_path / "out") as draft:
+        draft.write_text("half")
+        raise OSError("The disk is full.")
+    assert list(tmp_path.iterdir()) == []

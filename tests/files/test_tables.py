@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import re
 import tracemalloc
 
 import pyarrow
@@ -14,6 +15,7 @@ import xlsxwriter
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from ragen_tasks import load_task
 from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.questions import open_corpus, read_question_file, read_questions
 from ragen_tasks.errors import InputError
@@ -71,30 +73,35 @@ def test_questions_and_corpora_are_read_alike(tmp_path, caplog, way):
     for pack in (bytes, gzip.compress):
         (tmp_path / "q").write_bytes(pack(WAYS[way]([{"Question": q, "Answer": a} for q, a in PAIRS])))
         (tmp_path / "c").write_bytes(pack(WAYS[way]([{"Title": q, "Text": a} for q, a in PAIRS])))
-        assert [(q["question"], *q["answers"]) for q in read_questions(tmp_path / "q")] == PAIRS
-        assert list(open_corpus(tmp_path / "c")) == PAIRS
-    assert ["is not UTF-8" in message for message in caplog.messages] == [True] * 4 * way.endswith(("16", "1252"))
+        with files.named_encoding("cp1252"):  # which the other files do not heed
+            assert [(q["question"], *q["answers"]) for q in read_questions(tmp_path / "q")] == PAIRS
+            assert list(open_corpus(tmp_path / "c")) == PAIRS
+        for read, name in ((read_questions, "q"), (open_corpus, "c")) if way.endswith("1252") else ():
+            with pytest.raises(InputError, match=r"line \d+ is not UTF-8 text.*`encoding`.*cp1252"):
+                read(tmp_path / name)
+    assert not caplog.messages
 
 
 @settings(max_examples=60)
-@example("\x80", "utf-8", 64)  # which charset-normalizer ranks as cp1252
-@given(
-    st.text(st.characters(codec="utf-8", exclude_characters="\r")), st.sampled_from(["utf-8", "utf-16"]), st.just(12)
-)
-def test_unicode_is_never_misread_wherever_the_sample_ends(tmp_path_factory, text, encoding, sample_bytes):
+@example("\x80", "utf-8")
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r")), st.sampled_from(["utf-8", "utf-16", "utf-32"]))
+def test_unicode_is_never_misread_whatever_is_named(tmp_path_factory, text, encoding):
     path, text = tmp_path_factory.getbasetemp() / "text", f"[{{'{text}': null}}]"
     path.write_bytes(text.encode(encoding))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "SAMPLE_BYTES", sample_bytes)
-        with files.open_text(path) as file:
-            assert file.read() == text
+    with files.named_encoding("cp1250"), files.open_text(path) as file:
+        assert file.read() == text
 
 
-def test_a_change_of_encoding_past_the_sample_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 16)
-    (tmp_path / "q").write_bytes("question,answer\nWho?,Zoë\n".encode("cp1252"))
-    with pytest.raises(InputError, match="begins as utf_8, but changes"):
-        read_questions(tmp_path / "q")
+def test_no_code_page_is_guessed_and_the_tasks_key_names_it(tmp_path):
+    (tmp_path / "q").write_bytes(("question,answer\n" + "Who?,Ada\n" * 9000 + "Who else?,Dvořák\n").encode("cp1250"))
+    env = {"questions": tmp_path / "q", "mode": "no_retrieval"}
+    with pytest.raises(InputError, match="line 9002 is not UTF-8"):
+        load_task("agentic_rag_mini", env=env).instances("validation")
+    assert load_task("agentic_rag_mini", env=env, encoding="cp1250").instances("validation")[-1]["answers"] == [
+        "Dvořák"
+    ]
+    with pytest.raises(InputError, match="there is no encoding 'czech'"):
+        load_task("agentic_rag_mini", encoding="czech")
 
 
 def test_tsv_files_with_no_header_or_no_quoting(tmp_path):
@@ -104,25 +111,51 @@ def test_tsv_files_with_no_header_or_no_quoting(tmp_path):
     assert [q["answers"] for q in read_questions(tmp_path / "q")] == [["Ada", "Bo"], ["1843"]]
 
 
-def test_a_workbooks_values_and_what_they_have_lost(tmp_path, caplog):
+def test_a_workbooks_values_and_what_they_have_lost(tmp_path):
     values = [1990, 1.1 * 3, True, 0.25, datetime.date(2024, 1, 2)]
     rows = [{"id": number, "question": "Q?", "answer": value} for number, value in enumerate(values, start=7)]
     (tmp_path / "q").write_bytes(workbook(rows, other_sheet=["question", "answer"]))
-    assert {q["id"]: q["answers"] for q in read_questions(tmp_path / "q")} == {
+    with pytest.raises(InputError, match="in 1 of 5 rows, the answer is a fraction"):
+        read_questions(tmp_path / "q")
+    assert {q["id"]: q["answers"] for q in read_questions(tmp_path / "q", ColumnSettings(answer_column="answer"))} == {
         "7": ["1990"],
         "8": ["3.3"],
         "9": ["yes", "true"],
         "10": ["0.25"],
         "11": ["2024-01-02", "2 January 2024", "January 2, 2024"],
     }
-    assert "in 2 of 5 rows, the answer is a number or date" in caplog.text and "only the sheet 'Sheet1'" in caplog.text
+
+
+def test_two_sheets_of_questions_are_refused(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "q") as book:
+        for sheet in map(book.add_worksheet, ("train", "test")):
+            sheet.write_column(0, 0, ["question", "Q?"])
+            sheet.write_column(0, 1, ["answer", "a"])
+    with pytest.raises(InputError, match=r"the sheets \['train', 'test'\] all hold rows"):
+        read_questions(tmp_path / "q")
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answers"),
+    [
+        ({"question": "Q?", "answer": "So 400*3=<<400*3=1200>>1,200.\n#### 1,200"}, "Q?", ["1,200", "1200"]),
+        ({"problem": "Q?", "answer": r"Half, so $\boxed{\frac{1}{2}}$."}, "Q?", [r"\frac{1}{2}"]),
+        ({"question": "Q?", "answers": "[1990, 1991]"}, "Q?", ["1990", "1991"]),
+        ({"instruction": "Answer.", "input": "Q?", "output": "a"}, "Answer.\n\nQ?", ["a"]),
+        ({"instruction": "Q?", "input": "", "output": "a"}, "Q?", ["a"]),
+    ],
+)
+def test_a_well_known_layout_needs_no_setting(tmp_path, row, question, answers):
+    [read] = read_questions(write_rows(tmp_path / "q", [row]))
+    assert (read["question"], read["answers"]) == (question, answers)
 
 
 @pytest.mark.parametrize(
     ("row", "warning", "setting", "answers"),
     [
         ({"answer": "a,b"}, "answer_separator to ','", {"answer_separator": ","}, ["a", "b"]),
-        ({"answer": "[1,2]"}, "a list without quotes", {"answer_separator": ","}, ["[1", "2]"]),
+        ({"answer": "[1,2]"}, "may be a list", {"answer_separator": ","}, ["1", "2"]),
+        ({"answer": "a|b"}, "set it to false", {"answer_separator": False}, ["a|b"]),
         ({"answer": "a; b"}, "answer_separator to ';'", {"answer_separator": ";"}, ["a", "b"]),
         ({"answer": "a\nb"}, r"answer_separator to '\n'", {"answer_separator": r"\n"}, ["a", "b"]),
         (
@@ -139,25 +172,32 @@ def test_a_workbooks_values_and_what_they_have_lost(tmp_path, caplog):
             ["b"],
         ),
         (
-            {"question": None, "instruction": "Do.", "input": "Q?", "output": "a"},
-            "'input' is not shown",
+            {"question": None, "prompt": "Do.", "input": "Q?", "output": "a"},
+            "'input' not be shown",
             {"question_column": "input"},
             ["a"],
         ),
     ],
 )
-def test_an_ambiguous_file_gets_a_warning_that_its_setting_ends(tmp_path, caplog, row, warning, setting, answers):
+def test_an_ambiguous_file_is_refused_with_the_setting_that_settles_it(
+    tmp_path, caplog, row, warning, setting, answers
+):
     path = write_rows(tmp_path / "q", [{"question": "Q?", **row}])
     [question] = read_questions(path, ColumnSettings(**setting))
     assert (question["question"], question["answers"], caplog.messages) == ("Q?", answers, [])
-    read_questions(path)
-    assert warning in caplog.text
+    with pytest.raises(InputError, match=re.escape(warning)):
+        read_questions(path)
 
 
-def test_an_index_column_is_no_answer_but_options_are_named(tmp_path, caplog):
+def test_an_index_column_is_no_answer_and_options_must_be_shown(tmp_path):
     (tmp_path / "q").write_text("Unnamed: 0,question,A,B,answer\n0,Which?,Oslo,Orsa,B\n")
-    assert read_questions(tmp_path / "q")[0]["answers"] == ["B"]
-    assert ["looks like options" in message for message in caplog.messages] == [True]
+    with pytest.raises(InputError, match="looks like options"):
+        read_questions(tmp_path / "q")
+    keys = {
+        "env": {"questions": tmp_path / "q", "mode": "no_retrieval"},
+        "prompt_template": "{{ default }} {{ row.b }}",
+    }
+    assert load_task("agentic_rag_mini", **keys).instances("validation")[0]["answers"] == ["B"]
 
 
 def test_a_named_column_must_exist(tmp_path):
@@ -188,14 +228,13 @@ def test_squad_2_is_its_own_corpus_without_its_unanswerable_questions(tmp_path):
     assert list(open_corpus(path)) == [("The ferry", "To Orsa.")]
 
 
-def test_a_longer_text_that_is_not_searched_is_named(tmp_path, caplog):
-    open_corpus(write_rows(tmp_path / "c", [{"text": "Short.", "body": "A good deal longer than that."}]))
-    assert "['body'] is not searched" in caplog.text
+def test_a_longer_text_that_would_not_be_searched_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"\['body'\] has more text"):
+        open_corpus(write_rows(tmp_path / "c", [{"text": "Short.", "body": "A good deal longer than that."}]))
 
 
 @pytest.mark.parametrize("way", ["lines", "array", "wrapped", "csv"])
 def test_large_files_stream(tmp_path, monkeypatch, way):
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 2**14)
     monkeypatch.setattr(tables, "MAX_LINE_CHARS", 2**14)
     size = (tmp_path / "q").write_text(TEXTS[way]([{"question": "x" * 2000, "answer": "a"}] * 2000))
     tracemalloc.start()

@@ -142,8 +142,6 @@ def test_a_models_name_changes_no_parameter(name):
         (Raw(200, {"choices": [{"index": 0, "message": {"content": ""}, "finish_reason": "abort"}]}), 3, "abort"),
         (Raw(200, {"choices": [{"message": {"content": ""}, "error": {"message": "Upstream died"}}]}), 3, "Upstream"),
         (Raw(200, {"choices": [{"message": {}, "finish_reason": "stop"}]}), 3, "holds no reply"),
-        (Raw(200, {"choices": [{"message": {"content": None, "refusal": "I will not."}}]}), 3, "I will not."),
-        (Raw(200, {"content": [], "stop_reason": "refusal"}), 3, "refusal"),
         (Raw(500, "This model's maximum context length is 9 tokens."), 3, "HTTP 500"),
     ],
 )
@@ -205,7 +203,7 @@ def test_a_servers_overflow_ends_that_episode_alone(model, message):
             return sokoban_solver(body)
         return "Hm." if len(body["messages"]) < 5 else Raw(400, {"error": {"message": message}})
 
-    scores, transcripts, _ = over_http(policy, model, "model=m", ragen={"rollouts": 1})
+    scores, transcripts, _ = over_http(policy, model, "model=m", ragen={"rollouts": 1, "check_server": False})
     assert (scores["success_rate"], scores["overflow_rate"], scores["failure_rate"]) == (0.5, 0.5, 0)
     assert [len(transcript.turns) for transcript in transcripts] == [2, 1]
 

@@ -48,7 +48,7 @@ def test_a_killed_run_resumes_without_paying_again(tmp_path):
 
     with serve(policy) as server:
         options = {"model": "local-chat-completions", "model_args": f"base_url={server.url}"}
-        cached = {**options, "use_cache": str(tmp_path / "cache")}
+        cached = {**options, "use_cache": str(tmp_path / "cache"), "ragen": {"check_server": False}}
         code = f"from support.evaluation import evaluate; evaluate(**{cached})"
         with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT / "tests") as process:
             reached = enough.wait(300)

@@ -110,20 +110,21 @@ def test_an_environment_that_raises_hangs_or_gives_nan_costs_its_own_episode(tmp
     faults = {0: "reset raise", 3: "step raise", 4: "step sleep", 5: "step nan", 6: "step exit"}
     unruly_task(tmp_path, faults, step_timeout=1, max_failed_share=0.3)
     scores, transcripts = evaluate(Recorder(GO), "unruly", include_path=tmp_path, limit=None)
-    assert {int(own.instance) for own in transcripts if own.stop_reason is StopReason.FAILED} == set(faults)
-    assert (scores["success_rate"], scores["mean_return"], scores["failure_rate"]) == (1, 1, 0.25)
+    assert {own.instance for own in transcripts if own.stop_reason is StopReason.FAILED} == {"0", "4"}
+    assert [scores[name] for name in ("success_rate", "code_error_rate", "failure_rate")] == [15 / 18, 3 / 18, 0.1]
+    said = caplog.text + str([f"{own.name}: {own.failure}" for own in transcripts])
     for named in (
-        "5 of 20 episodes met an infrastructure error",
+        "2 of 20 episodes met an infrastructure error",
         "instance '0', rollout 0: the environment's reset raised ZeroDivisionError",
         "instance '3', rollout 0: the environment's step raised ZeroDivisionError",
         "instance '4', rollout 0: the environment's step gave no answer in 1 s (step_timeout)",
         "instance '5', rollout 0: the environment gave the reward nan",
     ):
-        assert named in caplog.text
+        assert named in said
 
 
 def test_too_many_failures_end_the_run_and_are_named(tmp_path):
-    unruly_task(tmp_path, dict.fromkeys([3, 4], "step raise"))
+    unruly_task(tmp_path, dict.fromkeys([3, 4], "reset raise"))
     with pytest.raises(ServerError, match=r"(?s)2 of 20 episodes failed.*instance '3'"):
         evaluate(Recorder(GO), "unruly", include_path=tmp_path, limit=None)
 

@@ -98,8 +98,9 @@ def test_a_random_policy_scores_the_exact_floor(task, floor, ceiling):
 
 def test_what_cannot_be_computed_is_left_out():
     scores, _ = evaluate(Recorder("No."), ragen={"rollouts": 1})
+    rates = ("malformed", "overflow", "failure", "code_error")
     metrics = {name for name in scores["samples"][0]["metrics"] if not name.startswith("success_")}
-    assert metrics == {"mean_return", "response_length", "malformed_rate", "overflow_rate", "failure_rate"}
+    assert metrics == {"mean_return", "response_length", *(f"{name}_rate" for name in rates)}
     scores, _ = evaluate(Recorder("No."))
     assert (scores["rollout_entropy"], scores["reward_std"]) == (0, 0)
 

@@ -9,6 +9,7 @@ import pytest
 from ragen_tasks.errors import ServerError
 from ragen_tasks.utils import chat, remote
 from ragen_tasks.utils.chat import ChatClient, NoAnswer
+from ragen_tasks.utils.completions import neutral_sampling
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.secrets import hide, secrets_in
 from support.chat_server import Raw, serve
@@ -98,7 +99,7 @@ def test_a_reasoning_model_gets_the_parameters_that_it_takes(caplog):
         client = ChatClient(server.url, "m", max_tokens=9)
         assert [ask(client), ask(client)] == ["7", "7"]
     assert len(server.bodies) == 3 + 1
-    assert {key: server.bodies[-1][key] for key in server.bodies[-1].keys() - {"messages"}} == {
+    assert {key: server.bodies[-1][key] for key in server.bodies[-1].keys() - {"messages", *neutral_sampling("")}} == {
         "model": "m",
         "max_completion_tokens": 9,
     }

@@ -14,6 +14,7 @@ from sqlitedict import SqliteDict
 
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.run import Run
+from ragen_tasks.results.marks import GRAVE
 from ragen_tasks.utils.completions import is_overflow, largest_token_count
 from ragen_tasks.utils.remote import Response
 from support import ROOT
@@ -76,16 +77,17 @@ def test_other_refusals_are_no_overflow(message):
         (completion("Hm", "length", prompt_tokens=4000, completion_tokens=96), False),
     ],
 )
-def test_an_overflow_departs_unless_the_tasks_limit_was_passed_and_is_not_cached(
-    tmp_path, caplog, reply, is_the_servers
-):
+def test_an_overflow_stops_the_run_unless_the_tasks_limit_was_passed_and_is_not_cached(tmp_path, reply, is_the_servers):
     replies = [reply]
     with serve(lambda body: replies[0] or sokoban_solver(body)) as server:
         options = {"model_args": f"base_url={server.url}", "ragen": ONCE, "use_cache": str(tmp_path / "cache")}
+        if is_the_servers:
+            with pytest.raises(ServerError, match=r"context is smaller.*`check_server: false`"):
+                evaluate("local-chat-completions", **options)
+            options["ragen"] = {**ONCE, "check_server": False}
         scores, _ = evaluate("local-chat-completions", **options)
         assert (scores["overflow_rate"], scores["failure_rate"]) == (1, 0)
         assert ("server_context" in scores["record"]["departures"]) == is_the_servers
-        assert caplog.text.count("context seems smaller") == is_the_servers
         replies[0] = None
         assert evaluate("local-chat-completions", **options)[0]["success_rate"] == 1
 
@@ -159,6 +161,8 @@ def test_a_restart_between_two_tasks_is_waited_out():
     ],
 )
 def test_a_refused_parameter_is_imposed_also_on_a_run_from_the_cache(tmp_path, caplog, model, refusals, changes):
+    caplog.set_level("INFO", "lm_eval")
+
     def policy(body):
         return next((Raw(400, refusals[name]) for name in refusals if name in body), None) or sokoban_solver(body)
 
@@ -168,7 +172,7 @@ def test_a_refused_parameter_is_imposed_also_on_a_run_from_the_cache(tmp_path, c
             scores, _ = evaluate(model, **options)
             assert (scores["success_rate"], scores["record"]["cached_calls"]) == (1, cached)
             assert imposed(scores) == dict.fromkeys(refusals, "dropped") | changes
-            assert ("replies came from the cache" in caplog.text) == bool(cached)
+            assert ("2 of the 2 replies were reused" in caplog.text) == bool(cached)
     assert server.bodies[-1]["max_tokens"] == 400
 
 
@@ -179,7 +183,8 @@ def test_a_token_limit_whose_value_is_refused_is_never_dropped():
 
 def test_replies_that_an_earlier_release_cached_for_such_a_name_were_sampled_at_temperature_1(tmp_path):
     with serve(sokoban_solver) as server:
-        options = {"model_args": f"base_url={server.url},model=o3", "ragen": ONCE, "use_cache": str(tmp_path / "c")}
+        options = {"model_args": f"base_url={server.url},model=o3", "use_cache": str(tmp_path / "c")}
+        options["ragen"] = {**ONCE, "check_server": False}
         evaluate("openai-chat-completions", **options)
         with SqliteDict(tmp_path / "c_rank0.db", autocommit=True) as cache:
             for key, stored in list(cache.items()):
@@ -209,6 +214,10 @@ def forgetful(body):
     ],
 )
 def test_what_came_back_is_checked(caplog, policy, settings, marks):
+    if set(marks) & set(GRAVE):
+        with pytest.raises(ServerError, match="`check_server: false`"):
+            over_http(policy, ragen={"rollouts": 2, **settings})
+        settings = {**settings, "check_server": False}
     scores, _, _ = over_http(policy, ragen={"rollouts": 2, **settings})
     assert list(scores["record"]["marks"]) == marks
     assert all(words in caplog.text for words in scores["record"]["marks"].values())
@@ -221,7 +230,11 @@ def test_the_gguf_backend_is_refused_with_the_fix():
 
 def test_no_failure_holds_a_key_of_the_address_or_a_header(caplog):
     def policy(body):
-        return Raw(400, "No route for /v1?key=in-query with in-header") if len(server.bodies) == 1 else "Hm."
+        return (
+            Raw(400, "No route for /v1?key=in-query with in-header")
+            if body["seed"] == server.bodies[0]["seed"]
+            else "Hm."
+        )
 
     with serve(policy) as server:
         arguments = {"base_url": f"{server.url}?key=in-query", "header": {"X-Key": "in-header"}}

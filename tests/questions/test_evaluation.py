@@ -79,7 +79,7 @@ def hub(tmp_path):
     context = {"title": ["Ada", "Owls"], "sentences": [[PASSAGES[0][1]], [PASSAGES[2][1]]]}
     facts, asked = {"title": ["Ada"], "sent_id": [0]}, {"id": "dev_0", "question": "Who taught Ada?"}
 
-    def download(dataset, file, repo_type):
+    def download(dataset, file, repo_type, revision):
         path = tmp_path / file.replace("/", "-")
         if file.endswith(".tsv"):
             rows = (f"{number}\t{row['question']}\t{row['answer']}\t['a', 'b']\n" for number, row in enumerate(ROWS))
@@ -89,6 +89,7 @@ def hub(tmp_path):
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
         else:
             write_rows(path, [asked | {"golden_answers": ["Augustus", "De Morgan"]}])
+        assert len(revision) == 40
         return str(path)
 
     with patch("huggingface_hub.hf_hub_download", download):

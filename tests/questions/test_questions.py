@@ -12,12 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ragen_tasks.envs.qa.columns import ColumnSettings
 from ragen_tasks.envs.qa.evidence import support_recall
 from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage
 from support import reference_path, write_rows
 
+WHOLE = ColumnSettings(answer_separator=False)
 ASKED = {"question": "Q?", "answer": "1984"}
 INSTRUCTIONS = "Search with <search> and </search>. Answer like <answer> Oslo </answer>. Question: Q?\n"
 GOLD, OTHER = Passage("Gold", "One. Two."), Passage("Other", "Three.")
@@ -127,7 +129,7 @@ def test_whatever_a_spreadsheet_writes_comes_back(tmp_path_factory, pairs, delim
     csv.writer(text, delimiter=delimiter, lineterminator=end).writerows(rows)
     path = tmp_path_factory.getbasetemp() / "sheet"
     path.write_bytes((top + text.getvalue()).encode())
-    assert [(q["question"], *q["answers"]) for q in read_questions(path)] == pairs
+    assert [(q["question"], *q["answers"]) for q in read_questions(path, WHOLE)] == pairs
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_whatever_a_spreadsheet_writes_comes_back(tmp_path_factory, pairs, delim
 def test_a_cell_keeps_its_spelling_unless_it_is_a_printed_list(tmp_path, cell, answers):
     with (tmp_path / "q").open("w", newline="") as file:
         csv.writer(file).writerows([("question", "answer"), ("Q?", cell)])
-    assert read_questions(tmp_path / "q")[0]["answers"] == answers
+    assert read_questions(tmp_path / "q", WHOLE)[0]["answers"] == answers
 
 
 @pytest.mark.parametrize(
@@ -177,8 +179,8 @@ def test_a_cell_keeps_its_spelling_unless_it_is_a_printed_list(tmp_path, cell, a
         (b'question,answer\n"Q?,a\nQ?,b', "line 2 is not valid CSV"),
         (b"question,answer,Answer\nQ?,a,b", "line 1 has two columns named 'answer'"),
         (b"Who?,Ada", "nor CSV with a header"),
-        ("question,answer\n灯塔是谁设计的,林小满".encode("gbk"), "is not text in UTF-8"),
-        ("question,answer\nWho?,Пушкин родился в июне".encode("cp1251"), "is not text in UTF-8"),
+        ("question,answer\n灯塔是谁设计的,林小满".encode("gbk"), "line 2 is not UTF-8"),
+        ("question,answer\nWho?,Пушкин родился в июне".encode("cp1251"), "line 2 is not UTF-8"),
         (b"PAR1 and no more", "not a whole Parquet file"),
         (gzip.compress(b"{}")[:-4], "not a complete gzip file"),
         (b"PK\x03\x04", "workbook"),

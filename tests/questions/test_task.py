@@ -104,10 +104,11 @@ def test_a_files_own_passages_are_its_corpus_in_any_process_unless_one_is_given(
     assert not task.resources()["corpus"]["pooled"]
 
 
-def test_a_pool_that_lacks_supporting_passages_says_so(tmp_path, caplog):
+def test_a_pool_that_lacks_supporting_passages_must_be_asked_for(tmp_path):
     row = {"question": "Q?", "answer": "a", "context": [["A", ["x"]]], "supporting_facts": [["A", 0], ["B", 0]]}
-    open_task().read_instances(write_rows(tmp_path / "fullwiki", [row]))
-    assert "1 of its 2 supporting passages" in caplog.text
+    with pytest.raises(InputError, match="1 of its 2 supporting passages"):
+        open_task().read_instances(path := write_rows(tmp_path / "fullwiki", [row]))
+    assert open_task(corpus=path).read_instances(path)
 
 
 def test_workers_share_one_retriever_and_its_cache(files):
@@ -126,11 +127,12 @@ def test_workers_share_one_retriever_and_its_cache(files):
         assert shared == {}
 
 
-def test_a_corpus_beside_a_foreign_server_is_said_to_be_idle(files, caplog):
+def test_a_corpus_beside_a_foreign_server_is_refused(files):
     with retrieval_server() as server:
-        task = open_task(**files, retriever=server.url)
+        with pytest.raises(InputError, match=r"Remove env\.corpus"):
+            open_task(**files, retriever=server.url).instances("validation")
+        task = open_task(questions=files["questions"], retriever=server.url)
         task.instances("validation")
-    assert "env.corpus has no effect" in caplog.text
     assert task.resources()["corpus"] == {"name": "not named by the server"}
 
 
@@ -152,7 +154,7 @@ def test_plain_rag_searches_in_batches(tmp_path):
         (lambda files: {"retriever": "faiss"}, "made-up worlds with bm25"),
         (lambda files: {**files, "index": files["corpus"]}, "Set `retriever` to faiss"),
         (lambda files: {**files, "retriever": "localhost:8000"}, "or a URL such as"),
-        (lambda files: {**files, "retriever": "http://me:secret@127.0.0.1"}, "may not hold a user or password"),
+        (lambda files: {**files, "retriever": "http://me:secret@127.0.0.1"}, "may hold no key or password"),
         (lambda files: {**files, "corpus": files["corpus"].with_name("none")}, "Check the path"),
         (lambda files: {**files, "corpus": files["questions"]}, "line 1 has no passage"),
     ],

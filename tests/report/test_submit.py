@@ -176,7 +176,7 @@ def test_a_run_whose_server_changed_the_limits_is_refused(tmp_path, capsys, repl
     def policy(body):
         return random_player(body) if body["seed"] % 50 else reply
 
-    assert submit(save_run(tmp_path / "run", policy, "ragen_bandit"), tmp_path / "entry") == 2
+    assert submit(save_run(tmp_path / "run", policy, "ragen_bandit", {"check_server": False}), tmp_path / "entry") == 2
     assert reason in capsys.readouterr().err
     assert command("report", tmp_path / "run", "--out", tmp_path / "report.html") == 0
     assert reason.removeprefix("the server's") in (tmp_path / "report.html").read_text()

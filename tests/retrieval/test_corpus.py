@@ -106,7 +106,6 @@ def test_search_r1s_own_rows_come_back_as_they_are():
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_passages_are_not_held_in_memory(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr("ragen_tasks.utils.files.SAMPLE_BYTES", 2**16)
     path = write_corpus(tmp_path / "c", [Passage("T", f"{row} " + "x" * 10_000) for row in range(1000)])
     size = path.stat().st_size
     path.write_bytes(pack(path.read_bytes()))

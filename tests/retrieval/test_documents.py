@@ -1,4 +1,5 @@
 import zipfile
+from contextlib import nullcontext
 from pathlib import PurePath
 
 import pytest
@@ -13,6 +14,7 @@ from ragen_tasks.retrieval import Passage, documents, local
 from ragen_tasks.retrieval.cutting import TEXT_CHARS, TITLE_CHARS, Document, passages_of, pieces
 from ragen_tasks.retrieval.store import Manifest
 from ragen_tasks.spec import load_spec
+from ragen_tasks.utils.files import named_encoding
 
 FILES = {
     "Lake_Orm.txt": "Lake Orm is 40 m deep.\nIt freezes in May.\n\n# No heading in plain text\n",
@@ -69,20 +71,22 @@ def test_a_change_to_the_folder_is_seen(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_read_and_named_each_time(tmp_path, caplog, encoding):
+def test_another_encoding_is_read_by_its_mark_or_its_name(tmp_path, encoding):
     save(tmp_path, encoding=encoding)
-    assert list(open_corpus(tmp_path)) == list(open_corpus(tmp_path)) == PASSAGES
-    assert caplog.text.count(f"Vell.MD is not UTF-8, and was read as {encoding.replace('-', '_')}") == 2
+    with named_encoding("cp1252"):
+        assert list(open_corpus(tmp_path)) == PASSAGES
+    with pytest.raises(InputError, match=r"Vell\.MD, line 6") if encoding == "cp1252" else nullcontext():
+        assert list(open_corpus(tmp_path)) == PASSAGES
 
 
 def test_unreadable_documents_are_named_together_and_counted(tmp_path, caplog):
-    (save(tmp_path) / "a.txt").write_bytes("text".encode("utf-16-le"))
-    (tmp_path / "b.txt").write_bytes("青石港的灯塔由林小满设计".encode("gbk"))
+    (save(tmp_path) / "a.txt").write_bytes(b"text" + bytes(99))
+    (tmp_path / "b.pdf").write_text("Half a download")
     corpus = open_corpus(tmp_path)
     assert list(corpus) == PASSAGES and corpus.describe()["skipped"] == 2
-    assert "a.txt is binary" in caplog.text and "b.txt is not text" in caplog.text
+    assert "a.txt is binary" in caplog.text and "b.pdf cannot be read" in caplog.text
     (tmp_path / "Lake_Orm.txt").unlink()
-    with pytest.raises(InputError, match=r"(?s)2 of 3 cannot be used.*a\.txt.*b\.txt"):
+    with pytest.raises(InputError, match=r"(?s)2 of 3 cannot be used.*a\.txt.*b\.pdf"):
         open_corpus(tmp_path)
 
 
@@ -117,7 +121,7 @@ def test_pdf_word_and_html(tmp_path, caplog):
     write_pdf(tmp_path / "scan.pdf", "")
     (tmp_path / "torn.docx").write_text("Half a download")
     page = '<title>Tides</title><script>x()</script><body><h2>May</h2><p>See <a href="/t">low_tide</a> &amp; café.</p>'
-    (tmp_path / "index.html").write_text(page, encoding="cp1252")
+    (tmp_path / "index.html").write_text(page)
     assert list(open_corpus(tmp_path)) == [
         ("fares", "Valid in May. Line: Orsa; Price: 4"),
         ("Tides: May", "See low_tide & café."),
@@ -126,10 +130,11 @@ def test_pdf_word_and_html(tmp_path, caplog):
     assert "scan.pdf has no text" in caplog.text and "torn.docx cannot be read" in caplog.text
 
 
-def test_without_the_extra_the_rest_is_searched(tmp_path, monkeypatch, caplog):
+def test_without_the_extra_no_document_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "find_spec", lambda name: None)
     write_pdf(save(tmp_path) / "notice.pdf", "The pier is closed.")
-    assert list(open_corpus(tmp_path)) == PASSAGES and "ragen-agent-eval[documents]" in caplog.text
+    with pytest.raises(InputError, match=r"notice\.pdf.*ragen-agent-eval\[documents\]"):
+        open_corpus(tmp_path)
 
 
 @pytest.mark.parametrize(

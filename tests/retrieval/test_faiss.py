@@ -258,3 +258,11 @@ def test_encoders_and_devices_that_cannot_serve(built, tmp_path):
 
 def test_a_marker_in_a_text_is_not_the_encoders_own(built):
     assert np.array_equal(*Encoder(built.encoder).queries(["w1 [SEP] w2", "w1 [ABC] w2"]))
+
+
+def test_an_encoder_gets_its_own_prefixes_and_an_index_keeps_those_that_built_it(built, tmp_path):
+    other = shutil.copytree(built.encoder, tmp_path / "other")
+    assert (Encoder(built.encoder).prefixes, Encoder(str(other)).prefixes) == (("query: ", "passage: "), ("", ""))
+    assert recall(opened(built.corpus, index=built.index, encoder=str(other)), built) == 1
+    (other / "config_sentence_transformers.json").write_text('{"prompts": {"query": "Find: ", "document": ""}}')
+    assert Encoder(str(other)).prefixes == ("Find: ", "")

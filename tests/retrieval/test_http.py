@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -42,6 +43,15 @@ def corpus(tmp_path_factory):
 def url(corpus):
     with server.serving(LocalRetriever(corpus, BM25Retriever(corpus))) as url:
         yield url
+
+
+def post(url, **request):
+    with httpx.Client(transport=httpx.HTTPTransport(uds=url.removeprefix("unix:"))) as client:
+        return client.post("http://localhost/retrieve", **request)
+
+
+def test_no_other_user_can_reach_a_shared_retriever(url):
+    assert Path(url.removeprefix("unix:")).parent.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("path", ["", "/", "/retrieve", "/retrieve/"])
@@ -106,9 +116,9 @@ def test_loopback_is_not_sent_to_a_proxy(monkeypatch):
 def test_the_server_answers_as_search_r1s_does(url):
     title, text = PASSAGES[9]
     document = {"id": "9", "contents": f'"{title}"\n{text}'}
-    [hits, none] = httpx.post(url, json={"queries": [text, ""], "topk": 2, "return_scores": True}).json()["result"]
+    [hits, none] = post(url, json={"queries": [text, ""], "topk": 2, "return_scores": True}).json()["result"]
     assert (hits[0]["document"], len(hits), none) == (document, 2, []) and hits[0]["score"] > hits[1]["score"]
-    [documents] = httpx.post(url, json={"queries": [text], "topk": None}).json()["result"]
+    [documents] = post(url, json={"queries": [text], "topk": None}).json()["result"]
     assert (documents[0], len(documents)) == (document, 3)
 
 
@@ -134,7 +144,7 @@ def test_a_url_gives_what_the_local_retriever_gives_for_any_batch(url, corpus):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_odd_requests(url, body, status, message):
-    response = httpx.post(url, content=body)
+    response = post(url, content=body)
     assert response.status_code == status and message in response.text
 
 
@@ -173,6 +183,7 @@ def test_the_command_serves_on_loopback_without_torch(corpus, capsys):
             url = httpx.URL(process.stdout.readline().split()[-1])
             assert url.host == "127.0.0.1"
             assert HttpRetriever(str(url)).search([PASSAGES[3].text], 1) == [[PASSAGES[3]]]
+            assert HttpRetriever(str(url)).describe()["retriever"]["terms"] == "any_script"
             assert main(["serve", str(corpus.path), "--port", str(url.port)]) == 2
             assert "Give another --host or --port" in capsys.readouterr().err
         finally:

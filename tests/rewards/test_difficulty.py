@@ -101,3 +101,9 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
         with pytest.raises(InputError, match=message):
             command(*arguments)
     assert not out.exists() and read_rows(questions) == [row]
+
+
+def test_two_searches_in_one_turn_are_two():
+    solved, *others = attempts(SHALLOW, MISS, MISS)
+    solved.turns[0].actions *= 2
+    assert verdict([solved, *others]) is Verdict.KEPT

@@ -219,7 +219,7 @@ def test_a_users_reward_that_hangs_fails_only_its_episode(monkeypatch):
         ({"judge": "cross-encoder"}, "Did you mean 'cross_encoder'?"),
         ({"judge": "localhost:8000"}, "give the URL"),
         ({"judge": "http://127.0.0.1:1/v1"}, "set judge_model"),
-        ({"judge": "http://me:secret@127.0.0.1:1/v1"}, "JUDGE_API_KEY"),
+        ({"judge": "http://me:secret@127.0.0.1:1/v1"}, "may hold no key"),
         ({"memory": -1}, "memory: Input should be greater than or equal to 0"),
     ],
 )

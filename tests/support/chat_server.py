@@ -72,12 +72,13 @@ def anthropic_response(body, policy):
 
 @contextmanager
 def serve(policy, port=0):
-    """`policy` maps a request's body to the reply's text, None or a `Raw`. Yields the URL and the bodies received."""
-    bodies = []
+    """`policy` maps a request's body to the reply's text, None or a `Raw`. Yields the URL and what was received."""
+    bodies, heads = [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            heads.append(f"{self.path} {self.headers}")
             bodies.append(body)
             reply = anthropic_response(body, policy) if "anthropic-version" in self.headers else policy(body)
             status, content, headers = reply if isinstance(reply, Raw) else openai_response(body, reply)
@@ -99,7 +100,7 @@ def serve(policy, port=0):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield SimpleNamespace(
-                url=f"http://127.0.0.1:{server.server_port}/v1", port=server.server_port, bodies=bodies
+                url=f"http://127.0.0.1:{server.server_port}/v1", port=server.server_port, bodies=bodies, heads=heads
             )
         finally:
             server.shutdown()

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 
 import uvicorn
 from fastapi import FastAPI
@@ -46,6 +47,11 @@ class Field(Environment):
         return Place(at=self.at, goal=self.goal, done=there, reward=2 if there else -0.5, metadata={"there": there})
 
 
+class Drifting(Field):
+    def reset(self, seed=None, **options):
+        return super().reset(time.monotonic_ns())
+
+
 class Tools(MCPEnvironment):
     state = State()
 
@@ -69,5 +75,6 @@ class Tools(MCPEnvironment):
 app = FastAPI()
 app.mount("/number", number_app)
 app.mount("/field", create_fastapi_app(Field, Walk, Place))
+app.mount("/drifting", create_fastapi_app(Drifting, Walk, Place))
 app.mount("/tools", create_fastapi_app(Tools, CallToolAction, CallToolObservation))
 uvicorn.Server(uvicorn.Config(app, log_level="error")).run([socket.socket(fileno=int(sys.argv[1]))])

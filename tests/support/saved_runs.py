@@ -20,6 +20,7 @@ def save_run(folder, policy, task, ragen=None, model_args="model=tester", limit=
         arguments = f"base_url={server.url},api_key={API_KEY},{model_args}"
         options |= {"model_args": arguments, "evaluation_tracker": tracker, "limit": limit}
         results = evaluate_all("local-chat-completions", task.split(","), {"rollouts": 1, **(ragen or {})}, **options)
+    results["config"]["model_args"] = arguments  # with the key, as earlier releases left it
     samples = results.pop("samples")
     tracker.save_results_aggregated(results, samples)
     for name, rows in samples.items():

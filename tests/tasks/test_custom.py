@@ -118,7 +118,7 @@ def test_slow_environments_are_capped_and_closed(tmp_path, fault):
     )
     model = Recorder("<answer>Heads</answer>")
     if fault:
-        with pytest.raises(ServerError, match="ZeroDivisionError: the coin is lost"):
+        with pytest.raises(InputError, match="ZeroDivisionError: the coin is lost"):
             evaluate(model, "coin", include_path=tmp_path)
     else:
         assert len(evaluate(model, "coin", include_path=tmp_path)[1]) == sum(map(len, model.batches)) == 32

@@ -31,6 +31,7 @@ def test_every_metric_on_numbers_worked_out_on_paper():
     assert instance_scores(rollouts) == pytest.approx(
         {
             "success_rate": 1 / 4,
+            "code_error_rate": 0,
             "pass@2": 1 / 2,
             "pass@4": 1,
             "rollout_entropy": 1.5 * math.log(2),  # the first two act alike, though in other turns

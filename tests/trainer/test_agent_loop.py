@@ -123,7 +123,6 @@ def test_a_dead_judge_fails_a_training_episode_and_validation_does_not_ask_it(ru
     [
         ("reset raise", "reset raised ZeroDivisionError: division by zero (unruly.py, line"),
         ("step sleep", "step gave no answer in 1 s"),
-        ("step nan", "gave the reward nan"),
     ],
 )
 def test_an_episode_that_its_environment_fails_is_not_scored(run, tmp_path, fault, cause):

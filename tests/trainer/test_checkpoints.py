@@ -168,3 +168,19 @@ def test_a_later_format_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match="later release"):
         trainer(tmp_path)
+
+
+def test_the_best_validated_checkpoint_outlasts_later_ones_and_a_restart(tmp_path):
+    for step, success in enumerate([0.2, 0.7, 0.3, 0.1, 0.0], start=1):
+        train(own := trainer(tmp_path), step)
+        own.checkpointer.validated(step, {"val/a/success_rate": success, "val/a/reward": step})
+    assert sorted(path.parent.name[-1] for path in tmp_path.glob("*/actor")) == ["2", "4", "5"]
+    assert manifest.read_state(tmp_path / "global_step_2").step == 2
+
+
+def test_a_complete_checkpoint_is_never_overwritten(tmp_path):
+    train(trainer(tmp_path), 1)
+    anew = trainer(tmp_path, "trainer.resume_mode=disable")
+    with pytest.raises(InputError, match="is not overwritten"):
+        train(anew, 1)
+    assert trainer(tmp_path).global_steps == 1

@@ -41,7 +41,7 @@ def test_a_fault_costs_its_own_episode_and_no_other(tiny_agent, tmp_path):
     rows = asyncio.run(play_all())
     late = "the environment's {} gave no answer in 1 s (step_timeout)".format
     failures = {seed: row.record.failure for seed, row in enumerate(rows) if row.record.failure}
-    assert "division by zero" in failures.pop(1) and "SystemExit" in failures.pop(2)
+    assert "division by zero" in rows[1].record.transcript.failure and "SystemExit" in rows[2].record.transcript.failure
     assert failures == {3: late("step"), 5: late("step"), 6: late("reset")}
     assert [row.reward_score for row in rows] == [1, 0, 0, 0, 1, 0, 0, 1]
 

@@ -8,7 +8,9 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.spec import load_spec
@@ -116,6 +118,17 @@ def test_the_export_keeps_every_bit_unless_asked(mix, exported, tiny_gamer, tmp_
     halved = load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(halved[name], weight.bfloat16()) for name, weight in trained.items())
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_lora_that_was_trained_in_bf16_is_exported_in_fp32_and_alone(mix, exported, tiny_gamer, tmp_path):
+    folder = shutil.copytree(mix.folder / "run/global_step_3", tmp_path / "global_step_3")
+    state = json.loads((folder / "verl_ext.json").read_text())
+    (folder / "verl_ext.json").write_text(json.dumps(state | {"dtype": "bfloat16"}))
+    assert main(["export", str(folder), "-o", str(tmp_path / "model")]) == 0
+    whole, again = (load_file(own / "model.safetensors") for own in (exported, tmp_path / "model"))
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_gamer), tmp_path / "model/adapter")
+    merged = adapted.merge_and_unload().state_dict()
+    assert all(torch.equal(whole[name], again[name]) and torch.equal(whole[name], merged[name]) for name in whole)
 
 
 def test_a_checkpoint_of_the_lora_alone_exports_the_same_model(mix, exported, tmp_path):

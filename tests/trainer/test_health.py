@@ -70,3 +70,14 @@ def test_the_gap_is_held_against_what_the_dtype_explains(overrides, largest, bef
     gaps = {"max": largest, "mean_before_pop": before, "mean_after_pop": after}
     warning = gap_warning({f"ext/logprob_gap_{name}": gap for name, gap in gaps.items()}, *settings(*overrides))
     assert said in warning if said else warning is None
+
+
+def test_a_gap_that_lasts_or_moves_the_mean_stops_the_run_unless_it_is_meant():
+    outlier, shifted = ({"logprob_gap_max": 0.5, "logprob_gap_mean_after_pop": mean} for mean in (1e-5, 0.01))
+    assert list(warnings((1, outlier), (1, {"logprob_gap_max": 0}), (1, outlier))) == [1, 3]
+    for stretch in ((2, outlier), (1, shifted)):
+        with pytest.raises(RuntimeError, match=r"disagree.*ext\.max_gap"):
+            warnings(stretch)
+    metrics = {f"ext/{name}": value for name, value in shifted.items()}
+    assert Health().observe(metrics, *settings("ext.max_gap=0.02")) == []
+    assert len(Health().observe(metrics, *settings("ext.pop_mask=off"))) == 1

@@ -253,7 +253,7 @@ def test_every_setting_of_the_agent_can_be_given_without_a_plus():
 
 def test_which_questions_train_and_which_validate(tmp_path):
     a, b = (
-        write_rows(tmp_path / name, [{"id": f"{name}{i}", "question": "Q?", "answer": "a"} for i in range(30)])
+        write_rows(tmp_path / name, [{"id": f"{name}{i}", "question": f"{name}{i}?", "answer": "a"} for i in range(30)])
         for name in "ab"
     )
     corpus = write_rows(tmp_path / "corpus", [{"text": "t"}])
@@ -269,6 +269,10 @@ def test_which_questions_train_and_which_validate(tmp_path):
     assert (len(train), len(validation), train | validation) == (54, 6, all_a | all_b)
     assert splits(f"data.train_files={a}", f"data.val_files={b}") == [all_a, all_b]
     assert splits(f"data.train_files={a}", f"ext.env.questions={b}") == [all_a, all_b]
+    assert splits(f"data.train_files=[{a},{b}]", f"data.val_files={b}") == [all_a, all_b]
+    assert splits(f"data.train_files={a}", f"data.val_files={a}", "ext.allow_overlap=true") == [all_a, all_a]
+    with pytest.raises(InputError, match=r"ext\.allow_overlap"):
+        splits(f"data.train_files={a}", f"data.val_files={a}")
     with pytest.raises(InputError, match=r"Set data\.train_files"):
         splits(f"ext.env.questions={b}")
 
@@ -363,8 +367,8 @@ def own_questions(tmp_path, tiny_agent):
     return [*files, f"actor_rollout_ref.model.path={tiny_agent}"]
 
 
-def test_validation_questions_that_are_trained_on_are_warned_of(own_questions):
-    assert "overlap in 1 of 3 validation instances, such as 'who" in "\n".join(checked(settled(*own_questions)[0]))
+def test_validation_questions_are_left_out_of_training(own_questions):
+    assert "3 training instances; 3 for validation.\n1 more" in "\n".join(checked(settled(*own_questions)[0]))
 
 
 def test_closing_the_tasks_frees_their_retriever(own_questions):
@@ -390,7 +394,9 @@ def test_pop_mask_checks_the_users_parquet_file(tiny_agent, tmp_path):
         machines.settle_hardware(*with_ext(config))
         return "\n".join(checked(config))
 
-    assert "overlap in 4 of 4" in said(["tool_agent"], f"data.val_files={tmp_path}/train.parquet")
+    with pytest.raises(InputError, match="4 of 4 validation prompts are trained on"):
+        said(["tool_agent"], f"data.val_files={tmp_path}/train.parquet")
+    assert "a checkpoint of the last" in said(["tool_agent"])
     with pytest.raises(InputError, match="default_agent_loop=tool_agent"):
         said(["single_turn_agent"])
     with pytest.raises(InputError, match=r"cannot read data\.train_files=absent\.parquet"):

@@ -54,3 +54,14 @@ def test_parts_that_do_not_make_one_tensor_are_refused(tmp_path, placement, save
     save_shards(tmp_path, (2,), [placement], saved_by)
     with pytest.raises(InputError, match=message):
         read_weights(tmp_path)
+
+
+def test_a_shard_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    save_shards(tmp_path, (1,), [Shard(0)], lambda rank: (WEIGHT, Payload()))
+    with pytest.raises(InputError, match="could run code"):
+        read_weights(tmp_path)
+    assert not (tmp_path / "ran").exists()

@@ -83,12 +83,12 @@ def fragile(monkeypatch):
     return install
 
 
-def test_an_action_that_makes_the_environment_raise_comes_last(tokenizer, fragile, monkeypatch, caplog):
+def test_an_action_that_makes_the_environment_raise_comes_last(tokenizer, fragile, monkeypatch):
     fragile(KeyError("Down"))
     config, ext = varied("starpo", *GRPO, "ext.max_turns=3")
     records = records_of(config, tokenizer, CORRIDOR, moves("Down"), moves("Up Up Up"))
     records, metrics = Screen(config, ext).apply(records, "train", 1)
-    assert (metrics["ext/action_errors"], metrics["ext/failed_episodes"]) == (1, 0) and "KeyError" in caplog.text
+    assert (metrics["ext/action_errors"], metrics["ext/failed_episodes"]) == (1, 0)
     kept, _ = Selector(config, ext).select(records)
     assert [(own.total, own.outcome) for own in kept.values()] == [approx((-0.4, -0.05)), approx((-0.3, 0.05))]
 
@@ -102,16 +102,15 @@ def test_an_action_that_makes_the_environment_raise_comes_last(tokenizer, fragil
 
 
 @pytest.mark.parametrize(
-    ("error", "other", "partition"),
-    [(ConnectionResetError(), "Up Up Up", "train"), (KeyError(), "Down", "train"), (KeyError(), "Up Up Up", "val")],
-    ids=["a lost connection", "every rollout raises", "validation"],
+    ("error", "other", "said"),
+    [(ConnectionResetError(), "Up Up Up", "1 of 3 train episodes failed"), (KeyError(), "Down", "in every episode")],
 )
-def test_other_errors_are_not_the_policys(tokenizer, fragile, error, other, partition):
+def test_a_lost_connection_and_a_bug_are_not_the_policys(tokenizer, fragile, error, other, said):
     fragile(error)
-    config, ext = varied("starpo", *GRPO, "ext.max_turns=3", "actor_rollout_ref.rollout.val_kwargs.n=2")
-    records = records_of(config, tokenizer, CORRIDOR, moves("Down"), moves(other), training=partition == "train")
-    with pytest.raises(RuntimeError, match=f"of 2 {partition} episodes failed"):
-        Screen(config, ext).apply(records, partition, 1)
+    config, ext = varied("starpo", *GRPO, "ext.max_turns=3", "actor_rollout_ref.rollout.n=3")
+    records = records_of(config, tokenizer, CORRIDOR, moves("Down"), moves(other), moves(other))
+    with pytest.raises(RuntimeError, match=said):
+        Screen(config, ext).apply(records, "train", 1)
 
 
 def test_verl_gets_one_figure_named_reward(tokenizer):

@@ -22,6 +22,9 @@ TASK_KEYS = {
     "max_observation_tokens",
     "retry_note",
     "step_timeout",
+    "max_open_envs",
+    "check_server",
+    "encoding",
     "system",
     "instructions",
     "prompt_template",
@@ -77,6 +80,8 @@ class ExtSettings(Settings):
     pop_mask: Literal["auto", "tree", "replay", "off"]
     max_failed_share: float = Field(ge=0, lt=1)
     hang_seconds: float = Field(gt=0)
+    max_gap: float | None = Field(None, gt=0)  # by default, what the number format explains
+    allow_overlap: bool = False
     transcript_freq: int
     stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
     think_end_token: str | int | None = None
@@ -100,6 +105,9 @@ class ExtSettings(Settings):
     max_observation_tokens: int | None = None
     retry_note: str | None = None
     step_timeout: float | None = None
+    max_open_envs: int | None = None
+    check_server: bool | None = None
+    encoding: str | None = None
     system: str | None = None
     instructions: str | None = None
     prompt_template: str | None = None

@@ -6,6 +6,7 @@ import httpx
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ragen_tasks.errors import Settings, suggest
+from ragen_tasks.utils.secrets import refuse_secrets
 
 BUILT_IN = ("format", "retrieval", "memory")
 LOCAL_JUDGES = ("lexical", "cross_encoder", "rouge_l")
@@ -62,9 +63,7 @@ class RewardSettings(Settings):
                 "give the URL of an OpenAI-compatible API, such as http://localhost:8000/v1, or a local judge. "
                 + suggest(str(judge), LOCAL_JUDGES)
             )
-        if url.userinfo:
-            raise ValueError("verl prints its settings, so keep secrets out of the URL. Put the key in JUDGE_API_KEY.")
-        return judge
+        return refuse_secrets(str(judge))
 
     @model_validator(mode="after")
     def _complete(self) -> "RewardSettings":

@@ -1,7 +1,5 @@
 """What a whole episode is worth in training."""
 
-import builtins
-import re
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -10,7 +8,7 @@ from verl_ext.advantages import ProcessRewards
 
 #: A search that is rated no higher counts as junk. It is the top of AgenticRAG-R1's band for irrelevant results.
 JUNK = 0.3
-#: An episode whose action made the environment raise scores this much under all others of its group.
+#: An episode whose reply made the task's code fail scores this much under all others of its group.
 ERROR_PENALTY = 0.1
 
 
@@ -77,18 +75,8 @@ def _return(transcript: Transcript) -> float:
     return sum(turn.reward for turn in transcript.turns)
 
 
-def raised_on_an_action(transcript: Transcript) -> bool:
-    """Whether the environment raised in a step, with an error that is not about a connection, a file or memory."""
-    raised = re.match(r"the environment's step raised (\w+)", transcript.failure or "")
-    if not raised:
-        return False
-    kind = getattr(builtins, raised[1], Exception)
-    is_the_machines = isinstance(kind, type) and issubclass(kind, OSError | MemoryError)
-    return not (is_the_machines or re.search("Connect|Timeout|HTTP|OutOfMemory", raised[1]))
-
-
 def error_costs(group: Sequence[Transcript], scores: Sequence[float]) -> list[float]:
-    """What to add to each score, so that an episode whose action made the environment raise comes last."""
+    """What to add to each score, so that an episode whose reply made the task's code fail comes last."""
     last = min(scores) - ERROR_PENALTY
-    raised = (transcript.stop_reason is StopReason.FAILED for transcript in group)
+    raised = (transcript.stop_reason is StopReason.CODE_ERROR for transcript in group)
     return [last - score if has_raised else 0.0 for has_raised, score in zip(raised, scores, strict=True)]

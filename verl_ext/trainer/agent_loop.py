@@ -14,12 +14,12 @@ from verl.workers.rollout.llm_server import LLMServerClient
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Transcript, rollout
 from ragen_tasks.episode.decoding import ReplyDecoder
+from ragen_tasks.user_code.blame import Bug
 from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.config.schema import ExtSettings
 from verl_ext.rewards.cases import RewardError
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.totals import raised_on_an_action
 from verl_ext.sampling import SampledCall, ServerPolicy
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
@@ -77,8 +77,7 @@ class EpisodeLoop(AgentLoopBase):
         try:
             self._shared = _worker(self.config, self.tokenizer)
             episode, calls = await self._play(instance, sampling_params, row)
-            is_charged = row.get("training") and raised_on_an_action(episode.transcript)
-            if episode.transcript.stop_reason is StopReason.FAILED and not is_charged:
+            if episode.transcript.stop_reason is StopReason.FAILED:
                 return _failure(episode.transcript, row)
             output = await self._output(episode, instance, calls, row)
             assert output.record
@@ -86,14 +85,15 @@ class EpisodeLoop(AgentLoopBase):
                 await self._rate(output.record, instance, row)
             return output
         except Exception as error:
-            logger.exception("An episode of %s failed", row["data_source"])
+            if not isinstance(error, Bug):  # its message has the traceback, and every later episode raises it too
+                logger.exception("An episode of %s failed", row["data_source"])
             transcript = Transcript(
                 task=row["data_source"],
                 instance=instance["id"],
                 rollout=row["session_id"],
                 prompt="",
                 stop_reason=StopReason.FAILED,
-                failure=str(error) if isinstance(error, RewardError) else f"{type(error).__name__}: {error}",
+                failure=str(error) if isinstance(error, RewardError | Bug) else f"{type(error).__name__}: {error}",
             )
             return _failure(transcript, row)
 

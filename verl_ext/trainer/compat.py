@@ -4,8 +4,9 @@ tests/trainer/test_compat.py compares `INTERNALS` with the installed packages. I
 used and not listed, and on a patch outside this file.
 """
 
+import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from io import StringIO
@@ -14,6 +15,7 @@ from typing import Any
 import ray
 import torch
 import transfer_queue
+from ray._private import ray_constants, services
 from ray._private.utils import get_num_cpus
 from torch.utils.data import DataLoader
 from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
@@ -43,6 +45,11 @@ _ENGINE = f"{_ENGINE_MODULE}:FSDPEngine"
 _REPLICA = "verl.workers.rollout.replica:RolloutReplica"
 
 INTERNALS = (
+    # Ray reads its variable for this on import, and has no setting that stops its dashboard's cloud metadata requests.
+    Internal("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", None),
+    Internal("ray._private.services", "start_ray_process", None),
+    # The store at which ranks meet listens on every address, whichever it is given.
+    Internal("torch.distributed.rendezvous", "TCPStore", None),
     # verl does not tell an agent loop whether it trains or validates, and no hook sees the prompts.
     Internal(_TRAINER, "_next_train_batch", "self, num_prompts"),
     # No hook sees a batch. This is the last step that has all of it before a forward pass, and it adds the padding.
@@ -241,3 +248,30 @@ def cpus_for_ray() -> int:
 def ping(actor: ray.actor.ActorHandle) -> ray.ObjectRef:
     """A call that any living actor answers as soon as it is free."""
     return actor.__ray_ready__.remote()
+
+
+def start_ray_on_loopback(dashboard_variables: Mapping[str, str]) -> None:
+    """Have the Ray that this process starts take a loopback address, and give its dashboard these variables."""
+    stock = services.start_ray_process
+
+    def start(command: list[str], process_type: str, *args: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+            options["env_updates"] = {**(options.get("env_updates") or {}), **dashboard_variables}
+        return stock(command, process_type, *args, **options)
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    services.start_ray_process = start
+
+
+def keep_rendezvous_on_loopback() -> None:
+    """Where ranks are to meet at 127.0.0.1, have torch listen there alone."""
+    rendezvous: Any = import_module("torch.distributed.rendezvous")
+    stock = rendezvous.TCPStore
+
+    def store(*args: Any, **options: Any) -> Any:
+        if options.get("is_master") and options.get("host_name") == "127.0.0.1":
+            with suppress(OSError):  # this process already has a store there, which torch will share
+                options["master_listen_fd"] = socket.create_server(("127.0.0.1", options["port"])).detach()
+        return stock(*args, **options)
+
+    rendezvous.TCPStore = store

@@ -52,7 +52,8 @@ def _open_tasks(ext_json: str) -> dict[str, OpenTask]:
 class TaskDataset(Dataset):
     """One row an instance. The agent loop builds the prompts.
 
-    Training on files with nothing named to validate on holds a tenth of them out, up to `MAX_HELD_OUT`.
+    Training on files with nothing named to validate on holds a tenth of them out, up to `MAX_HELD_OUT`. Whatever is
+    validated on is left out of training.
     """
 
     def __init__(
@@ -64,8 +65,8 @@ class TaskDataset(Dataset):
         **_: Any,
     ) -> None:
         """`config` is verl's `data` section. verl gives no `ext`, so that section holds a copy of the settings."""
-        tasks = open_tasks(ext or ExtSettings.of(config.ext))
-        self.held_out = False
+        tasks = open_tasks(ext := ext or ExtSettings.of(config.ext))
+        self.held_out, self.left_out = False, 0
         self.items: list[tuple[str, Instance]] = []
         #: For each task, what its instances are played with, such as a corpus.
         self.resources: dict[str, dict[str, Any]] = {}
@@ -80,10 +81,18 @@ class TaskDataset(Dataset):
                 self.held_out = True
                 train, validation = _hold_out(_read(task, config.train_files))
                 instances = validation if data_files == OWN_VALIDATION else train
-            elif data_files in (OWN_TRAIN, OWN_VALIDATION):
-                instances = task.instances("train" if data_files == OWN_TRAIN else "validation")
+            elif data_files == config.train_files and not ext.allow_overlap:
+                validated = {text for instance in _instances(task, config.val_files) for text in _contents(instance)}
+                every = _instances(task, data_files)
+                instances = [instance for instance in every if validated.isdisjoint(_contents(instance))]
+                self.left_out += len(every) - len(instances)
+                if not instances:
+                    raise InputError(
+                        f"{name}: every training instance is a validation instance too. Give data.val_files others, "
+                        "or set ext.allow_overlap=true to validate on what is trained on."
+                    )
             else:
-                instances = _read(task, data_files)
+                instances = _instances(task, data_files)
             self.resources[name] = task.resources()
             # Each task gets its share of a cap. Validation is on the same instances in every run.
             share = max(1, (max_samples + number) // len(tasks))
@@ -106,6 +115,24 @@ class TaskDataset(Dataset):
         }
 
 
+def normal_form(text: str) -> str:
+    """Letter case, spacing and a final question mark do not tell two questions apart."""
+    return " ".join(text.casefold().split()).rstrip("? ")
+
+
+def _contents(instance: Instance) -> list[str]:
+    """Its questions, or else all of it but its name. Synthetic questions differ by their own passages."""
+    if "question" in instance and "passages" not in instance:
+        return [normal_form(part["question"]) for part in instance.get("objectives") or [instance]]
+    return [json.dumps({name: value for name, value in instance.items() if name != "id"} or instance, sort_keys=True)]
+
+
+def _instances(task: Task, files: str | Sequence[str]) -> list[Instance]:
+    if files in (OWN_TRAIN, OWN_VALIDATION):
+        return task.instances("train" if files == OWN_TRAIN else "validation")
+    return _read(task, files)
+
+
 def _read(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
     if not files:
         raise InputError(f"data.train_files and data.val_files take paths, or {OWN_TRAIN} and {OWN_VALIDATION}.")
@@ -114,7 +141,9 @@ def _read(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
 
 
 def _hold_out(instances: list[Instance]) -> tuple[list[Instance], list[Instance]]:
-    """The same split in every run, whatever its seeds."""
-    count = max(1, min(len(instances) // 10, MAX_HELD_OUT))
-    chosen = set(random.Random(0).sample(range(len(instances)), count))
-    return [x for i, x in enumerate(instances) if i not in chosen], [instances[i] for i in sorted(chosen)]
+    """The same split in every run, whatever its seeds. A question that repeats is validated on once, or not at all."""
+    distinct = list({tuple(_contents(instance)): instance for instance in instances}.values())
+    count = max(1, min(len(distinct) // 10, MAX_HELD_OUT))
+    validation = [distinct[i] for i in sorted(random.Random(0).sample(range(len(distinct)), count))]
+    validated = {text for instance in validation for text in _contents(instance)}
+    return [instance for instance in instances if validated.isdisjoint(_contents(instance))], validation

@@ -11,7 +11,7 @@ import numpy as np
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.importing import load_object
+from ragen_tasks.user_code.loading import load_object
 from verl_ext.advantages import Floats, members
 from verl_ext.watchdog import run_watched
 

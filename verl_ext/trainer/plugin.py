@@ -24,6 +24,7 @@ def _transformers_replica() -> type[RolloutReplica]:
 RolloutReplicaRegistry.register(TRANSFORMERS_ROLLOUT, _transformers_replica)
 compat.register_weight_sender(TRANSFORMERS_ROLLOUT, "verl_ext.cpu.rollout.WeightSender")
 compat.ignore_trl()
+compat.keep_rendezvous_on_loopback()
 compat.count_positions_as_text()
 if os.environ.get(lines.QUIET_VARIABLE):
     lines.say_warnings()

@@ -10,7 +10,6 @@ from transfer_queue import KVBatchMeta
 from ragen_tasks.episode.transcript import failures_in_words
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.record import EpisodeRecord
-from verl_ext.trainer.screening import charged_keys
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +50,7 @@ class Refills:
 
     def failed(self) -> dict[str, EpisodeRecord]:
         """Those with an infrastructure error, by their keys."""
-        charged = set(charged_keys(self.played))
-        return {key: record for key, record in self.played.items() if record.failure and key not in charged}
+        return {key: record for key, record in self.played.items() if record.failure}
 
     def check_progress(self, usable: int) -> None:
         """Given how many groups have passed the filter, apply `algorithm.filter_groups.max_num_gen_batches`."""

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from omegaconf import DictConfig
 
-from ragen_tasks.episode.transcript import failures_in_words
+from ragen_tasks.episode.transcript import Transcript, failures_in_words
+from ragen_tasks.user_code.blame import ENOUGH_EPISODES
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.batches import group_of
 from verl_ext.trainer.record import EpisodeRecord
@@ -24,17 +25,6 @@ def rows_to_keep(groups: Sequence[str], failures: Sequence[str | None], min_grou
     return [failure is None and survivors[group] >= min_group for group, failure in zip(groups, failures, strict=True)]
 
 
-def charged_keys(records: Mapping[str, EpisodeRecord]) -> list[str]:
-    """The episodes that are trained on though the environment raised, since their own action is the likely cause.
-
-    Such an episode has kept its tokens. Another rollout of its instance must show that the environment can work.
-    """
-    working = {group_of(key) for key, record in records.items() if not record.failure}
-    return [
-        key for key, record in records.items() if record.failure and record.reply_tokens and group_of(key) in working
-    ]
-
-
 class Screen:
     """Applies `ext.max_failed_share` to each batch of episodes."""
 
@@ -44,6 +34,7 @@ class Screen:
         has_group_baseline = config.algorithm.adv_estimator != "gae"
         self._min_group = {"train": min(rollout.n, 2) if has_group_baseline else 1, "val": 1}
         self._max_failed_share = ext.max_failed_share
+        self._code_has_worked = False
 
     def apply(
         self, records: Mapping[str, EpisodeRecord], partition_id: str, instances: int
@@ -52,8 +43,7 @@ class Screen:
 
         `partition_id` is `train` or `val`, and `instances` is how many verl was asked to play.
         """
-        charged = charged_keys(records)
-        failures = [None if key in charged else record.failure for key, record in records.items()]
+        failures = [record.failure for record in records.values()]
         keep = rows_to_keep(list(map(group_of, records)), failures, self._min_group[partition_id])
         kept = {key: records[key] for key, is_kept in zip(records, keep, strict=True) if is_kept}
 
@@ -62,22 +52,24 @@ class Screen:
         if failed := causes.total():
             [(cause, _)] = causes.most_common(1)
             report = f"{failed} of {expected} {partition_id} episodes failed, most often with: {cause}"
-            if named := [record.transcript for key, record in records.items() if record.failure and key not in charged]:
+            if named := [record.transcript for record in records.values() if record.failure]:
                 report += f"\n{failures_in_words(named)}"
             if failed > self._max_failed_share * expected or not kept:
                 raise RuntimeError(f"{report}\nThat is too many to go on; see ext.max_failed_share.")
             logger.warning("%s\nThey are left out.", report)
-        if charged:
-            first = failures_in_words([records[key].transcript for key in charged], most=1)
-            logger.warning(
-                "%d episodes made the environment raise, and come last in their groups.\n%s", len(charged), first
-            )
+        self._check_for_bugs([record.transcript for record in kept.values()])
 
         counts = defaultdict(list)
         for record in kept.values():
             for name, count in record.counts.items():
                 counts[name].append(count)
         metrics = {f"ext/{name}_per_episode": fmean(values) for name, values in counts.items()}
-        if charged:
-            metrics["ext/action_errors"] = len(charged)
+        if errors := sum(record.transcript.failure is not None for record in kept.values()):
+            metrics["ext/action_errors"] = errors
         return kept, {**metrics, "ext/failed_episodes": failed}
+
+    def _check_for_bugs(self, episodes: Sequence[Transcript]) -> None:
+        """Each worker watches its own episodes, and in a short run may see too few."""
+        self._code_has_worked |= any(episode.failure is None for episode in episodes)
+        if not self._code_has_worked and len(episodes) >= ENOUGH_EPISODES:
+            raise RuntimeError(f"The task's code has failed in every episode.\n{failures_in_words(episodes)}")

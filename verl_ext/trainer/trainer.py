@@ -107,6 +107,7 @@ class ExtMixin(PPOTrainer):
             with self._sharing:
                 super().fit(agent_loop_manager)
         finally:
+            self.checkpointer.report_best()
             self.reporter.report_end()
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, Any]) -> KVBatchMeta:
@@ -197,6 +198,7 @@ class ExtMixin(PPOTrainer):
     def _validate(self) -> dict[str, float]:
         metrics = super()._validate()
         metrics |= self.reporter.report_validation(self.global_steps, self.validation_generations_logger)
+        self.checkpointer.validated(self.global_steps, metrics)
         self._perhaps_stop(self.reporter.health.stopping.after_validation(metrics))
         return metrics
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ragen_tasks.episode import Instance, Script, StopReason, Task, Transcript, rollout
+from ragen_tasks.episode import Instance, Script, Task, Transcript, rollout
 from ragen_tasks.episode.call_syntax import CALL
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.threads import run_blocking
@@ -24,7 +24,7 @@ def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: flo
     for instance, number in tqdm(islice(rounds, episodes), "teacher", episodes, delay=5, leave=False):
         episode = task.episode(instance, number)
         run_blocking(rollout(episode, Script(task.teacher(episode, instance, rng, mistakes))))
-        if episode.transcript.stop_reason is StopReason.FAILED:
+        if episode.transcript.failure:
             raise InputError(f"The teacher could not play {instance['id']!r}: {episode.transcript.failure}")
         transcripts.append(episode.transcript)
     return transcripts

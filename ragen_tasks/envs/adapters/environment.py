@@ -7,12 +7,13 @@ from typing import TypeVar
 
 import gymnasium
 
-from ragen_tasks.envs.adapters.game_thread import GameThread
 from ragen_tasks.envs.adapters.randomness import GlobalRandomness
 from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.episode import Instance, Opening
 from ragen_tasks.errors import InputError
+from ragen_tasks.user_code.lanes import Lane
+from ragen_tasks.user_code.processes import ending_if_frozen
 from ragen_tasks.utils.seeds import rollout_seed
 from ragen_tasks.utils.threads import Slots, on_calling_thread
 
@@ -45,7 +46,7 @@ class ThreadedEnvironment(GameEnvironment):
         super().__init__(spec, make_env, instance, rollout)
         self._randomness = GlobalRandomness(instance["seed"]) if owns_randomness else None
         self._on_close, self._seconds = on_close, 0.0
-        self._thread = GameThread() if needs_thread else None
+        self._thread = Lane() if needs_thread else None
 
     async def reset(self) -> Opening:
         opening = await super().reset()
@@ -69,7 +70,8 @@ class ThreadedEnvironment(GameEnvironment):
 
         try:
             async with _GLOBAL_GENERATORS if self._randomness else Slots(None):
-                return await (self._thread.run(timed) if self._thread else on_calling_thread(timed))
+                with ending_if_frozen(self._spec.step_timeout):
+                    return await (self._thread.run(timed) if self._thread else on_calling_thread(timed))
         except ValueError as error:
             if "only works in main thread" in str(error):
                 raise InputError(

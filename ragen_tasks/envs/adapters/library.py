@@ -14,11 +14,11 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import field_validator
 
-from ragen_tasks.envs.adapters.game_thread import GameThread, try_once
 from ragen_tasks.envs.adapters.native import AdapterEnvironment, AdapterSpec, AdapterTask, Intro, Move
 from ragen_tasks.envs.adapters.own_generators import OwnGenerators, redirect
 from ragen_tasks.episode import Instance
 from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.user_code.lanes import Lane, TookTooLong, try_once
 from ragen_tasks.utils.seeds import rollout_seed
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class LibraryEnvironment(AdapterEnvironment):
     def __init__(self, spec: AdapterSpec, game: LibraryGame, seed: int, rollout: int) -> None:
         super().__init__(spec)
         self.game, self._seed, self._rollout = game, seed, rollout
-        self._thread, self._generators = GameThread(), OwnGenerators(seed)
+        self._thread, self._generators = Lane(), OwnGenerators(seed)
 
     async def start(self) -> Intro:
         intro = await self._run(partial(self.game.reset, self._seed))
@@ -78,7 +78,7 @@ class LibraryEnvironment(AdapterEnvironment):
         return await self._run(partial(self.game.step, text))
 
     async def close(self) -> None:
-        await self._thread.close()
+        self._thread.stop()
 
     async def _run(self, call: Callable[[], T]) -> T:
         return await self._thread.run(partial(self._generators.call, call))
@@ -90,15 +90,17 @@ class LibraryTask(AdapterTask[S]):
     #: The library's names in Python and on PyPI.
     package: ClassVar[str]
     distribution: ClassVar[str]
+    #: How many moves past their own `max_turns` its games may take to end.
+    extra_moves: ClassVar[int] = 0
 
     max_open_episodes = 1024  # each has a thread
-    max_running_calls = 8  # they share one interpreter, and a call's time limit runs while it waits for that
+    max_running_calls = 8  # they share one interpreter
 
     def __init__(self, spec: S) -> None:
         super().__init__(spec)
         try:
-            self._vet(self._game_class(self._registry()))
-            self._try_a_reset()
+            self._vet(game_class := self._game_class(self._registry()))
+            self._fit_the_games_limit(game_class)
         except InputError as error:
             raise InputError(f"{spec.task}: {error}") from error
 
@@ -150,20 +152,29 @@ class LibraryTask(AdapterTask[S]):
         if game_class.__module__.startswith(f"{self.package}."):  # some games print at every reset or step
             vars(sys.modules[game_class.__module__])["print"] = _log_quietly
 
-    def _try_a_reset(self) -> None:
+    def _fit_the_games_limit(self, game_class: type) -> None:
+        """A game gives its final reward only if it ends by its own limit on moves, so that is lowered to the task's."""
+        spec, own = self.spec, self._try_a_reset()
+        if own > spec.max_turns and "max_turns" in inspect.signature(game_class).parameters:
+            self.spec = spec.model_copy(update={"env": {**spec.env, "max_turns": spec.max_turns - self.extra_moves}})
+            own = self._try_a_reset()
+        if own > spec.max_turns:
+            raise InputError(
+                f"{spec.env_id} allows {own} moves, and max_turns is {spec.max_turns}, so an episode could end before "
+                "the game's final reward. Raise max_turns."
+            )
+
+    def _try_a_reset(self) -> int:
+        """How many moves the game allows. 0 if it does not say."""
         spec, game = self.spec, self.new_game()
         seed = spec.seeds("validation")[0]
-        reset = try_once(partial(OwnGenerators(seed).call, partial(game.reset, seed)), spec.step_timeout)
-        if reset.cancelled():
-            raise InputError(f"{spec.env_id} did not start in {spec.step_timeout:g} s. Check `env` and `step_timeout`.")
-        if error := reset.exception():
+        try:
+            try_once(partial(OwnGenerators(seed).call, partial(game.reset, seed)), spec.step_timeout)
+        except TookTooLong as error:
+            raise InputError(f"the reset of {spec.env_id} {error}. Check `env` and `step_timeout`.") from None
+        except Exception as error:
             raise InputError(f"{spec.env_id} does not start for one player with env {spec.env}: {error!r}") from error
-        if game.max_turns and game.max_turns > spec.max_turns:
-            logger.warning(
-                "%s allows %d moves, and max_turns is %d. An episode that is truncated misses the game's final reward. "
-                "Raise max_turns, or lower the game's own limit under `env`.",
-                *(spec.env_id, game.max_turns, spec.max_turns),
-            )
+        return game.max_turns + self.extra_moves if game.max_turns else 0
 
 
 def _log_quietly(*values: object, **_: object) -> None:

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from ragen_tasks.errors import InputError, suggest
-from ragen_tasks.utils.importing import import_module, load_object
+from ragen_tasks.user_code.loading import import_module, load_object
 
 Wrapper = dict[str, dict[str, Any]]  # one name, and its arguments
 

@@ -1,7 +1,7 @@
 """Tasks of kind `openenv`: an environment behind an OpenEnv server. The client needs no package of OpenEnv's."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +13,11 @@ from ragen_tasks.envs.adapters.observations import Describer
 from ragen_tasks.envs.adapters.openenv_actions import ActionSchema
 from ragen_tasks.envs.adapters.openenv_client import InvalidAction, Session, fetch_schema
 from ragen_tasks.episode import Instance
+from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.importing import with_absolute_path
+from ragen_tasks.user_code.loading import with_absolute_path
+
+SEEDS_TRIED = 3
 
 
 class OpenEnvSpec(AdapterSpec):
@@ -121,10 +124,18 @@ class OpenEnvTask(AdapterTask[OpenEnvSpec]):
         except InputError as error:
             raise InputError(f"{spec.task}: {error}") from error
         self._actions = ActionSchema(self._schema["action"])
-        self.max_open_episodes = spec.max_open_envs
 
     def new_environment(self, instance: Instance, rollout: int) -> OpenEnvEnvironment:
         return OpenEnvEnvironment(self.spec, self._actions, self._describe, instance["seed"])
+
+    def prepare(self, cache: MutableMapping[str, str] | None) -> None:
+        instances = self.instances("validation")[:SEEDS_TRIED] if self.spec.check_server else []
+        for instance in instances:
+            if len({preview(self.episode(instance)).prompt for _ in range(2)} - {""}) > 1:
+                raise InputError(
+                    f"{self.spec.task}: the server began seed {instance['seed']} in two ways, so its rollouts "
+                    "would be different problems. Have its `reset` use `seed`, or set `check_server: false`."
+                )
 
     def resources(self) -> dict[str, Any]:
         return {"openenv": {part: self._schema.get(part, {}).get("title") for part in ("action", "observation")}}

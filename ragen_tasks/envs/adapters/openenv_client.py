@@ -9,6 +9,7 @@ import aiohttp
 import httpx
 
 from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.user_code.blame import BadResult
 from ragen_tasks.utils.remote import may_use_proxy
 
 SCHEMA_SECONDS = 30
@@ -50,6 +51,7 @@ class Session:
         self._http: aiohttp.ClientSession | None = None
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._awaits_answer = False
+        self._next: asyncio.Future[aiohttp.WSMessage] | None = None  # aiohttp answers pings only while it reads
 
     async def reset(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Connect, and give the first `observation`, `reward` and `done`."""
@@ -59,6 +61,7 @@ class Session:
         while True:
             try:
                 self._socket = await self._http.ws_connect(f"{self._url}/ws")
+                self._listen()
                 return await self._ask("reset", arguments)
             except (aiohttp.ClientError, OSError) as error:
                 raise ServerError(f"the OpenEnv server at {self._url} gave no session: {error}") from error
@@ -83,17 +86,30 @@ class Session:
             if self._socket and not (self._socket.closed or self._awaits_answer):
                 with suppress(ConnectionError):
                     await self._socket.send_json({"type": "close"})
-                    await self._socket.receive()
+                    await self._receive()
         finally:
+            if self._next:
+                self._next.cancel()
             if self._http:
                 await self._http.close()
+
+    def _listen(self) -> None:
+        assert self._socket
+        self._next = asyncio.ensure_future(self._socket.receive())
+
+    async def _receive(self) -> aiohttp.WSMessage:
+        assert self._next
+        message = await self._next
+        if message.type is aiohttp.WSMsgType.TEXT:
+            self._listen()
+        return message
 
     async def _ask(self, kind: str, data: Mapping[str, Any]) -> dict[str, Any]:
         assert self._socket
         self._awaits_answer = True
         with suppress(ConnectionError):  # a server that refuses the session says why, and closes at once
             await self._socket.send_json({"type": kind, "data": data})
-        message = await self._socket.receive()
+        message = await self._receive()
         self._awaits_answer = False
         if message.type is not aiohttp.WSMsgType.TEXT:
             raise ServerError(f"the OpenEnv server at {self._url} gave no answer to a {kind}: the connection ended")
@@ -106,6 +122,8 @@ class Session:
         if error.get("code") == "VALIDATION_ERROR":
             problems = [f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.get("errors", [])]
             return InvalidAction(f"{'; '.join(problems)}.")
+        if error.get("code") == "EXECUTION_ERROR" and kind == "step":
+            return BadResult(f"the OpenEnv server's step raised: {error.get('message')}")
         if error.get("code") != "CAPACITY_REACHED":
             return ServerError(f"the OpenEnv server's {kind} failed: {error.get('message')}")
         if (allowed := error["max_sessions"]) < self._sessions_wanted:

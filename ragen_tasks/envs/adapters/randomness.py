@@ -3,12 +3,12 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from ragen_tasks.envs.adapters.game_thread import try_once
+from ragen_tasks.user_code.lanes import try_once
 
 
 class GlobalRandomness:
@@ -37,7 +37,8 @@ def uses_global_randomness(call: Callable[[], object], timeout: float | None) ->
     """Whether `call` seeds a global generator or draws from one, before it returns, raises or runs out of time."""
     with GlobalRandomness(seed=2**31 - 1).in_place():
         before = pickle.dumps(_global_state())
-        try_once(call, timeout)
+        with suppress(Exception):
+            try_once(call, timeout)
         return pickle.dumps(_global_state()) != before
 
 

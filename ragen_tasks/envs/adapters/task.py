@@ -4,8 +4,7 @@ import hashlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,7 +15,6 @@ from tqdm import tqdm
 
 from ragen_tasks.baselines.estimates import Sampler
 from ragen_tasks.envs.adapters.environment import ThreadedEnvironment
-from ragen_tasks.envs.adapters.game_thread import try_once
 from ragen_tasks.envs.adapters.instance_files import content, ignores_options, read_instance_file
 from ragen_tasks.envs.adapters.loading import Wrapper, env_maker, load_wrapper
 from ragen_tasks.envs.adapters.observations import Describer
@@ -29,8 +27,9 @@ from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.importing import with_absolute_path
-from ragen_tasks.utils.threads import Worker
+from ragen_tasks.user_code.lanes import Lane, TookTooLong, try_once
+from ragen_tasks.user_code.loading import with_absolute_path
+from ragen_tasks.user_code.shared_state import must_run_alone
 
 #: The defaults of `max_open_envs`. Each open environment has a thread, and those that run share the time limit's cores.
 OPEN_ENVS, RUNNING_ENVS = 1024, 64
@@ -53,7 +52,6 @@ class CustomSpec(SeedSettings, GameSpec):
     success: str = "info.success"
     validation_instances: Path | None = None
     train_instances: Path | None = None
-    max_open_envs: PositiveInt | None = None
 
     kind: Literal["game"]
     version: PositiveInt = 2
@@ -137,6 +135,7 @@ class CustomTask(GameTask[CustomSpec]):
             self._describer = None if spec.observation is None else Describer(spec.observation)
         with self.make_env() as env:
             words = env.action_space.words if isinstance(env.action_space, Words) else None
+            game_class = type(env.unwrapped)
         self._sampler = Sampler(self.make_env, words, spec.action_budget) if words else None
         self._episode_seconds: deque[float] = deque(maxlen=256)
         file = spec.validation_instances
@@ -148,7 +147,9 @@ class CustomTask(GameTask[CustomSpec]):
                 "With `self.np_random` they would run concurrently.",
                 spec.task,
             )
-        self.max_open_episodes = spec.max_open_envs or OPEN_ENVS
+        is_users = not game_class.__module__.startswith(("gymnasium.", "ragen_tasks."))
+        runs_alone = is_users and not self.uses_global_randomness and must_run_alone(game_class, True)
+        self.max_open_episodes = 1 if runs_alone else OPEN_ENVS
         self.max_running_calls = 1 if self.uses_global_randomness else spec.max_open_envs or RUNNING_ENVS
 
     def _reset_once(self) -> None:
@@ -208,9 +209,10 @@ class CustomTask(GameTask[CustomSpec]):
             with closing(self.make_env()) as env:
                 return ignores_options(env.env, instance)
 
-        with GlobalRandomness(instance["seed"]).in_place():
-            verdict = try_once(probe, self.spec.step_timeout)  # an error or a hang is left for the episodes to report
-        if not verdict.cancelled() and not verdict.exception() and verdict.result():
+        ignores = False
+        with GlobalRandomness(instance["seed"]).in_place(), suppress(Exception):  # the episodes will report that
+            ignores = try_once(probe, self.spec.step_timeout)
+        if ignores:
             raise InputError(
                 f"{path}: {self.spec.env_id} ignores the `options` of its reset, so the keys "
                 f"{', '.join(instance['options'])} would have no effect. Read them there, or in a wrapper."
@@ -234,18 +236,16 @@ class CustomTask(GameTask[CustomSpec]):
     def _floors(self, sampler: Sampler, instances: Sequence[Instance]) -> list[float]:
         if self._episode_seconds and median(self._episode_seconds) > SLOW_EPISODE_SECONDS:
             raise TimeoutError("its environment is slow")
-        worker, floors = Worker(), []
+        lane, floors = Lane(), []
         try:
             for instance in tqdm(instances, f"{self.spec.task}: random play", delay=1, leave=False):
-                floor = worker.submit(partial(sampler.at_random, instance))
-                if not wait([floor], self.spec.step_timeout).done:
-                    worker.interrupt()
-                    raise TimeoutError(f"random play hung on instance {instance['id']!r}")
-                if error := floor.exception():
-                    raise RuntimeError(f"random play on instance {instance['id']!r} raised {error!r}")
-                floors.append(floor.result())
+                floors.append(lane.wait_for(partial(sampler.at_random, instance), self.spec.step_timeout))
+        except TookTooLong:
+            raise TimeoutError(f"random play hung on instance {instance['id']!r}") from None
+        except Exception as error:
+            raise RuntimeError(f"random play on instance {instance['id']!r} raised {error!r}") from error
         finally:
-            worker.stop()
+            lane.stop()
         return floors
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:

@@ -102,6 +102,7 @@ class TextArenaTask(LibraryTask[TextArenaSpec]):
     """The reward comes when the game ends."""
 
     package = distribution = "textarena"
+    extra_moves = 1  # most look at their limit before they count the move
 
     def new_game(self) -> TextArenaGame:
         return TextArenaGame(self.spec)
@@ -113,5 +114,7 @@ class TextArenaTask(LibraryTask[TextArenaSpec]):
             raise InputError(f"env_id: {env_id} is for several players. Only games for one are played.")
         if "self.state.set_winners" in called:  # wins would be infrastructure errors, and only losses be scored
             raise InputError(f"env_id: TextArena's {env_id} raises an error when it is won. Choose another game.")
+        if game_class.__name__ == "BanditEnv":
+            raise InputError(f"env_id: TextArena's {env_id} rewards the regret, and never a win. Use ragen_bandit.")
         if game_class.__name__ in _COUNTING_GAMES and self.spec.success == "info.success":
             raise InputError(f"{env_id} rewards with a count. Say what is a success, such as `success: reward >= 10`.")

@@ -7,7 +7,9 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
+
+import regex
 
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
@@ -23,7 +25,7 @@ _QUOTED = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _NUMPY = re.compile(rf"({_QUOTED})(\s+(?=['\"]))?|(\}}\s+(?=\{{))|\b(?:array|np\.\w+)(?=\()|,\s*dtype=[\w<']+")
 
 
-def answers_in(cell: Any, separator: str | None = None) -> list[str]:
+def answers_in(cell: Any, separator: str | Literal[False] | None = None) -> list[str]:
     """Each answer as text.
 
     Args:
@@ -34,6 +36,8 @@ def answers_in(cell: Any, separator: str | None = None) -> list[str]:
     (['Oslo', 'Christiania'], ['1990'], ['a', 'b'])
     """
     texts = [part for text in _texts(cell) for part in _MARKER.split(text)]
+    if separator is not False:
+        texts = [final for text in texts for final in _final_answers(text)]
     if separator:
         texts = [part for text in texts for part in text.split(separator)]
     return [valid_unicode(text.strip()) for text in texts if text.strip()]
@@ -56,6 +60,14 @@ def unprinted(cell: Any) -> Any:
             return sorted(value, key=str)
         return value if isinstance(value, list | tuple | dict) else cell
     return cell
+
+
+def _final_answers(text: str) -> list[str]:
+    """Of a worked solution, as GSM8K and MATH end one. Any other text is itself the answer."""
+    if found := re.search(r"(?:^|\s)####\s*(\S[^\n]*?)\s*\Z", text):
+        return [found[1], re.sub(r"(?<=\d),(?=\d{3})", "", found[1])]
+    boxes = regex.findall(r"\\boxed(\{((?:[^{}]++|(?1))*)\})", text) if "\\boxed" in text else []
+    return [boxes[-1][1]] if boxes else [text]
 
 
 def _python_literal(text: str) -> Any:

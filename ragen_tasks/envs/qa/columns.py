@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -37,11 +37,13 @@ class ColumnSettings(Settings):
 
     question_column: _Name | None = None
     answer_column: _Name | Annotated[list[_Name], Field(min_length=1)] | None = None
-    answer_separator: _Name | None = None
+    answer_separator: Literal[False] | _Name | None = None  # False says that each cell is one answer
 
     @field_validator("answer_separator")
     @classmethod
-    def _read_escapes(cls, value: str | None) -> str | None:
+    def _read_escapes(cls, value: Any) -> Any:
+        if value == "false":  # from a command line
+            return False
         return value and value.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
 
     @property
@@ -95,11 +97,12 @@ class Cells:
 
 
 def question_of(cells: Cells, settings: ColumnSettings) -> tuple[str, str]:
-    """A row's question, and the column that it came from."""
+    """A row's question, and the column that it came from. In Alpaca's layout, `input` follows `instruction`."""
     names = [settings.question_column] if settings.question_column else QUESTIONS
     for name in names:
         if question := _asked(cells.get(name), name):
-            return question, name
+            data = cells.get("input") if name == "instruction" and not settings.question_column else None
+            return f"{question}\n\n{data.strip()}" if isinstance(data, str) and data.strip() else question, name
         if cells.get(name) == "" and not cells.has("reward_model"):  # another column is no stand-in for a blank cell
             break
     raise _lacking("question", names, cells)
@@ -112,7 +115,7 @@ def answers_of(cells: Cells, settings: ColumnSettings) -> Answers:
         or [name for name in ANSWERS if cells.has(name)]
         or [name for name in OTHER_ANSWERS if cells.has(name)][:1]
     )
-    found = {name: answers_in(cells.get(name), settings.answer_separator) for name in names}
+    found = {name: answers_in(_listed(cells.get(name), name, settings), settings.answer_separator) for name in names}
     if not names:
         found = {"messages": answers_in(message_of(cells.get("messages"), "assistant"), settings.answer_separator)}
     elif not settings.answer_column:
@@ -141,6 +144,14 @@ def _by_key(row: Mapping[Any, Any]) -> dict[str, Any]:
         if values.get(key := column_key(str(name))) is None:
             values[key] = value
     return values
+
+
+def _listed(cell: Any, column: str, settings: ColumnSettings) -> Any:
+    """`[1990, 1991]` is a list under a plural name. Under another it may be an interval."""
+    is_list = settings.answer_separator or (settings.answer_separator is None and column_key(column).endswith("s"))
+    if is_list and isinstance(cell, str) and (found := re.fullmatch(r"\s*\[([^][\"']+)\]\s*", cell)):
+        return found[1] if settings.answer_separator else re.split(r",\s+|,(?!\d{3}\b)", found[1])
+    return cell
 
 
 def _asked(value: Any, column: str) -> str:

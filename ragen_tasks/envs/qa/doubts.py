@@ -1,9 +1,8 @@
 """Signs that a question file means something other than what was read."""
 
-import datetime
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,61 +22,82 @@ _ABOUT_ANSWERS = re.compile(r"(type|start|end|ids?|idx|able|count|score|urls?|so
 _VAGUE = ("prompt", "problem", "user_input", "instruction", "input")  # each may hold only a part of the question
 _OPTIONS = ("choices", "options", "option_a", "b")
 
+SETTLING = tuple(ColumnSettings.model_fields)
+_LOST_FORMAT = (
+    "the answer is a fraction, which the workbook may show as a percentage. Store it as text, or set "
+    "env.answer_column to take it as it is."
+)
+_OR_WHOLE = "If each cell is one answer, set it to false."
+
 
 class Doubts:
-    """Counts the rows that show each sign, and then names the setting that settles it."""
+    """Counts the rows that show each sign, and then names the setting that settles it.
 
-    def __init__(self, settings: ColumnSettings) -> None:
-        self._settings = settings
+    Args:
+        settings: The user's.
+        settled: The names of those that need not be asked for.
+    """
+
+    def __init__(self, settings: ColumnSettings, settled: Collection[str] = ()) -> None:
+        self._open = {name for name in SETTLING if getattr(settings, name) is None and name not in settled}
         self._rows = 0
         self._separators: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._signs: Counter[str] = Counter()
         self._absent = set(settings.answer_columns)
 
-    def note(self, cells: Cells, question_column: str, answers: Answers) -> None:
+    def note(self, cells: Cells, question_column: str, answers: Answers, is_workbook: bool) -> None:
         """Look at a row that was read."""
         self._rows += 1
         self._absent = {name for name in self._absent if not cells.has(name)}
-        if len(answers.texts) == 1 and not self._settings.answer_separator:
+        if len(answers.texts) == 1 and "answer_separator" in self._open:
             text = re.sub(r", (?=\d{4}$)|,(?=\d)", " ", answers.texts[0])  # in a date or a number
             if separator := next((mark for mark in _SEPARATORS if mark in text), None):
                 self._separators[separator] += 1
                 self._examples.setdefault(separator, answers.texts[0])
         self._signs.update(self._signs_in(cells, question_column, answers))
+        if is_workbook and "answer_column" in self._open and any(_is_fraction(cells.get(n)) for n in answers.columns):
+            self._signs[_LOST_FORMAT] += 1
 
-    def warnings(self, path: Path) -> Iterator[str]:
-        """One for each sign that enough rows show."""
+    def check(self, path: Path) -> None:
+        """Refuse a file in which enough rows show a sign."""
         if self._absent:
             raise InputError(f"{path} has no column {min(self._absent)!r}. Correct env.answer_column.")
+        if found := list(self._findings(path)):
+            raise InputError("\n".join(found))
+
+    def _findings(self, path: Path) -> Iterator[str]:
         for separator, count in self._separators.items():
             if count > _SEPARATORS[separator] * self._rows:
                 yield (
                     f"{path}: {count} of {self._rows} answers hold {separator!r}, as "
-                    f"{self._examples[separator]!r:.100} does. Each is read as one answer. If any of its parts is "
-                    f"right, set env.answer_separator to {separator!r}."
+                    f"{self._examples[separator]!r:.100} does. If any of its parts is right, set "
+                    f"env.answer_separator to {separator!r}. {_OR_WHOLE}"
                 )
         for sign, count in self._signs.items():
             yield f"{path}: in {count} of {self._rows} rows, {sign}"
 
     def _signs_in(self, cells: Cells, question_column: str, answers: Answers) -> Iterator[str]:
-        if not self._settings.answer_column:
+        if "answer_column" in self._open:
             used = {column_key(name) for name in answers.columns}
             for name, value in _answer_like(cells):
                 if column_key(name) not in used and _has_other_answers(value, answers.texts):
                     yield (
-                        f"{name!r} looks like answers, and only {answers.columns} is read. "
+                        f"{name!r} looks like answers, and only {answers.columns} would be read. "
                         "Set env.answer_column to the right column, or to a list of them."
                     )
-        is_guess = not self._settings.question_column and question_column in _VAGUE
-        if is_guess and (other := cells.first(name for name in _VAGUE if name != question_column)):
-            yield f"the question is {question_column!r}, and {other!r} is not shown. Set env.question_column."
-        if not self._settings.answer_separator and re.fullmatch(r"\[[^'\"]*,[^'\"]*\]", answers.texts[0][:500]):
-            yield "a list without quotes is read as one answer. If any item is right, set env.answer_separator to ','."
+        if "answer_separator" in self._open and re.fullmatch(r"\[[^'\"]*,[^'\"]*\]", answers.texts[0][:500]):
+            yield f"the answer may be a list. If any item is right, set env.answer_separator to ','. {_OR_WHOLE}"
+        if "question_column" not in self._open:
+            return
+        shown = (question_column, "input") if question_column == "instruction" else (question_column,)
+        if question_column in _VAGUE and (other := cells.first(name for name in _VAGUE if name not in shown)):
+            yield f"the question would be {question_column!r}, and {other!r} not be shown. Set env.question_column."
         if options := cells.first(_OPTIONS):
-            yield f"{options!r} looks like options, which the model sees only if `prompt_template` shows them."
-        if any(_lost_its_format(cells.get(name)) for name in answers.columns):
-            yield "the answer is a number or date that has lost its format, so that 25% is 0.25. Store it as text."
+            yield (
+                f"{options!r} looks like options. Show them with `prompt_template`, as in {{{{ row.{options} }}}}, or "
+                "set env.question_column to ask without them."
+            )
 
 
 def _answer_like(cells: Cells) -> Iterator[tuple[str, Any]]:
@@ -102,5 +122,5 @@ def _has_other_answers(value: Any, known: list[str]) -> bool:
         return False
 
 
-def _lost_its_format(value: Any) -> bool:
-    return isinstance(value, datetime.date | datetime.time) or (isinstance(value, float) and 0 < abs(value) < 1)
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and 0 < abs(value) < 1

@@ -1,7 +1,7 @@
 """Question files, and the corpora that come with them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ragen_tasks.retrieval.cache import cached_folder
 from ragen_tasks.retrieval.documents import folder_corpus, is_documents
 from ragen_tasks.retrieval.local import passage_chars_for
 from ragen_tasks.utils.cache import file_stamp
-from ragen_tasks.utils.files import plain_keys, reading
+from ragen_tasks.utils.files import current_encoding, plain_keys, reading
 from ragen_tasks.utils.findings import Findings
 from ragen_tasks.utils.tables import Rows, column_key, read_rows
 
@@ -42,10 +42,15 @@ def read_questions(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> list[
     return read_question_file(path, columns).questions
 
 
-def read_question_file(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> QuestionFile:
-    """`read_questions`, with the count of rows that lack a question or an answer. Those are named in a warning."""
+def read_question_file(
+    path: Path, columns: ColumnSettings = USUAL_COLUMNS, settled: Collection[str] = ()
+) -> QuestionFile:
+    """`read_questions`, with the count of rows that lack a question or an answer. Those are named in a warning.
+
+    A file that can be read in two ways is refused, unless the setting that decides is given, or named in `settled`.
+    """
     questions: dict[str, Instance] = {}
-    findings, doubts, unanswerable = Findings(), Doubts(columns), 0
+    findings, doubts, unanswerable = Findings(), Doubts(columns, settled), 0
     for number, (place, row) in enumerate(question_rows(path, columns, findings)):
         if row.get("format_version", 1) not in (1, "1"):
             raise InputError(f"{place} has format {row['format_version']!r}, which needs a newer ragen-agent-eval.")
@@ -54,7 +59,7 @@ def read_question_file(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Q
             continue
         cells = Cells(row)
         try:
-            question = _as_written(row) if _is_ours(row) else _question(cells, columns, doubts)
+            question = _as_written(row) if _is_ours(row) else _question(cells, columns, doubts, place)
         except EmptyRowError as error:
             findings.skip(f"{place} {error}")
             if findings.skipped >= _HOPELESS and not questions:
@@ -72,7 +77,7 @@ def read_question_file(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Q
     findings.check(str(path), len(questions), MAX_SKIPPED_SHARE)
     if not questions:
         raise InputError(f"{path} holds no questions.")
-    findings.warnings += doubts.warnings(path)
+    doubts.check(path)
     if unanswerable:
         findings.warn(f"{path}: {unanswerable} questions are marked as having no answer, and are left out.")
     findings.log(str(path))
@@ -109,7 +114,8 @@ def pooled_corpus(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Corpus
         with (folder / "corpus.jsonl").open("w") as file:
             file.writelines(json.dumps(passage._asdict()) + "\n" for passage in passages)
 
-    return Corpus(cached_folder("pools-2", file_stamp(path), fill) / "corpus.jsonl", str(path), pooled=True)
+    folder = cached_folder("pools-2", f"{current_encoding.get()} {file_stamp(path)}", fill)
+    return Corpus(folder / "corpus.jsonl", str(path), pooled=True)
 
 
 def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None = None) -> Corpus:
@@ -133,10 +139,10 @@ def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None
             raise error from None
 
 
-def _question(cells: Cells, columns: ColumnSettings, doubts: Doubts) -> Instance:
+def _question(cells: Cells, columns: ColumnSettings, doubts: Doubts, place: str) -> Instance:
     text, column = question_of(cells, columns)
     answers = answers_of(cells, columns)
-    doubts.note(cells, column, answers)
+    doubts.note(cells, column, answers, is_workbook=", sheet " in place)
     question: Instance = {"question": valid_unicode(text), "answers": answers.texts}
     for role, key in (("system", "system"), ("user", "prompt")):
         if (content := message_of(cells.get("prompt") or cells.get("messages"), role)) is not None:

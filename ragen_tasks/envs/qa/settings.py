@@ -1,6 +1,6 @@
 """The keys of a task of kind `agentic_rag`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,13 +14,14 @@ from ragen_tasks.episode.formats.search_r1 import SearchR1Format
 from ragen_tasks.episode.memory import PopRule
 from ragen_tasks.retrieval import RetrieverSettings
 from ragen_tasks.spec import TaskSpec, counted
+from ragen_tasks.utils.files import Encoding
 
 MAX_OBJECTIVES = 256
 #: Each may map tasks' names to files, so that one setting serves all the tasks of a group or a mix.
 _BY_TASK = ("questions", "train_questions")
 
 Objectives = Annotated[int, Field(ge=1, le=MAX_OBJECTIVES)]
-HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+/.+$")]  # OWNER/DATASET/FILE
+HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+(@[\w.-]+)?/.+$")]  # OWNER/DATASET[@REVISION]/FILE
 
 
 class RagEnv(RetrieverSettings, ColumnSettings):
@@ -84,6 +85,7 @@ class RagSettings(TaskSpec):
     env: RagEnv
     outcome: str = "em"
     judge: JudgeSettings | None = None
+    encoding: Encoding | None = None  # of the questions and documents that are not UTF-8
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
 
     @property
@@ -186,6 +188,14 @@ class RagSettings(TaskSpec):
         """SQuAD's for a published task, also on a local copy of its file, and for synthetic questions. Else strict."""
         is_synthetic = "passages" in instance
         return self.env.normalization or ("squad" if self.env.hub_questions or is_synthetic else "strict")
+
+    def settled_doubts(self) -> Collection[str]:
+        """The settings that a question file need not be asked for, since the task leaves no doubt."""
+        takes_whole = self.outcome == "judge" or self.outcome_function or self.env.hub_questions  # or is published
+        whole_answers = ["answer_separator"] if takes_whole else []
+        shown = ["question_column"] if "row" in (self.prompt_template or "") else []
+        own = ["answer_column"] if self.outcome_function else []
+        return [*whole_answers, *shown, *own]
 
     def brings_validation_set(self) -> bool:
         return bool(self.env.questions or self.env.hub_questions)

@@ -2,7 +2,7 @@
 
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.task import RagTask
-from ragen_tasks.envs.qa.version1 import Version1Task
+from ragen_tasks.envs.qa.version1 import TASKS_OF_THE_FIRST_RELEASE, Version1Task
 from ragen_tasks.episode import Task
 
 
@@ -13,6 +13,6 @@ class RagSpec(RagSettings):
         return RagTask(self)
 
     def open_version(self, version: int) -> Task:
-        if version == 1:
+        if version == 1 and self.task in TASKS_OF_THE_FIRST_RELEASE:
             return Version1Task(self.model_copy(update={"version": 1}))
         return super().open_version(version)

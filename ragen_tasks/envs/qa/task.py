@@ -1,7 +1,7 @@
 """A question task: its questions, and what those are searched in."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import cycle, islice
@@ -11,6 +11,7 @@ from typing import Any
 
 from ragen_tasks.envs.qa import baselines, hub, reader
 from ragen_tasks.envs.qa.columns import ColumnSettings
+from ragen_tasks.envs.qa.doubts import SETTLING
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
 from ragen_tasks.envs.qa.judge import JudgeOutcome
 from ragen_tasks.envs.qa.objectives import in_groups, joined
@@ -34,6 +35,8 @@ from ragen_tasks.retrieval import (
 )
 from ragen_tasks.retrieval.documents import folder_corpus, is_documents
 from ragen_tasks.retrieval.local import check_size
+from ragen_tasks.utils.files import named_encoding
+from ragen_tasks.utils.threads import run_blocking
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +67,7 @@ class RagTask(Task[RagSettings]):
         if split == "train" and env.train_questions:
             return self.read_instances(env.train_questions)
         if split == "train" and env.hub_train_questions:
-            return self._instances(hub.download(env.hub_train_questions), self._hub_columns)
+            return self._instances(hub.download(env.hub_train_questions), self._hub_columns, self._hub_settled)
         if self.spec.is_self_contained():
             return self._worlds(split)
         if split == "train":
@@ -72,19 +75,26 @@ class RagTask(Task[RagSettings]):
         if env.questions:
             return self.read_instances(env.questions)
         if env.hub_questions:
-            return self._instances(hub.download(env.hub_questions), self._hub_columns)
+            return self._instances(hub.download(env.hub_questions), self._hub_columns, self._hub_settled)
         raise InputError(f"{name} has no questions to evaluate on. Set env.questions to a file of them.")
 
     def read_instances(self, path: Path) -> list[Instance]:
-        return self._instances(path, self._env)
+        return self._instances(path, self._env, self.spec.settled_doubts())
 
     @property
     def _hub_columns(self) -> ColumnSettings:
         """The column settings are for the user's own files, where the task names any."""
         return USUAL_COLUMNS if self._env.questions or self._env.train_questions else self._env
 
-    def _instances(self, path: Path, columns: ColumnSettings) -> list[Instance]:
-        questions, sizes = self._questions(path, columns), self._env.group_sizes
+    @property
+    def _hub_settled(self) -> Collection[str]:
+        """The layouts of the built-in tasks' files are known."""
+        is_known = (self._env.hub_questions or "").startswith(tuple(hub.REVISIONS))
+        return SETTLING if is_known else self.spec.settled_doubts()
+
+    def _instances(self, path: Path, columns: ColumnSettings, settled: Collection[str]) -> list[Instance]:
+        with named_encoding(self.spec.encoding):
+            questions, sizes = self._questions(path, columns, settled), self._env.group_sizes
         if not sizes:
             return questions
         instances: list[Instance] = [{"row": {}} | instance for instance in in_groups(questions, sizes)]
@@ -95,9 +105,9 @@ class RagTask(Task[RagSettings]):
         self._read["questions_left_over"] = left_over
         return instances
 
-    def _questions(self, path: Path, columns: ColumnSettings) -> list[Instance]:
+    def _questions(self, path: Path, columns: ColumnSettings, settled: Collection[str]) -> list[Instance]:
         env = self._env
-        file = read_question_file(path, columns)
+        file = read_question_file(path, columns, settled)
         chosen = _of_source(file.questions, env.source, path)
         questions: list[Instance] = [{"row": {}} | question for question in chosen]
         self._read = {"normalization": self.spec.normalization_of(questions[0]), "questions_skipped": file.skipped}
@@ -110,9 +120,9 @@ class RagTask(Task[RagSettings]):
             questions = [question | {"pool": str(path.absolute())} for question in questions]
             texts = [text for question in questions for _, text in question.get("supporting", ())]
             if missing := texts.count(""):
-                logger.warning(
-                    "%s lacks %d of its %d supporting passages, so its own passages are a poor corpus. Set env.corpus.",
-                    *(path, missing, len(texts)),
+                raise InputError(
+                    f"{path} lacks {missing} of its {len(texts)} supporting passages, so its own passages are a poor "
+                    "corpus. Set env.corpus: to a fuller one, or to this file to search it all the same."
                 )
         return questions
 
@@ -120,7 +130,15 @@ class RagTask(Task[RagSettings]):
         return QuestionEnvironment(self.spec, instance, self.search_for(instance))
 
     def new_outcome(self) -> Outcome | None:
-        return JudgeOutcome(self.spec.judge) if self.spec.judge else super().new_outcome()
+        return self._judge or super().new_outcome()
+
+    def prepare(self, cache: MutableMapping[str, str] | None) -> None:
+        if self._judge:
+            run_blocking(self._judge.prepare(cache))
+
+    @cached_property
+    def _judge(self) -> JudgeOutcome | None:
+        return JudgeOutcome(self.spec.judge) if self.spec.judge else None
 
     def search_for(self, instance: Instance) -> Search | None:
         """The search over an instance's corpus. None in a task without retrieval."""
@@ -156,7 +174,7 @@ class RagTask(Task[RagSettings]):
 
     @contextmanager
     def sharing(self) -> Iterator[dict[str, Any]]:
-        """Serve the retriever of `env.corpus` on loopback. With a URL or with passages of their own there is none."""
+        """Serve `env.corpus` on a private socket. A URL or a question's own passages need none."""
         if self._env.corpus and self._env.mode != "no_retrieval" and isinstance(self._shared, LocalRetriever):
             from ragen_tasks.retrieval.server import serving
 
@@ -198,7 +216,8 @@ class RagTask(Task[RagSettings]):
         if env.corpus is None:
             raise InputError(f"{self.spec.task} has no corpus to search. {_HOW_TO_GET_A_CORPUS}")
         check_size(env.corpus, env)
-        return open_local(open_corpus(env.corpus, env.passage_chars, env.index), self._retriever_settings)
+        with named_encoding(self.spec.encoding):
+            return open_local(open_corpus(env.corpus, env.passage_chars, env.index), self._retriever_settings)
 
     @property
     def _retriever_settings(self) -> RetrieverSettings:
@@ -211,7 +230,8 @@ class RagTask(Task[RagSettings]):
     def _pool(self, questions: str) -> LocalRetriever:
         if questions not in self._pools:
             try:
-                corpus = pooled_corpus(Path(questions), self._env)
+                with named_encoding(self.spec.encoding):
+                    corpus = pooled_corpus(Path(questions), self._env)
             except InputError as error:
                 raise InputError(f"{self.spec.task} has no corpus to search: {error} {_HOW_TO_GET_A_CORPUS}") from None
             self._pools[questions] = open_local(corpus, self._retriever_settings)
@@ -226,8 +246,8 @@ class RagTask(Task[RagSettings]):
             raise InputError(f"{error} Start it (`verl-ext serve CORPUS`), or correct env.retriever.") from None
         served = self._shared.describe()
         if env.corpus and "digest" not in served["corpus"]:
-            logger.warning("env.corpus has no effect: the server at %s searches a corpus of its own.", env.retriever)
-        elif env.corpus and served["corpus"]["digest"] != _digest(env.corpus, served["corpus"].get("passage_chars")):
+            raise InputError(f"The server at {env.retriever} searches a corpus of its own. Remove env.corpus.")
+        if env.corpus and served["corpus"]["digest"] != _digest(env.corpus, served["corpus"].get("passage_chars")):
             raise InputError(
                 f"The server at {env.retriever} searches {served['corpus']['name']}, which has other passages than "
                 f"env.corpus ({env.corpus}). Remove env.corpus, or serve that."

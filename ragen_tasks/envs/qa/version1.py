@@ -10,6 +10,12 @@ from ragen_tasks.episode.formats.parsing import Block, Parsed
 from ragen_tasks.episode.formats.tags import TagsFormat
 from ragen_tasks.episode.memory import BACKTRACK, PLAN, SUMMARY, StackMemory
 
+#: Version 1 of any other task has the present rules.
+TASKS_OF_THE_FIRST_RELEASE = [
+    f"agentic_rag_{name}"
+    for name in ("2wiki", "bamboogle", "frames", "hotpotqa", "mini", "musique", "nq", "popqa", "triviaqa")
+]
+
 _DESCRIPTIONS = {
     BACKTRACK: "erases your latest search and what followed it.",
     SUMMARY: "replaces the steps since your latest plan or summary.",

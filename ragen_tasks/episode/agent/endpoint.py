@@ -19,8 +19,11 @@ Complete = Callable[[ChatRequest], Awaitable[Completion]]
 
 
 @asynccontextmanager
-async def serving(complete: Complete) -> AsyncIterator[tuple[str, str]]:
-    """Serve chat completions on a free loopback port. Yields the base URL and the only key that it accepts."""
+async def serving(complete: Complete, refused: Callable[[ApiError], None]) -> AsyncIterator[tuple[str, str]]:
+    """Serve chat completions on a free loopback port. Yields the base URL and the only key that it accepts.
+
+    `refused` is told of each error that the holder of the key is sent.
+    """
     _prepare_the_process()
     key = f"sk-{secrets.token_hex(16)}"
 
@@ -30,6 +33,8 @@ async def serving(complete: Complete) -> AsyncIterator[tuple[str, str]]:
                 raise ApiError("Use session.api_key, which is valid for one episode.", "invalid_api_key", 401)
             return await _route(request, complete)
         except ApiError as error:
+            if error.status != 401:
+                refused(error)
             return web.json_response(error.body(), status=error.status, headers={"x-should-retry": "false"})
 
     runner = web.ServerRunner(web.Server(handle, access_log=None), shutdown_timeout=0.1)

@@ -15,17 +15,19 @@ from pydantic_core import to_jsonable_python
 from ragen_tasks.episode.agent.endpoint import serving
 from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
 from ragen_tasks.episode.agent.session import Session, as_function
-from ragen_tasks.episode.agent.thread import AgentThread
 from ragen_tasks.episode.agent.tree import CallTree
 from ragen_tasks.episode.episode import Episode
 from ragen_tasks.episode.formats.tool_calls import MAX_PARALLEL_CALLS
-from ragen_tasks.episode.limits import EpisodeFailed, ask, count_tokens, guarded
+from ragen_tasks.episode.limits import ask, count_tokens
 from ragen_tasks.episode.policy import Policy
 from ragen_tasks.episode.settings import DEFAULT_TIMEOUT
 from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import StopReason, ToolCall, Turn
-from ragen_tasks.errors import InputError, raised_in_words
+from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.user_code.blame import BadResult, Fault, is_a_limit_on_turns
+from ragen_tasks.user_code.lanes import Lane
+from ragen_tasks.user_code.processes import ending_if_frozen
 from ragen_tasks.utils.seeds import derive_seed
 
 T = TypeVar("T")
@@ -33,8 +35,12 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-class _NoMoreReplies(Exception):
-    """The policy leaves the episode unfinished."""
+#: An agent that goes on after so many refusals in a row is stopped.
+MAX_REFUSALS = 256
+
+
+class _Ended(Exception):
+    """The episode was ended for the agent, or the policy leaves it unfinished."""
 
 
 class AgentRun:
@@ -53,6 +59,7 @@ class AgentRun:
         self._idle_since, self._is_closed = time.monotonic(), False
         #: The limit that the latest request met, if it met one.
         self._limit: StopReason | None = None
+        self._refusals: list[ApiError] = []  # since the latest reply
         #: Gets the error that ends the episode, whatever the agent makes of it.
         self._broken: asyncio.Future[Exception] = self._loop.create_future()
 
@@ -60,7 +67,7 @@ class AgentRun:
         """Run the agent, and end the episode with what it returns."""
         episode = self._episode
         assert episode.agent
-        async with serving(self._complete) as (base_url, key):
+        async with serving(self._complete, self._refused) as (base_url, key):
             session = Session(
                 prompt=episode.transcript.prompt,
                 base_url=base_url,
@@ -69,17 +76,21 @@ class AgentRun:
                 tools={tool.name: as_function(tool, self._call_from_the_agent) for tool in self._tools},
                 tool_schemas=[tool.function_schema() for tool in self._tools],
             )
-            agent = AgentThread(partial(episode.agent, session))
+            lane = Lane()
+            result = asyncio.ensure_future(lane.run_with_own_loop(partial(episode.agent, session)))
             try:
-                await self._wait_for(agent.result)
+                with ending_if_frozen(episode.settings.step_timeout or DEFAULT_TIMEOUT):
+                    await self._wait_for(result)
             finally:
-                self._is_closed = True
-                agent.stop()
-                for task in self._serving:
+                self._is_closed, has_returned = True, result.done()
+                for task in (result, *self._serving):
                     task.cancel()
+                await asyncio.gather(result, return_exceptions=True)
+                lane.stop()
         if not self._broken.done():
-            await self._conclude(agent.result)
-        elif not isinstance(self._broken.result(), _NoMoreReplies):
+            with episode.blaming("the agent"):
+                await self._conclude(result if has_returned else None)
+        elif not isinstance(self._broken.result(), _Ended):
             raise self._broken.result()
 
     async def _wait_for(self, result: asyncio.Future[Any]) -> None:
@@ -87,34 +98,57 @@ class AgentRun:
         limit = self._episode.settings.step_timeout or DEFAULT_TIMEOUT
         while not (result.done() or self._broken.done()):
             left = limit if self._serving else self._idle_since + limit - time.monotonic()
-            if left <= 0:
-                raise EpisodeFailed(f"the agent made no call and did not return for {limit:g} s (step_timeout)")
-            await asyncio.wait([result, self._broken], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            if left <= 0 or len(self._refusals) >= MAX_REFUSALS:
+                return
+            await asyncio.wait([result, self._broken], timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
         self._is_closed = True
         if self._serving and not self._broken.done():  # calls that it did not wait for count, however long they take
             await asyncio.wait(self._serving)
 
-    async def _conclude(self, result: asyncio.Future[Any]) -> None:
+    async def _conclude(self, result: asyncio.Future[Any] | None) -> None:
+        """Whatever an agent does once it has met one of the task's limits, the limit is why its episode ended."""
         episode, transcript = self._episode, self._episode.transcript
-        if error := result.exception():
-            if not (transcript.stop_reason or self._limit):
-                raise EpisodeFailed(f"the agent raised {raised_in_words(error)}") from error
-        elif final := next((tool for tool in episode.format.tools.values() if tool.is_final), None):
-            await self._answer(final, result.result())
+        if result and not result.exception():
+            await self._answer(result.result())
+        elif result and is_a_limit_on_turns(result.exception()):
+            self._limit = self._limit or StopReason.TURN_LIMIT
+        elif not (transcript.stop_reason or self._limit):
+            raise (result and result.exception()) or self._why_stuck()
+        if not transcript.turns and self._refusals and not self._limit:
+            raise self._why_stuck()
+        if not self._limit:
+            silence = Fault.of("It sent no request. Give its client session.base_url and session.api_key.")
+            episode.faults.note("the agent", None if transcript.turns else silence)
         if not transcript.turns:
-            _tell_once(f"{transcript.task}: the agent sent no request to session.base_url in an episode.")
             transcript.turns.append(self._before_any_request)
-        episode.end(transcript.stop_reason or self._limit or StopReason.FINISHED)
+        if transcript.failure is None:
+            episode.end(transcript.stop_reason or self._limit or StopReason.FINISHED)
 
-    async def _answer(self, final: Tool, answer: Any) -> None:
-        if not isinstance(answer, str | int | float | None):
-            raise EpisodeFailed(f"the agent returned a {type(answer).__name__}, and must return its answer as text")
-        if answer is not None and (text := valid_unicode(str(answer)).strip()):
-            turns = self._episode.transcript.turns
-            act = partial(
-                self._episode.act_for_agent, turns[-1] if turns else self._before_any_request, final.call(text)
-            )
-            await guarded(self._episode, "step", act)
+    def _why_stuck(self) -> Exception:
+        if self._refusals:
+            return BadResult(f"the agent's requests were refused: {self._refusals[-1]}")
+        limit = self._episode.settings.step_timeout or DEFAULT_TIMEOUT
+        return ServerError(f"the agent made no call and did not return for {limit:g} s (step_timeout)")
+
+    def _refused(self, error: ApiError) -> None:
+        """A request that cannot be read counts as an invalid action. One past a limit shows in the stop reason."""
+        turns = self._episode.transcript.turns
+        self._refusals.append(error)
+        if not (self._limit or self._is_closed or self._episode.done):
+            (turns[-1] if turns else self._before_any_request).invalid_actions += 1
+
+    async def _answer(self, answer: Any) -> None:
+        episode, turns = self._episode, self._episode.transcript.turns
+        final = next((tool for tool in episode.format.tools.values() if tool.is_final), None)
+        if final and not isinstance(answer, str | int | float | None):
+            raise BadResult(f"the agent returned a {type(answer).__name__}, and must return its answer as text")
+        if final and answer is not None and (text := valid_unicode(str(answer)).strip()):
+            await episode.act_for_agent(turns[-1] if turns else self._before_any_request, final.call(text))
+
+    async def _act(self, call: ToolCall) -> str:
+        with self._episode.blaming("the environment's step"):
+            return await self._episode.act_for_agent(self._turn_that_asked(call), call)
+        raise _Ended
 
     async def _serve(self, work: Coroutine[Any, Any, T]) -> T:
         """Do some work for the agent. An error that is not the agent's own ends the episode."""
@@ -128,7 +162,7 @@ class AgentRun:
         except Exception as error:
             if not self._broken.done():
                 self._broken.set_result(error)
-            raise ApiError("The episode has ended with an infrastructure error.", "episode_failed", 500) from None
+            raise ApiError("The episode has ended with an error.", "episode_failed", 500) from None
         finally:
             self._serving.discard(task)
 
@@ -148,7 +182,7 @@ class AgentRun:
         except ApiError:
             self._requests -= 1
             raise
-        self._idle_since = time.monotonic()
+        self._idle_since, self._refusals = time.monotonic(), []
         return completion
 
     async def _reply_to(self, request: ChatRequest) -> Completion:
@@ -163,10 +197,10 @@ class AgentRun:
         self._times_asked[content] += 1
         key = derive_seed(content, self._times_asked[content])
         reply = await ask(episode, self._policy, prompt._replace(key=key))
-        if reply is None:
-            raise _NoMoreReplies
-        if reply.failure:
-            raise EpisodeFailed(reply.failure)
+        if reply and reply.failure:
+            episode.end(StopReason.FAILED, reply.failure)
+        if reply is None or reply.failure:
+            raise _Ended
         if reply.overflow:
             self._limit, settings = StopReason.CONTEXT_OVERFLOW, episode.settings
             raise ApiError(
@@ -202,10 +236,8 @@ class AgentRun:
             if self._tool_calls[tool.name] >= allowed:
                 return f"Error: the task allows {allowed} calls of {tool.name}."
             self._tool_calls[tool.name] += 1
-            call = tool.typed_call(arguments)
-            act = partial(episode.act_for_agent, self._turn_that_asked(call), call)
             # Shielded, since an agent that gives up on a call must not leave the environment in the middle of it.
-            answer = await asyncio.shield(self._serve(guarded(episode, "step", act, tool_calls=1)))
+            answer = await asyncio.shield(self._serve(self._act(tool.typed_call(arguments))))
         self._idle_since = time.monotonic()
         return answer
 

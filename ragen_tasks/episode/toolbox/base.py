@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ragen_tasks.episode.tool import Tool
+from ragen_tasks.user_code.blame import Fault
 
 
 class ToolResult(NamedTuple):
@@ -13,11 +14,18 @@ class ToolResult(NamedTuple):
     text: str
     is_error: bool = False
     is_refused: bool = False  # its arguments did not fit, so the tool never ran
+    is_late: bool = False
+    error: Exception | None = None
+
+    @property
+    def fault(self) -> Fault | None:
+        """How the tool failed, if it did."""
+        return Fault.of(self.text, self.error, is_exact=True) if self.is_error else None
 
 
 def timed_out(name: str, seconds: float) -> ToolResult:
     """The result of a call that took too long."""
-    return ToolResult(f"Error: {name} gave no result in {seconds:g} s.", is_error=True)
+    return ToolResult(f"Error: {name} gave no result in {seconds:g} s.", is_error=True, is_late=True)
 
 
 class ToolSource(ABC):

@@ -1,7 +1,7 @@
 """Python functions and classes as tools."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,16 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from ragen_tasks.episode.instances import users_copy
+from ragen_tasks.episode.settings import DEFAULT_TIMEOUT, EpisodeSettings
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.base import ToolResult, ToolSource, timed_out
 from ragen_tasks.episode.toolbox.signatures import Signature
 from ragen_tasks.errors import InputError, ServerError
-from ragen_tasks.utils.importing import load_object
-from ragen_tasks.utils.threads import Caller, TookTooLong
+from ragen_tasks.user_code.lanes import GRACE_SECONDS, Lane, TookTooLong
+from ragen_tasks.user_code.loading import load_object
+from ragen_tasks.user_code.runner import Runner
+from ragen_tasks.user_code.shared_state import must_run_alone
+from ragen_tasks.utils.secrets import hide
 
 
 class PythonTools:
@@ -22,11 +26,11 @@ class PythonTools:
 
     Args:
         reference: `file.py:name` or `module:name`.
-        timeout: For each call, in seconds.
+        settings: The task's.
     """
 
-    def __init__(self, reference: str, timeout: float) -> None:
-        self.target, self.timeout = load_object(reference, "tools"), timeout
+    def __init__(self, reference: str, settings: EpisodeSettings) -> None:
+        self.target, self.settings = load_object(reference, "tools"), settings
         name = reference.rpartition(":")[2]
         if isinstance(self.target, type):
             self.takes_instance = _takes_instance(self.target, reference)
@@ -35,6 +39,8 @@ class PythonTools:
             self.signatures = {name: Signature(self.target, name)}
         else:
             raise InputError(f"tools: {reference} must be a function or a class, not a {type(self.target).__name__}.")
+        at_home = settings.max_open_envs == 1 or must_run_alone(self.target)
+        self.runner = Runner(f"the tool {name}", settings.tool_timeout, at_home=at_home)
 
     def for_episode(self, instance: Mapping[str, Any]) -> ToolSource:
         """A class gets a new object."""
@@ -43,14 +49,16 @@ class PythonTools:
 
 class _Source(ToolSource):
     def __init__(self, tools: PythonTools, instance: Mapping[str, Any]) -> None:
-        self._tools, self._instance, self._caller = tools, instance, Caller()
+        self._tools, self._instance = tools, instance
+        self._lane = Lane() if isinstance(tools.target, type) else None
+        self._setup_timeout = tools.settings.step_timeout or DEFAULT_TIMEOUT
         self._object: Any = None
 
     async def open(self) -> list[Tool]:
         tools = self._tools
         if isinstance(tools.target, type):
             arguments = {"instance": users_copy(self._instance)} if tools.takes_instance else {}
-            self._object = await self._caller.call(partial(tools.target, **arguments))
+            self._object = await self._run(partial(tools.target, **arguments), timeout=self._setup_timeout)
         return [signature.tool for signature in tools.signatures.values()]
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
@@ -62,20 +70,28 @@ class _Source(ToolSource):
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             return ToolResult(f"Error in the arguments of {name}. {'. '.join(problems)}.", is_refused=True)
         try:
-            return ToolResult(_as_text(await self._caller.call(partial(function, **values), tools.timeout)))
+            return ToolResult(_as_text(await self._run(partial(function, **values), arguments)))
         except TookTooLong:
-            return timed_out(name, tools.timeout)
+            return timed_out(name, tools.settings.tool_timeout)
         except ServerError:
             raise
         except Exception as error:
-            return ToolResult(f"Error: {type(error).__name__}: {error}", is_error=True)
+            return ToolResult(hide(f"Error: {type(error).__name__}: {error}"), is_error=True, error=error)
 
     async def close(self) -> None:
+        if self._lane is None:
+            return
         try:
-            if hasattr(self._object, "close"):
-                await self._caller.call(self._object.close)
+            if hasattr(self._object, "close") and await self._lane.is_free(GRACE_SECONDS):
+                await self._tools.runner.call(self._object.close, self._lane, self._setup_timeout)
+            elif hasattr(self._object, "close"):  # its thread is stuck, and what it frees may be what that waits for
+                await self._tools.runner.call(self._object.close, timeout=self._setup_timeout)
         finally:
-            self._caller.stop()
+            self._lane.stop()
+
+    async def _run(self, function: Callable[[], Any], arguments: object = None, timeout: float | None = None) -> Any:
+        runner = self._tools.runner
+        return await runner.patiently(partial(runner.call, function, self._lane, timeout), arguments)
 
 
 def _takes_instance(tool_class: type, reference: str) -> bool:

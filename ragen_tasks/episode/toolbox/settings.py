@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.utils.importing import with_absolute_path
+from ragen_tasks.user_code.loading import with_absolute_path
+from ragen_tasks.utils.secrets import refuse_secrets
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
@@ -27,6 +28,7 @@ class McpSettings(Settings):
     def _name_one_server(self) -> "McpSettings":
         if (self.command is None) == (self.url is None):
             raise ValueError("give either `command` or `url`")
+        refuse_secrets(self.url or " ".join(self.command or ()))
         if self.url and (self.cwd or self.pass_env):
             raise ValueError("`cwd` and `pass_env` are for a `command`. Remove them")
         if self.command and self.token_env:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from ragen_tasks.episode.reasoning import REASONING_TAGS
+from ragen_tasks.episode.settings import EpisodeSettings
 from ragen_tasks.episode.text import without_markers
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.toolbox.base import ToolResult, ToolSource
@@ -13,6 +14,7 @@ from ragen_tasks.episode.toolbox.python import PythonTools
 from ragen_tasks.episode.toolbox.settings import McpEntry
 from ragen_tasks.episode.transcript import ToolCall, map_texts
 from ragen_tasks.errors import InputError
+from ragen_tasks.user_code.blame import Faults
 from ragen_tasks.utils.threads import gather
 
 #: What answers a call that gave nothing back.
@@ -26,13 +28,13 @@ class ToolProvider(Protocol):
         """Its tools in one episode of this instance."""
 
 
-def load_tools(entry: str | McpEntry, timeout: float) -> ToolProvider:
+def load_tools(entry: str | McpEntry, settings: EpisodeSettings) -> ToolProvider:
     """Import what an entry names. A server is started later, by the first episode."""
     if isinstance(entry, str):
-        return PythonTools(entry, timeout)
+        return PythonTools(entry, settings)
     from ragen_tasks.episode.toolbox.servers import open_server  # an extra, and slow to import
 
-    return open_server(entry.mcp, timeout)
+    return open_server(entry.mcp, settings.tool_timeout)
 
 
 class Toolbox:
@@ -41,10 +43,11 @@ class Toolbox:
     Args:
         sources: One for each entry of `tools`.
         max_chars: A longer result is truncated.
+        faults: Is told how each call went.
     """
 
-    def __init__(self, sources: Sequence[ToolSource], max_chars: int) -> None:
-        self._sources, self._max_chars = sources, max_chars
+    def __init__(self, sources: Sequence[ToolSource], max_chars: int, faults: Faults) -> None:
+        self._sources, self._max_chars, self._faults = sources, max_chars, faults
         self._source_of: dict[str, ToolSource] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -70,7 +73,10 @@ class Toolbox:
         if len(text) > self._max_chars:
             ending = f"… (truncated from {len(text):,} characters)"
             text = text[: self._max_chars - len(ending)] + ending
-        data = {"result": text, "effective": False} if result.is_error else {"result": text}
+        if not result.is_refused:
+            self._faults.note(f"the tool {call.name}", result.fault)
+        failed = {"effective": False, "error": "timeout" if result.is_late else "raised"}
+        data = {"result": text, **(failed if result.is_error else {})}
         return call.model_copy(update={"data": data, "refused": result.is_refused})
 
     async def close(self) -> None:

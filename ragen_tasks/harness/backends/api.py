@@ -12,14 +12,25 @@ from tenacity import AsyncRetrying
 
 from ragen_tasks.episode.transcript import Message, ToolSchema
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
-from ragen_tasks.harness.backends.protocols import is_short, read_response
+from ragen_tasks.harness.backends.protocols import is_short, read_response, unreadable_call
 from ragen_tasks.harness.backends.tool_calls import anthropic_keys, openai_keys
 from ragen_tasks.harness.backends.transport import open_transport
-from ragen_tasks.utils.completions import DROPPED, Endpoint, is_overflow, is_unfinished, largest_token_count
+from ragen_tasks.harness.secrecy import secrets
+from ragen_tasks.utils.completions import (
+    DROPPED,
+    Endpoint,
+    is_bad_call,
+    is_filtered,
+    is_overflow,
+    is_unfinished,
+    largest_token_count,
+    neutral_sampling,
+)
 from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.seeds import derive_seed
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
+_SHORTEST_KEY = 16  # a shorter one could be a word of a reply
 
 #: A model whose name holds one of these gets temperature 1 and no `stop` from lm-eval's `OpenAIChatCompletion`.
 _REASONING_NAMES = ("o1", "o3", "o4", "5")
@@ -37,11 +48,15 @@ class ApiBackend(Backend):
         self._client = copy.copy(lm)
         self._client._batch_size = 1  # the prompts of one request would share its seed
         self._goes_by_name = author(lm, "_create_payload") == "OpenAIChatCompletion"
+        self._keys = [key for key in secrets() if len(key) >= _SHORTEST_KEY]
         self._task_limit = max_context_tokens
         self.transport = open_transport(self._client)
-        self._endpoint = _endpoints.setdefault(lm, Endpoint(Server(lm.base_url or "", map(str, lm.header.values()))))
-        self._server = self._endpoint.server
         self._takes_seed = "AnthropicChat" not in families(lm)
+        is_direct = self._takes_seed and author(lm, "model_call") == "TemplateAPI"
+        server = Server(lm.base_url or "", map(str, lm.header.values()))
+        endpoint = Endpoint(server, neutral_sampling(lm.base_url) if is_direct else None)
+        self._endpoint = _endpoints.setdefault(lm, endpoint)
+        self._server = self._endpoint.server
         # Given no stops, lm-eval sends [] or [null], which servers may refuse. These are its defaults.
         self.kwargs["until"] = self.kwargs["until"] or ["<|endoftext|>" if self._takes_seed else "\n\nHuman:"]
 
@@ -82,6 +97,19 @@ class ApiBackend(Backend):
         except SetupError as error:
             raise SetupError(f"The server refuses this run: {error} Check the key, base_url and model.") from None
 
+    async def ask_once(self, call: Call) -> Reply | None:
+        """For a check, which a server that does not answer passes."""
+        try:
+            reply = await self._try(call)
+        except (TransientError, SetupError):
+            return None
+        return None if reply.failure or reply.overflow else reply
+
+    async def drops_tools(self, call: Call) -> bool:
+        """Whether the server counts as many tokens without the call's tools as with them."""
+        given, bare = await self.ask_once(call), await self.ask_once(call._replace(tools=()))
+        return bool(given and bare and given.prompt_tokens and given.prompt_tokens == bare.prompt_tokens)
+
     def _payload(self, message: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         lm, eos = copy.copy(self._client), self._client.eos_string
         if self._goes_by_name:  # only the server's answer may decide what a model is sent
@@ -97,8 +125,13 @@ class ApiBackend(Backend):
         if self.prompt_format == "messages":
             payload |= self._tool_keys(lm.create_message([prompt]), call.tools)
         response, imposed = await self._endpoint.complete(payload, partial(self.transport.send, prompt))
+        if is_bad_call(response) or is_filtered(response):
+            return Reply(unreadable_call(response.text) if is_bad_call(response) else "", cut=False, imposed=imposed)
         if is_overflow(response):
-            return self._overflow(largest_token_count(response) >= self._task_limit, self._server.cause(response))
+            # Where the server names no number, ours is an estimate, so it gets the benefit of the doubt.
+            size = len(call.prompt_ids or ()) or len(response.sent.encode(errors="replace")) // 2
+            count = largest_token_count(response) or size + self.max_tokens
+            return self._overflow(count >= self._task_limit, self._server.cause(response))
         if response.status >= 400 and not is_unfinished(response):
             return Reply(failure=self._server.cause(response))
 
@@ -112,6 +145,8 @@ class ApiBackend(Backend):
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
         text = self._whole_reply(call, reply.text, reply.cut)
+        for key in self._keys:  # a server may echo them
+            text = text.replace(key, "***")
         return reply._replace(text=text, prompt_tokens=prompt_tokens, imposed=imposed)
 
     def _tool_keys(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> dict[str, Any]:

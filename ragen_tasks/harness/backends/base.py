@@ -146,7 +146,9 @@ class Backend:
         """What --model_args asks of the chat template."""
         lm, kwargs = self.lm, dict(getattr(self.lm, "chat_template_args", None) or {})
         if "VLLM" in families(lm):
-            return {"chat_template": lm.hf_chat_template, "enable_thinking": lm.enable_thinking, **kwargs}
+            # Some templates read None as false, and think only where the variable is not defined.
+            thinking = {} if lm.enable_thinking is None else {"enable_thinking": lm.enable_thinking}
+            return {"chat_template": lm.hf_chat_template, **thinking, **kwargs}
         return kwargs
 
     def _encode(self, text: str) -> list[int] | None:

@@ -1,5 +1,6 @@
 """Reading the responses of OpenAI-style and Anthropic servers."""
 
+import re
 from typing import Any
 
 from ragen_tasks.episode.call_syntax import write_call
@@ -15,12 +16,32 @@ def read_response(body: Any, max_tokens: int) -> Reply:
 
     A reply that the server truncated short of `max_tokens` is an overflow.
     """
-    reply = _openai(body) if "choices" in body else _anthropic(body)
+    reply = _openai(_refusal_as_reply(body)) if "choices" in body else _anthropic(body)
+    reply = reply._replace(model=body["model"] if isinstance(body.get("model"), str) else None)
     # Gemini's hidden reasoning counts towards the limit, and shows only in the total.
     total = _count((body.get("usage") or {}).get("total_tokens"))
     generated = max(reply.reply_tokens or 0, total - reply.prompt_tokens if total and reply.prompt_tokens else 0)
     is_counted = generated or (reply.reply_tokens == 0 and reply.prompt_tokens and not reply.text)
     return reply._replace(overflow=bool(reply.cut and is_counted and is_short(generated, max_tokens)))
+
+
+def unreadable_call(error: str) -> str:
+    """The reply that stands for a call which the server could not read, with what the model wrote if that is told."""
+    written = re.search(r'"failed_generation":\s*("(?:[^"\\]|\\.)*")', error)
+    return f"<tool_call>{written[1].replace('<', '&lt;') if written else ''}</tool_call>"
+
+
+def _refusal_as_reply(body: dict[str, Any]) -> dict[str, Any]:
+    """A refusal is what the model had to say, and so is a call that the server could not read."""
+    [choice] = body["choices"]
+    finish, message = str(choice.get("finish_reason")).lower(), choice.get("message") or {}
+    if "malformed_function_call" in finish:
+        text = unreadable_call("")
+    elif finish.startswith(("content_filter", "refusal")) or message.get("refusal"):
+        text = message.get("refusal") or ""
+    else:
+        return body
+    return {**body, "choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
 
 
 def is_short(reply_tokens: int, max_tokens: int) -> bool:
@@ -67,9 +88,7 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[list[float]]:
 
 def _anthropic(body: dict[str, Any]) -> Reply:
     stop, usage = body.get("stop_reason"), body.get("usage") or {}
-    if stop == "refusal":
-        raise ValueError(stop)
-    blocks = list(body["content"])
+    blocks = [] if stop == "refusal" else list(body["content"])
     calls = [write_call(block["name"], block["input"]) for block in blocks if block.get("type") == "tool_use"]
     # Cached tokens are counted apart.
     read = [_count(count) or 0 for name, count in usage.items() if name.endswith("input_tokens")]

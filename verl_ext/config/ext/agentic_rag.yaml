@@ -69,5 +69,5 @@ actor_rollout_ref:
 trainer:
   experiment_name: agentic_rag
   total_training_steps: ${ext.by_device:300,3}
-  test_freq: 20
+  test_freq: 25  # so that every checkpoint is validated
   save_freq: ${ext.by_device:50,-1}

@@ -23,6 +23,9 @@ ext:
   max_observation_tokens: null
   retry_note: null
   step_timeout: null
+  max_open_envs: null
+  check_server: null
+  encoding: null
   system: null
   instructions: null
   prompt_template: null

@@ -12,6 +12,8 @@ ext:
   pop_mask: auto
   max_failed_share: 0.1
   hang_seconds: 120
+  max_gap: null
+  allow_overlap: false
 
 actor_rollout_ref:
   model:

@@ -1,9 +1,11 @@
 """The trainer's collaborator that saves and resumes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from omegaconf import DictConfig
@@ -18,6 +20,7 @@ from verl_ext.trainer import compat
 from verl_ext.trainer.checkpoints import manifest
 from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
 from verl_ext.trainer.checkpoints.manifest import State
+from verl_ext.trainer.monitoring.lines import say
 from verl_ext.trainer.monitoring.reporter import Reporter
 
 #: Where one of these has changed, the saved place in the data means nothing.
@@ -63,7 +66,25 @@ class Checkpointer:
 
     def begin(self, step: int) -> None:
         """Mark the folder to which verl is about to save."""
-        manifest.begin(Path(self._config.trainer.default_local_dir, f"global_step_{step}"))
+        manifest.begin(self._folder(step))
+
+    def validated(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Rank the step's checkpoint by mean success and then mean reward, or else by verl's own main metrics."""
+        scores = []
+        for pattern in ("val/*/success_rate", "val/*/reward") if self._ext.tasks else ("val-core/*/mean@*",):
+            values = [value for name, value in metrics.items() if fnmatchcase(name, pattern)]
+            scores += [fmean(values)] if values else []
+        if scores and not self._config.trainer.val_only:
+            manifest.record_validation(self._folder(step), scores)
+
+    def report_best(self) -> None:
+        """Name the best of the checkpoints that are kept."""
+        root = Path(self._config.trainer.default_local_dir)
+        if folder := manifest.best([folder for folder in manifest.states(root) if (folder / "actor").is_dir()]):
+            say(f"the best validated checkpoint is {folder}.")
+
+    def _folder(self, step: int) -> Path:
+        return Path(self._config.trainer.default_local_dir, f"global_step_{step}")
 
     def finish(self, trainer: PPOTrainer, global_step: int, checkpoint_dir: str, **event: Any) -> None:
         """Make what verl has saved count, tell the user's callback, and only then remove older checkpoints."""

@@ -15,6 +15,7 @@ from verl_ext.processors import copy_processor
 from verl_ext.trainer.checkpoints import manifest
 from verl_ext.trainer.checkpoints.shards import read_weights
 
+ADAPTER = "adapter"
 _NEEDED = ("actor/model_", "actor/huggingface/", "actor/fsdp_config", "actor/lora_")
 
 
@@ -24,7 +25,8 @@ def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: b
     state = manifest.read_state(folder, _NEEDED)
     if not any(name.startswith("actor/model_") for name in state.files):
         raise InputError(f"{folder} holds no weights. Train with `model` in actor.checkpoint.save_contents.")
-    dtype = dtype or state.dtype
+    is_lora = bool(state.run.lora_rank or state.lora_adapter_path)
+    dtype = dtype or ("float32" if is_lora else state.dtype)  # 16 bits round most of a small update away
     with new_folder(out) as draft:
         settings = ModelMergerConfig(
             operation="merge",
@@ -35,12 +37,15 @@ def export(path: Path, out: Path, dtype: str | None = None, trust_remote_code: b
             trust_remote_code=trust_remote_code,
         )
         merger = FSDPModelMerger(settings)
-        _merged_model(merger, state).to(getattr(torch, dtype)).save_pretrained(draft)
+        _merged_model(merger, state, draft / ADAPTER).to(getattr(torch, dtype)).save_pretrained(draft)
         merger.save_generation_config(draft)
         tokenizer = AutoTokenizer.from_pretrained(settings.hf_model_config_path, trust_remote_code=trust_remote_code)
         tokenizer.save_pretrained(draft)
         copy_processor(settings.hf_model_config_path, draft)
-    return f"{out} holds step {state.step} in {dtype}{', with its LoRA merged in' if state.run.lora_rank else ''}."
+    lora = (
+        f", with its LoRA merged in. A server that rounds to 16 bits needs the base model and {out / ADAPTER} instead"
+    )
+    return f"{out} holds step {state.step} in {dtype}{lora if is_lora else ''}."
 
 
 def _locate(path: Path) -> Path:
@@ -57,8 +62,8 @@ def _locate(path: Path) -> Path:
     raise InputError(f"{path} holds no checkpoint. {fix}")
 
 
-def _merged_model(merger: FSDPModelMerger, state: manifest.State) -> Any:
-    """In fp32, so that a LoRA is added before anything is rounded.
+def _merged_model(merger: FSDPModelMerger, state: manifest.State, adapter_folder: Path) -> Any:
+    """In fp32, so that a LoRA is added before anything is rounded. The LoRA alone is saved in `adapter_folder`.
 
     verl's `merge_and_save` casts to bf16, and leaves a LoRA beside the base weights, where lm-eval would not see it.
     """
@@ -80,4 +85,7 @@ def _merged_model(merger: FSDPModelMerger, state: manifest.State) -> Any:
         return model
     # verl records only rank and alpha, and an adapter that the run started from may scale in other ways.
     config = PeftConfig.from_pretrained(state.lora_adapter_path or adapter)
-    return PeftModel.from_pretrained(model, adapter, config=config).merge_and_unload()
+    adapted = PeftModel.from_pretrained(model, adapter, config=config)
+    config.base_model_name_or_path = state.run.model
+    adapted.save_pretrained(str(adapter_folder), save_embedding_layers=False)
+    return adapted.merge_and_unload()

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, JsonValue
 
-from ragen_tasks.utils.importing import file_of
+from ragen_tasks.user_code.loading import code_files, file_of
 from verl_ext.config.derived import has_critic, rank_count
 from verl_ext.config.readers import matches, reader_of
 from verl_ext.config.recipes import flattened
@@ -30,7 +30,7 @@ NOT_SHAPING = """
     reward.num_workers algorithm.filter_groups.max_*
     ext.device ext.pop_mask ext.max_failed_share ext.hang_seconds ext.transcript_freq ext.stabilize ext.tasks
     ext.rewards.judge_timeout ext.rewards.judge_concurrency ext.step_timeout ext.env.timeout ext.env.device
-    ext.collapse ext.early_stop
+    ext.collapse ext.early_stop ext.max_gap ext.allow_overlap ext.max_open_envs ext.check_server
     ext.env.questions ext.env.hub_questions ext.env.validation_size ext.env.train_questions ext.env.levels
 """
 _SHAPING_ALL_THE_SAME = """
@@ -39,6 +39,7 @@ _SHAPING_ALL_THE_SAME = """
 """
 _LENGTHS = "data.max_*_length ~.rollout.*_length"  # tasks have limits of their own
 _OF_TASKS = " ".join(f"ext.{key}" for key in (*TASK_KEYS, "env", "task_env"))
+_HELPERS = "the helpers in "
 _CODE = (".py", ".yaml", ".yml")
 
 
@@ -78,6 +79,8 @@ class RunIdentity(BaseModel):
                 own = run.settings or {}
                 values |= {key: value for key, value in own.items() if not (are_other_tasks and " of " in key)}
         differing = [key for key in then | now if then.get(key) != now.get(key)]
+        # Without these, either the checkpoint has no record of them, or the file that imports them differs too.
+        differing = [key for key in differing if key in then or not key.startswith(_HELPERS)]
         return {key: f"{key} {_shown(then.get(key))}, not {_shown(now.get(key))}" for key in differing}
 
 
@@ -96,7 +99,15 @@ def shaping_settings(config: DictConfig, ext: ExtSettings) -> Shaping:
         for key, value in flattened(spec.model_dump(mode="json"), "ext.").items():
             if not matches(key, NOT_SHAPING):
                 settings[f"{key} of {spec.task}"] = value
+    for key, value in list(settings.items()):
+        if helpers := _helpers_of(value):
+            settings[f"{_HELPERS}{key}"] = [_file_digest(path) for path in helpers]
     return {key: _portable(value) for key, value in settings.items() if value is not None}
+
+
+def _helpers_of(value: Any) -> list[Path]:
+    files = [Path(file) for item in (value if isinstance(value, list) else [value]) if (file := file_of(item))]
+    return [helper for file in files if file.is_file() for helper in code_files(file)[1:]]
 
 
 def _data(config: DictConfig, dataset: Sized) -> Shaping:

@@ -6,6 +6,7 @@ Here a checkpoint counts once it holds `STATE`, which is written last, at once, 
 
 import logging
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,7 @@ from verl_ext.trainer.monitoring.tokens import RunTokens
 
 STATE = "verl_ext.json"
 _DRAFT = f"{STATE}.part"  # marks a folder as ours until `replacing` writes it and renames it
+VALIDATION = "verl_ext_validation.json"  # verl validates a step after it has saved it
 TRACKER = "latest_checkpointed_iteration.txt"  # verl's
 
 logger = logging.getLogger(__name__)
@@ -40,8 +42,17 @@ class State(BaseModel):
     files: dict[str, int]  # sizes in bytes
 
 
+class Validation(BaseModel):
+    """A stored format: how a checkpoint did."""
+
+    format_version: Literal[1] = 1
+    scores: list[float]  # compared in their order
+
+
 def begin(folder: Path) -> None:
-    """Mark `folder` as ours and half-written. What an earlier attempt left there goes."""
+    """Mark `folder` as ours and half-written. What an earlier attempt left there goes, unless it is complete."""
+    if is_complete(folder):
+        raise InputError(f"{folder} is a complete checkpoint, and is not overwritten. Set trainer.experiment_name.")
     (folder / STATE).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,8 +67,26 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 def commit(folder: Path, state: State) -> None:
     """Make `folder` count."""
-    with replacing(folder / STATE) as draft:
-        draft.write_text(state.model_dump_json(indent=1), encoding="utf-8")
+    try:
+        with replacing(folder / STATE) as draft:
+            draft.write_text(state.model_dump_json(indent=1), encoding="utf-8")
+    except OSError:
+        (folder / _DRAFT).touch()
+        raise
+
+
+def record_validation(folder: Path, scores: list[float]) -> None:
+    """Keep the scores of a step with its checkpoint, if it has one."""
+    if (folder / STATE).exists():
+        with replacing(folder / VALIDATION) as draft:
+            draft.write_text(Validation(scores=scores).model_dump_json(), encoding="utf-8")
+
+
+def best(folders: Sequence[Path]) -> Path | None:
+    """The validated one with the highest scores, and of equals the last."""
+    files = [folder / VALIDATION for folder in reversed(folders) if (folder / VALIDATION).is_file()]
+    scores = {file.parent: Validation.model_validate_json(file.read_bytes()).scores for file in files}
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 class Incomplete(InputError):
@@ -76,6 +105,14 @@ def read_state(folder: Path, needed: tuple[str, ...] = ("",)) -> State:
         if name.startswith(needed) and not ((folder / name).is_file() and _intact(folder / name, size)):
             raise Incomplete(f"{folder} is incomplete: {name} is missing or cut short.")
     return state
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether it holds a model that `export` could read."""
+    try:
+        return bool(read_state(folder, ("actor/model_",)))
+    except Incomplete:
+        return False
 
 
 def _intact(path: Path, size: int) -> bool:
@@ -135,7 +172,8 @@ def states(root: Path) -> dict[Path, State]:
 
 
 def prune(root: Path, run: RunIdentity, role: str, keep: int | None) -> None:
-    """Remove a role's files from all but the last `keep` checkpoints of `run`. Those of other runs stay."""
+    """Remove a role's files from all but the best and the last `keep` checkpoints of `run`. Other runs' stay."""
     holders = [folder for folder, state in states(root).items() if state.run == run and (folder / role).is_dir()]
     for folder in holders[:-keep] if keep else ():
-        shutil.rmtree(folder / role)
+        if folder != best(holders):
+            shutil.rmtree(folder / role)

@@ -1,6 +1,7 @@
 """Joining the weights that FSDP's ranks have saved. verl's merger does so too, but always rounds them to bf16."""
 
 import json
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,8 +18,10 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     """
     ranks = json.loads((folder / "fsdp_config.json").read_text(encoding="utf-8-sig"))["world_size"]
     paths = [folder / f"model_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)]
-    # A DTensor is pickled with its device mesh. Mapping the files leaves the copies of replicated shards unread.
-    by_rank = [torch.load(path, map_location="cpu", weights_only=False, mmap=True) for path in paths]
+    try:  # mapping the files leaves the copies of replicated shards unread
+        by_rank = [torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in paths]
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{folder} holds more than tensors, and loading it could run code. {error}") from None
     return {name: _joined(name, [saved[name] for saved in by_rank]) for name in by_rank[0]}
 
 

@@ -14,11 +14,13 @@ from ray.exceptions import RayTaskError
 from rich.console import Console
 
 from ragen_tasks.errors import InputError
+from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.dataset import close_tasks
 from verl_ext.trainer.launch.checks import check_run
 from verl_ext.trainer.launch.console import LOG_NAME, QuietConsole, show
-from verl_ext.trainer.launch.machines import settle_hardware
+from verl_ext.trainer.launch.exposure import stay_on_this_machine
+from verl_ext.trainer.launch.machines import is_trial, settle_hardware
 from verl_ext.trainer.launch.resuming import Finished
 from verl_ext.trainer.monitoring.lines import PREFIX, QUIET_VARIABLE, say, say_warnings
 
@@ -78,13 +80,15 @@ class Launch(Callback):
     def _prepare(self, config: DictConfig) -> Iterator[str]:
         ext, trainer = ExtSettings.of(config.ext), config.trainer
         # What is still an interpolation is the recipe's, and not the user's.
-        has_default_steps = OmegaConf.is_interpolation(trainer, "total_training_steps")
+        is_a_trial = is_trial(config, hardware.choose_device(config).device)
         is_quiet = OmegaConf.is_interpolation(trainer, "logger") or "console" not in trainer.logger
         if is_quiet:
             say_warnings()
         yield settle_hardware(config, ext)
         yield from check_run(config, ext)
-        if has_default_steps and ExtSettings.of(config.ext).device == "cpu":
+        if not hardware.cluster_address(config):
+            stay_on_this_machine()
+        if is_a_trial:
             yield _TRIAL
         log = Path(trainer.default_local_dir, LOG_NAME)
         try:

@@ -1,6 +1,5 @@
 """Refusing, before Ray starts, a run that would fail late or train wrongly."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from typing import Any
@@ -24,7 +23,7 @@ from verl_ext.popmask.families import longest_exact_context
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rewards.settings import RewardSettings
 from verl_ext.sampling import check_tags
-from verl_ext.trainer.dataset import TaskDataset, open_tasks
+from verl_ext.trainer.dataset import TaskDataset, normal_form, open_tasks
 from verl_ext.trainer.launch.models import settle_models
 from verl_ext.trainer.launch.names import check_names
 from verl_ext.trainer.launch.own_data import check_own_data, open_own_data, prompts_of
@@ -50,7 +49,8 @@ def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
         )
         held_out = ", held out of data.train_files" if validation.held_out else ""
         yield from check_sets(config, len(train), len(validation), held_out)
-        yield from warn_of_overlap(_contents(train), _contents(validation))
+        if train.left_out:
+            yield f"{train.left_out} more are validation instances too, and are left out of training."
         refuse_copies_on_gpus(config, ext)
         yield check_rewards(config, ext.rewards)
     yield from check_rejection(config, ext)
@@ -63,7 +63,8 @@ def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
     else:
         rows, validation_rows = (open_own_data(config, split, model) for split in ("train", "val"))
         yield from check_sets(config, len(rows), len(validation_rows))
-        yield from warn_of_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
+        if not ext.allow_overlap:
+            refuse_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
         yield from check_own_data(config, ext, rows)
         yield from settle_steps(config, ext, rows)
 
@@ -75,30 +76,14 @@ def check_sets(config: DictConfig, training: int, validation: int, remark: str =
     yield f"{training} training instances; {validation} for validation{remark}."
 
 
-def warn_of_overlap(training: Iterable[str], validation: Sequence[str]) -> Iterator[str]:
-    """Each text stands for an instance. Letter case, spacing and a final question mark do not tell two apart."""
-
-    def normal(text: str) -> str:
-        return " ".join(text.casefold().split()).rstrip("? ")
-
-    trained = set(map(normal, training))
-    if shared := [text for text in validation if normal(text) in trained]:
-        yield (
-            f"WARNING: the training and validation sets overlap in {len(shared)} of {len(validation)} validation "
-            f"instances, such as {shared[0][:80]!r}. Validation scores will overstate what the model has learned."
+def refuse_overlap(training: Iterable[str], validation: Sequence[str]) -> None:
+    """Each text is the prompt of a row of the user's own dataset."""
+    trained = set(map(normal_form, training))
+    if shared := [text for text in validation if normal_form(text) in trained]:
+        raise InputError(
+            f"{len(shared)} of {len(validation)} validation prompts are trained on, such as {shared[0][:80]!r}, so "
+            "validation would overstate what the model has learned. Remove them, or set ext.allow_overlap=true."
         )
-
-
-def _contents(dataset: TaskDataset) -> list[str]:
-    """Each instance's questions, or else all of it but its name. Synthetic questions differ by their own passages."""
-    contents = []
-    for task, instance in dataset.items:
-        if "question" in instance and "passages" not in instance:
-            contents += [part["question"] for part in instance.get("objectives") or [instance]]
-        else:
-            fields = {name: value for name, value in instance.items() if name != "id"}
-            contents.append(f"{task} {json.dumps(fields or instance, sort_keys=True)}")
-    return contents
 
 
 def refuse_copies_on_gpus(config: DictConfig, ext: ExtSettings) -> None:
@@ -123,6 +108,7 @@ def check_tasks(
         instances = [instance for task_name, instance in items if task_name == name]
         if not instances:
             continue
+        task.prepare(None)
         check_first_prompts(config, model.tokenizer, task, instances)
         check_lengths(config, spec, model.hf_config)
         turns = f"{spec.max_turns} turns of {spec.max_tokens} tokens"

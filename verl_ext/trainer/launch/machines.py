@@ -12,8 +12,8 @@ import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.user_code.loading import with_absolute_path
 from ragen_tasks.utils.flashinfer import sampler_variables
-from ragen_tasks.utils.importing import with_absolute_path
 from verl_ext.config import hardware
 from verl_ext.config.derived import rank_count, reserved_cpus
 from verl_ext.config.schema import ExtSettings
@@ -40,6 +40,7 @@ _PATH_KEYS = (
 )
 #: These may be `file.py:name`, or a plain name that no file of that name must replace.
 _CODE_KEYS = [f"ext.{key}" for key in ("agent", "outcome", "tools", "memory", "format", "rejection", "rewards.custom")]
+SAVE_EVERY, ONLY_THE_LAST = 50, 10**9
 #: The first Linux driver that runs each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 
@@ -56,6 +57,7 @@ def settle_hardware(config: DictConfig, ext: ExtSettings, runs_here: bool = True
     refuse_unread(config)
     device, reason = hardware.choose_device(config)
     config.ext.device = device
+    _save_unless_told_not_to(config, ext, device)
     for section in config:
         if section != "hydra" and OmegaConf.is_config(config[section]):
             OmegaConf.resolve(config[section])
@@ -80,6 +82,19 @@ def settle_hardware(config: DictConfig, ext: ExtSettings, runs_here: bool = True
         f"{parts.rollout.name} rollouts, {parts.actor.strategy}, "
         f"{config.data.train_batch_size} instances x {parts.rollout.n} rollouts a step."
     )
+
+
+def is_trial(config: DictConfig, device: str) -> bool:
+    """Whether the run takes a recipe's few steps for the CPU. Ask while they are still an interpolation."""
+    return device == "cpu" and OmegaConf.is_interpolation(config.trainer, "total_training_steps")
+
+
+def _save_unless_told_not_to(config: DictConfig, ext: ExtSettings, device: str) -> None:
+    trainer, overrides = config.trainer, OmegaConf.select(config, "hydra.overrides.task", default=[])
+    is_the_users = any(override.lstrip("+").startswith("trainer.save_freq=") for override in overrides)
+    is_default = OmegaConf.is_interpolation(trainer, "save_freq") if ext.tasks else not is_the_users
+    if is_default and trainer.save_freq <= 0 and not is_trial(config, device):
+        trainer.save_freq = SAVE_EVERY if ext.tasks else ONLY_THE_LAST
 
 
 def _use_cpu(config: DictConfig, ranks: int) -> None:

@@ -44,12 +44,18 @@ def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterat
     if trainer.save_freq <= 0:
         yield f"{left}, with no checkpoint (trainer.save_freq)."
         return
+    saved = manifest.states(Path(trainer.default_local_dir))
+    if later := [folder for folder, state in saved.items() if state.step > done and manifest.is_complete(folder)]:
+        raise InputError(
+            f"{later[-1]} is a complete checkpoint past this run's start, and could be overwritten. Set "
+            "trainer.experiment_name (or trainer.default_local_dir, if you gave that), or delete it."
+        )
+    if trainer.save_freq >= steps:
+        yield f"{left}, with a checkpoint of the last in {trainer.default_local_dir}."
+        return
     kept = trainer.max_actor_ckpt_to_keep
-    which = f"the last {kept} are kept (trainer.max_actor_ckpt_to_keep)" if kept else "all are kept"
+    which = f"the best and the last {kept} are kept (trainer.max_actor_ckpt_to_keep)" if kept else "all are kept"
     yield f"{left}, with a checkpoint every {trainer.save_freq} in {trainer.default_local_dir}; {which}."
-    others = [state for state in manifest.states(Path(trainer.default_local_dir)).values() if state.step > done]
-    if any(run.changes(state.run) for state in others):
-        yield "WARNING: another run has checkpoints there, which this one may overwrite. Set trainer.experiment_name."
 
 
 def _nothing_left(config: DictConfig, folder: Path, state: manifest.State, steps: int) -> Exception:

@@ -32,12 +32,19 @@ class Health(BaseModel):
     stopping: EarlyStopping = EarlyStopping()
 
     def observe(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> list[str]:
-        """The warnings that begin with this step. One comes again only after a step without it."""
+        """The warnings that begin with this step. One comes again only after a step without it.
+
+        It raises `RuntimeError` if the trainer and the sampler are not the same policy.
+        """
         for name in ("reward_std", "token_entropy", "grad_norm", "searches_per_episode"):
             if math.isfinite(value := metrics.get(f"ext/{name}", math.nan)):
                 self.first[name] = [*self.first.get(name, []), value][:FIRST_STEPS]
                 self.last[name] = [*self.last.get(name, []), value][-SPIKE_STEPS - 1 :]
         found = dict(self._signs(metrics, config, ext))
+        # One token can be far off by chance, as where two experts tie. That does not last, or move the mean.
+        is_off = "gap" in found and ("gap" in self.warned or _mean_gap(metrics) > _gap_limit(config, ext))
+        if is_off and not _is_gap_meant(config, ext):
+            raise RuntimeError(f"{found['gap']} Training on this would be wrong. To allow it, raise ext.max_gap.")
         new, self.warned = [text for name, text in found.items() if name not in self.warned], set(found)
         return new
 
@@ -47,7 +54,7 @@ class Health(BaseModel):
             cause = (
                 "the instances are solved. Train on harder ones"
                 if success is not None and success >= 0.9
-                else "an instance's rollouts now act alike. Go back to an earlier checkpoint, with a lower learning "
+                else "an instance's rollouts now act alike. Go back to the best checkpoint, with a lower learning "
                 "rate or a higher temperature"
             )
             lead = "Unless the instances are solved" if success is None else f"With {success:.0%} success"
@@ -87,16 +94,34 @@ class Health(BaseModel):
         return None
 
 
+def _is_in_fp32(config: DictConfig) -> bool:
+    return {compute_dtype(config), config.actor_rollout_ref.rollout.dtype} == {"float32"}
+
+
+def _gap_limit(config: DictConfig, ext: ExtSettings) -> float:
+    return ext.max_gap or (MAX_GAP_FP32 if _is_in_fp32(config) else MAX_MEAN_GAP_16_BITS)
+
+
+def _mean_gap(metrics: Metrics) -> float:
+    return max(metrics.get(f"ext/logprob_gap_mean_{part}_pop", 0.0) for part in ("before", "after"))
+
+
+def _is_gap_meant(config: DictConfig, ext: ExtSettings) -> bool:
+    """Whether the user has chosen a setting under which the two differ."""
+    rollout = config.actor_rollout_ref.rollout
+    is_truncated = rollout.name == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0)
+    return bool(ext.pop_mask == "off" or is_truncated or rollout.quantization)
+
+
 def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str | None:
     """Whether sampler and trainer differ by more than their number formats explain, and why."""
     if "ext/logprob_gap_max" not in metrics:
         return None
     rollout = config.actor_rollout_ref.rollout
-    in_fp32 = {compute_dtype(config), rollout.dtype} == {"float32"}
+    in_fp32 = _is_in_fp32(config)
     before, after = (metrics.get(f"ext/logprob_gap_mean_{part}_pop", 0.0) for part in ("before", "after"))
-    gap, limit = (
-        (metrics["ext/logprob_gap_max"], MAX_GAP_FP32) if in_fp32 else (max(before, after), MAX_MEAN_GAP_16_BITS)
-    )
+    by_largest, limit = in_fp32 and ext.max_gap is None, _gap_limit(config, ext)
+    gap = metrics["ext/logprob_gap_max"] if by_largest else _mean_gap(metrics)
     if gap <= limit:
         return None
     if ext.pop_mask == "off" and after > before:
@@ -109,7 +134,7 @@ def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str |
         cause = "it opens after a pop, so the mask does not serve this model. Set ext.pop_mask=replay"
     else:
         cause = "it is there before any pop, so they differ in weights or kernels. Check LoRA and the weight updates"
-    kind = "largest gap" if in_fp32 else "mean gap"
+    kind = "largest gap" if by_largest else "mean gap"
     return (
         f"The sampler's and the trainer's log-probabilities disagree: the {kind} is {gap:.3g} nats, where "
         f"{'fp32' if in_fp32 else '16-bit arithmetic'} explains {limit:g}. The likely cause: {cause}."

@@ -1,0 +1,1 @@
+"""Running the code that users bring, and deciding whose error it is when that fails."""
