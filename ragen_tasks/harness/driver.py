@@ -74,7 +74,6 @@ class _Play(Policy):
 
 def play_episodes(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     """Answer each request with its transcript. A request that repeats, as padding between ranks, is played once."""
-    secrecy.mask_in_results(lm)
     with ending_cleanly():
         return _play_runs(lm, requests)
 
@@ -84,6 +83,7 @@ def _play_runs(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
     for request in {id(request): request for request in requests}.values():
         by_run[request.run].append(request)
     backends = {run: prepare(lm, run, len(own)) for run, own in by_run.items()}  # refuse before anything is paid for
+    secrecy.mask_in_results(lm)  # once the backends know the keys
     advise_on_length(lm, {run: len(own) for run, own in by_run.items()})
     transcripts: dict[int, str] = {}
     totals, summary = TokenTotals(), list[str]()

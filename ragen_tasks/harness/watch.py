@@ -9,6 +9,7 @@ from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.backends import Backend, Reply
+from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.findings import Findings
 from ragen_tasks.harness.run import Run
 from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, marks
@@ -63,6 +64,12 @@ class Watch:
         found = marks(episode_signs(episode, self._spec.max_tokens), 0, self._spec.max_tokens)
         for mark in (mark for mark in GRAVE if mark in found):
             self.distrust(f"{found[mark]}, at instance {episode.instance!r}. {ADVICE[mark]}")
+        limit, is_api = self._backend.context_limit, isinstance(self._backend, ApiBackend)
+        if is_api and episode.stop_reason is StopReason.CONTEXT_OVERFLOW and limit < self._spec.max_context_tokens:
+            self.distrust(
+                f"an episode outgrew the backend's {limit} tokens, which are fewer than the task allows. Set "
+                f"max_length={self._spec.max_context_tokens + 1} in --model_args."
+            )
         self.bar.total -= self._spec.max_turns - calls
         self._ends[episode.stop_reason] += 1
         if episode.stop_reason is StopReason.FAILED:

@@ -173,14 +173,14 @@ class Runner:
 
     async def _wait(self, task: asyncio.Future[Any], started: float, limit: float | None) -> None:
         """Not `wait_for`, whose error looks like a time-out that the code raised itself."""
-        left, stalled = limit or math.inf, 0.0
+        left, stalled, tick = limit or math.inf, 0.0, min((limit or _TICK) / 8, _TICK)
         while left > 0:
             before = time.monotonic()
-            await asyncio.wait([task], timeout=limit and min(left, _TICK))
+            await asyncio.wait([task], timeout=limit and min(left, tick))
             if task.done() or limit is None:
                 return
             now = time.monotonic()
-            stalled += max(now - before - 2 * _TICK, 0)  # other code held the interpreter
+            stalled += max(now - before - 2 * tick, 0)  # other code held the interpreter
             left = limit + stalled - self._time_used(started, now, limit)
 
     def _time_used(self, started: float, now: float, limit: float) -> float:

@@ -77,14 +77,11 @@ def test_seeded_requests_still_run_concurrently():
     assert over_http(policy, model_args="num_concurrent=4,max_retries=1")[0]["success_rate,none"] == 1
 
 
-def test_a_prompt_that_the_backend_would_cut_ends_its_episode(tiny_agent, caplog):
-    _, [transcript], bodies = over_http(
-        lambda body: "x " * 300,
-        "local-completions",
-        f"model={tiny_agent},tokenizer_backend=huggingface,max_length=2048",
-        ragen={"rollouts": 1},
-        limit=1,
-    )
+def test_a_prompt_that_the_backend_would_cut_stops_the_run_or_ends_its_episode(tiny_agent, caplog):
+    run = (lambda body: "x " * 300, "local-completions", f"model={tiny_agent},tokenizer_backend=huggingface")
+    with pytest.raises(ServerError, match="Set max_length=4097"):
+        over_http(*run, ragen={"rollouts": 1}, limit=1)
+    _, [transcript], bodies = over_http(*run, ragen={"rollouts": 1, "check_server": False}, limit=1)
     assert transcript.stop_reason is StopReason.CONTEXT_OVERFLOW
     assert 0 < len(bodies) == len(transcript.turns) < 5
     assert "raise max_length in --model_args" in caplog.text

@@ -90,7 +90,7 @@ def test_llama_cpp_plays_as_hf_does_and_samples_by_the_seed(llama, port, on_hf):
 
 def test_llama_cpp_with_a_small_context_is_a_departure(llama, port):
     with serving(port, *llama, "-c", "256", "-np", "1"):
-        scores, _ = play(port, {"rollouts": 1})
+        scores, _ = play(port, {"rollouts": 1, "check_server": False})
     assert (scores["overflow_rate"], scores["failure_rate"]) == (1, 0)
     assert "server_context" in scores["record"]["departures"]
 

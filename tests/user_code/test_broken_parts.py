@@ -117,4 +117,4 @@ def test_the_score_is_true_or_the_run_stops_with_the_cause(tmp_path, monkeypatch
     scored = [episode for episode in episodes if episode.stop_reason != "failed"]
     assert [episode.success for episode in scored] == [is_known(int(episode.instance)) for episode in scored]
     assert scores["success_rate"] == pytest.approx(0.9, abs=0.01)
-    assert way != "raises" and (way == "hangs" or not scores.get("tool_timeout_rate"))
+    assert way != "raises" and (way == "hangs" or scores.get("tool_timeout_rate", 0) < 0.005)

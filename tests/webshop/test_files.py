@@ -50,7 +50,7 @@ def test_files_as_people_save_them_give_the_same_shop(tmp_path, save):
         (json.dumps([MUG]).encode()[:-1], "it ends too soon"),
         (json.dumps([MUG]).encode() * 2, "more after the closing"),
         (b'[\n\n{"asin": "A",\n}]', "line 4, entry 1 is not valid JSON"),
-        (b'[\n{"asin": "A", "name": "Caf\x81"}]', "is not text in UTF-8"),
+        (b'[\n{"asin": "A", "name": "Caf\x81"}]', "line 2 is not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b'[{"name": "' + b"x" * 4_000_000 + b'"}]', "over 4,000,000 characters"),
         (b'["mug"]', "line 1, entry 1 holds a str"),
