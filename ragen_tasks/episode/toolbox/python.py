@@ -82,10 +82,10 @@ class _Source(ToolSource):
         if self._lane is None:
             return
         try:
-            if hasattr(self._object, "close") and await self._lane.is_free(GRACE_SECONDS):
-                await self._tools.runner.call(self._object.close, self._lane, self._setup_timeout)
-            elif hasattr(self._object, "close"):  # its thread is stuck, and what it frees may be what that waits for
-                await self._tools.runner.call(self._object.close, timeout=self._setup_timeout)
+            if hasattr(self._object, "close"):
+                # If its thread is stuck, what `close` frees may be what that waits for, so another thread runs it.
+                lane = self._lane if await self._lane.is_free(GRACE_SECONDS) else None
+                await self._tools.runner.call(self._object.close, lane, self._setup_timeout)
         finally:
             self._lane.stop()
 

@@ -174,6 +174,9 @@ def states(root: Path) -> dict[Path, State]:
 def prune(root: Path, run: RunIdentity, role: str, keep: int | None) -> None:
     """Remove a role's files from all but the best and the last `keep` checkpoints of `run`. Other runs' stay."""
     holders = [folder for folder, state in states(root).items() if state.run == run and (folder / role).is_dir()]
-    for folder in holders[:-keep] if keep else ():
-        if folder != best(holders):
+    if not keep or len(holders) <= keep:
+        return
+    kept = best(holders)
+    for folder in holders[:-keep]:
+        if folder != kept:
             shutil.rmtree(folder / role)
