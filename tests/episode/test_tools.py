@@ -220,3 +220,19 @@ def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp
     assert observations(transcript) == ["8"]
     episode.step("<double>4</double>")
     assert episode.transcript.stop_reason is StopReason.FAILED
+
+
+def test_a_connection_that_another_call_has_just_ended_is_made_anew(tmp_path, monkeypatch):
+    servers = pytest.importorskip("ragen_tasks.episode.toolbox.servers")
+    connect, calls = servers.McpServer._connection, []
+
+    async def connect_and_lose(server):
+        connection = await connect(server)
+        calls.append(connection)
+        if len(calls) == 2:  # the first lists the tools
+            server._disconnect()
+        return connection
+
+    monkeypatch.setattr(servers.McpServer, "_connection", connect_and_lose)
+    task = own_task(tmp_path, SERVER, tools=[{"mcp": {"command": ["python", "own.py"]}}])
+    assert observations(played(task, ["<double>4</double>"])) == ["8"]

@@ -42,6 +42,7 @@ class _Broke(ConnectionError):
 class _Connection(NamedTuple):
     client: mcp.Client
     tools: dict[str, Any]  # the SDK's, by the names that the model calls them
+    holder: asyncio.Task[Any]  # the connection lasts while this runs
 
 
 class McpServer(ToolSource):
@@ -95,29 +96,28 @@ class McpServer(ToolSource):
     async def _attempt(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         self._in_flight += 1
         try:
-            connection, holder = await self._connection(), self._holder
-            assert holder
+            connection = await self._connection()
             call = partial(connection.client.call_tool, connection.tools[name].name, arguments)
             try:
-                result = await self._runner.timed(partial(_while_running, holder, call))
+                result = await self._runner.timed(partial(_while_running, connection.holder, call))
             except Exception as error:
-                return await self._after(error, name, connection, holder)
+                return await self._after(error, name, connection)
         finally:
             self._in_flight -= 1
         self._was_late = False
         text = "\n".join(map(_as_text, result.content))
         return ToolResult(hide(text, self._secrets) if self._secrets else text, is_error=bool(result.is_error))
 
-    async def _after(self, error: Exception, name: str, connection: _Connection, holder: object) -> ToolResult:
+    async def _after(self, error: Exception, name: str, connection: _Connection) -> ToolResult:
         """What an error of a call comes to. A second time-out in a row may be the first one's doing."""
         words, is_late = hide(str(error), self._secrets), isinstance(error, TookTooLong)
         if isinstance(error, mcp.MCPError) and error.code == mcp.types.INVALID_PARAMS:
             return ToolResult(f"Error in the arguments of {name}. {words}", is_refused=True)
         is_the_calls = not self._was_late if is_late else isinstance(error, mcp.MCPError)
-        if is_the_calls and holder is self._holder and await self._answers(connection):
+        if is_the_calls and connection.holder is self._holder and await self._answers(connection):
             self._was_late = is_late
             return timed_out(name, self._timeout) if is_late else ToolResult(f"Error: {words}", is_error=True)
-        if holder is self._holder:
+        if connection.holder is self._holder:
             self._disconnect()
             if is_late and is_the_calls:
                 return timed_out(name, self._timeout)
@@ -147,12 +147,14 @@ class McpServer(ToolSource):
 
     async def _hold(self, connecting: asyncio.Future[_Connection]) -> None:
         """The SDK needs the task that opens a connection to close it too."""
+        holder = asyncio.current_task()
+        assert holder
         try:
             async with AsyncExitStack() as stack:
                 client = await stack.enter_async_context(mcp.Client(await self._transport(stack)))
                 listed = await _list_tools(client)
                 try:
-                    connecting.set_result(_Connection(client, self._chosen(listed)))
+                    connecting.set_result(_Connection(client, self._chosen(listed), holder))
                 except InputError as error:
                     connecting.set_exception(error)
                     return
