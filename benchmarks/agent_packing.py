@@ -17,7 +17,7 @@ from workloads import random_model
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Script, rollout
-from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.utils.threads import run_blocking
 from support import ROOT

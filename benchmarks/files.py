@@ -16,8 +16,8 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from ragen_tasks.envs.qa.questions import open_corpus, read_questions
-from ragen_tasks.envs.sokoban.xsb import read_levels
+from ragen_tasks.data.questions.reading import open_corpus, read_questions
+from ragen_tasks.envs.games.sokoban.xsb import read_levels
 from ragen_tasks.retrieval import BM25Retriever, Passage
 
 #: The usual size of each kind of input, in rows, documents or levels.

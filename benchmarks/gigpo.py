@@ -21,7 +21,7 @@ from hydra import compose, initialize_config_module
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from ragen_tasks.episode import Episode, Instance, Task
+from ragen_tasks.episode import Episode, Instance, Reply, Script, Task
 from ragen_tasks.spec import load_spec
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.record import EpisodeRecord
@@ -62,7 +62,7 @@ async def play(model: Any, tokenizer: Any, episodes: Sequence[Episode], temperat
         for episode, prompt, reply in zip(playing, prompts, sampled[:, prompts.shape[1] :].tolist(), strict=True):
             ids = reply[: reply.index(tokenizer.eos_token_id) + 1] if tokenizer.eos_token_id in reply else reply
             steps[episode].append(Step(prompt, torch.tensor(ids), state_digest(episode)))
-            await episode.act(*episode.read(tokenizer.decode(ids, skip_special_tokens=True)))
+            await episode.take_turn(Reply(tokenizer.decode(ids, skip_special_tokens=True)), Script(()))
     return list(steps.values())
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.questions.reading import USUAL_COLUMNS, question_rows, read_questions
 from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
-from ragen_tasks.envs.qa.questions import USUAL_COLUMNS, question_rows, read_questions
-from ragen_tasks.utils.findings import Findings
 from verl_ext.rewards.cases import Search
 from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
 from verl_ext.rewards.local import LexicalJudge

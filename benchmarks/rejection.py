@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.spec import load_spec
 from support import write_rows
 from support.tiny_model import train_tiny_agent

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ragen_tasks.envs.webshop.shop import Shop, open_shop
-from ragen_tasks.envs.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop.shop import Shop, open_shop
+from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 
 VOCABULARY = 3_000_000
 

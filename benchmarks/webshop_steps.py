@@ -11,10 +11,10 @@ import subprocess
 import sys
 import time
 
-from ragen_tasks.envs.webshop.env import WebShopEnv, parse_goal
-from ragen_tasks.envs.webshop.players import oracle
-from ragen_tasks.envs.webshop.shop import open_shop
-from ragen_tasks.envs.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop.env import WebShopEnv, parse_goal
+from ragen_tasks.envs.games.webshop.players import oracle
+from ragen_tasks.envs.games.webshop.shop import open_shop
+from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from ragen_tasks.spec import load_spec
 
 REPEATS = 5

@@ -6,10 +6,7 @@ from ragen_tasks.spec import load_task
 
 __all__ = ["load_task"]
 
-for _name, _entry_point in {
-    "Bandit": "bandit.env:BanditEnv",
-    "FrozenLake": "frozenlake.env:FrozenLakeEnv",
-    "Sokoban": "sokoban.env:SokobanEnv",
-    "WebShop": "webshop.env:WebShopEnv",
-}.items():
-    gymnasium.register(f"ragen/{_name}-v0", entry_point=f"ragen_tasks.envs.{_entry_point}", disable_env_checker=True)
+for _name in ("Bandit", "FrozenLake", "Sokoban", "WebShop"):
+    gymnasium.register(
+        f"ragen/{_name}-v0", f"ragen_tasks.envs.games.{_name.lower()}.env:{_name}Env", disable_env_checker=True
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks import terminal
+from ragen_tasks.commands import new_parser, run_command
 from ragen_tasks.conformance import check_task
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import entry_folders
@@ -26,7 +27,6 @@ from ragen_tasks.report.runs import read_runs, with_tasks
 from ragen_tasks.report.table import beside_paper, comparison, final_runs
 from ragen_tasks.report.viewer import render_report
 from ragen_tasks.spec import TaskSpec, description_of, load_spec, shipped_groups, shipped_tasks
-from ragen_tasks.utils.commands import new_parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:

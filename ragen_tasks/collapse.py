@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ragen_tasks.episode.reasoning import prefilled, with_think_tags
+from ragen_tasks.episode.chat.reasoning import prefilled, with_think_tags
 from ragen_tasks.metrics import pass_at
 
 Floats = NDArray[np.float64]

@@ -15,7 +15,8 @@ from ragen_tasks.episode import Episode, Instance, Reply, Script, Task, Tool, Tr
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
-from ragen_tasks.spec import TaskSpec, counted
+from ragen_tasks.settings.spec import counted
+from ragen_tasks.spec import TaskSpec
 from ragen_tasks.user_code.processes import ending_cleanly
 from ragen_tasks.utils.threads import gather, run_blocking
 

@@ -2,14 +2,9 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-
-S = TypeVar("S", bound="Settings")
 
 
 class InputError(ValueError):
@@ -45,34 +40,3 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     near = difflib.get_close_matches(name.lower(), choices, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices) or '(nothing)'}."
-
-
-class Settings(BaseModel):
-    """Typed settings that refuse unknown keys."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, Mapping):
-            for key in values:
-                if key not in cls.model_fields:
-                    raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return values
-
-    @classmethod
-    def parse(cls: type[S], values: Mapping[str, Any], source: str) -> S:
-        """Validate `values`. `source` tells the user where they came from."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError(f"{source}: " + "; ".join(map(_describe, error.errors()))) from None
-
-
-def _describe(problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] not in ("value_error", "missing"):
-        message += f", not {problem['input']!r}"
-    return f"{key}: {message}" if key else message

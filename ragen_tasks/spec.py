@@ -1,20 +1,21 @@
 """From a task YAML to one validated spec, the same in evaluation and in training."""
 
-import hashlib
-from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
-
-from ragen_tasks.episode import Instance, Task
-from ragen_tasks.episode.settings import EpisodeSettings
+from ragen_tasks.data.yaml_files import read_yaml
+from ragen_tasks.episode import Task
+from ragen_tasks.episode.parts import check_parts
 from ragen_tasks.errors import InputError, suggest
-from ragen_tasks.utils.yaml_files import read_yaml
+from ragen_tasks.settings.keys import Trait, key
+from ragen_tasks.settings.layers import laid_over, located
+from ragen_tasks.settings.spec import TaskSpec
+
+__all__ = ["TaskSpec", "Trait", "key", "load_spec", "load_task"]
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the YAMLs inside the package; a checkout holds them beside it.
@@ -23,74 +24,9 @@ TASK_CONFIGS = _PACKAGE / "task_configs" if (_PACKAGE / "task_configs").is_dir()
 #: Keys of a task YAML that are lm-eval's and no part of the spec.
 HOST_KEYS = ("class", "metadata", "tag", "task_alias")
 
-#: Keys whose own keys are laid over those of the task that is extended. Any other value replaces the inherited one.
-MERGED_KEYS = ("env", "generator")
-
 MAX_EXTENDS = 50
 
 Layer = tuple[Mapping[str, Any], Path | None]  # some keys, and the folder that their paths are relative to, if known
-
-
-class TaskSpec(EpisodeSettings):
-    """The keys that every task has. Each kind of task adds its own, and is an entry point in `ragen_tasks.kinds`."""
-
-    #: The keys under `env` that hold paths.
-    path_keys: ClassVar[tuple[str, ...]] = ()
-    #: What reports call an episode that finished unsuccessfully, and the players behind the floor and the ceiling.
-    loss_label: ClassVar[str] = "Lost"
-    bound_labels: ClassVar[tuple[str, str]] = ("random play", "optimal play")
-
-    format_version: Literal[1] = 1
-    version: PositiveInt
-    rollouts: PositiveInt
-    temperature: NonNegativeFloat
-    grad_norm: bool = False
-    collapse: bool = False
-    max_failed_share: float = Field(0.05, ge=0, lt=1)
-    check_server: bool = True  # stop at a sign that a server does not keep to the task
-
-    @classmethod
-    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
-        """One file's keys, with their paths made absolute."""
-        env = keys.get("env", {})
-        paths = {key: resolve(env[key]) for key in cls.path_keys if isinstance(env.get(key), str | Path)}
-        return {**keys, "env": {**env, **paths}}
-
-    @classmethod
-    def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
-        """An instance's place in the order from easy to hard, and a label for reports. None where it does not show."""
-        return None
-
-    @abstractmethod
-    def open(self) -> Task:
-        """The playable task."""
-
-    def open_version(self, version: int) -> Task:
-        """A built-in task under the rules of one of its versions, so that entries of that version can be replayed."""
-        if version != self.version:
-            raise InputError(f"{self.task} has no version {version} in this release. Its version is {self.version}.")
-        return self.open()
-
-    def is_self_contained(self) -> bool:
-        """Whether anyone can replay its episodes with this package, and no code or questions from elsewhere."""
-        return False
-
-    def brings_validation_set(self) -> bool:
-        """Whether it names validation instances that go with a user's training file, so that none are held out."""
-        return False
-
-    def limits_in_words(self) -> list[str]:
-        """Its limits on play, for a leaderboard's heading."""
-        return [counted(self.max_turns, "turn")]
-
-    def digest(self) -> str:
-        """A short hash of all settings."""
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
-
-
-def counted(count: int, unit: str) -> str:
-    """Such as "1 turn" or "5 turns"."""
-    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
 
 
 @cache
@@ -140,7 +76,7 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
     if kind is None and any("env_id" in keys for keys, _ in layers):
         kind = "game"
     if kind is None:
-        misspelt = "".join(f" Is {key!r} meant?" for key in get_close_matches("extends", map(str, config), 1, 0.7))
+        misspelt = "".join(f" Is {name!r} meant?" for name in get_close_matches("extends", map(str, config), 1, 0.7))
         raise InputError(
             f"{source}: add `extends:` with the task to start from, or `env_id:` with a Gymnasium environment. "
             f"`ragen-tasks list` shows the tasks.{misspelt}"
@@ -154,19 +90,14 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
     if any(overrides):
         source += " with the given settings"
     merged: dict[str, Any] = {"kind": kind}
-    for keys, folder in layers:
-        own = {key: value for key, value in keys.items() if key not in MERGED_KEYS or value is not None}
-        for key in MERGED_KEYS:
-            if not isinstance(own.get(key, {}), Mapping):
-                raise InputError(f"{source}: `{key}` must hold keys and values, not {own[key]!r}.")
-        resolve = partial(_resolve, folder=folder)
-        own = spec_class.locate_code(spec_class.locate_files(own, resolve), resolve)
-        try:
-            own = spec_class.supersede(own, merged)
-        except ValueError as error:
-            raise InputError(f"{source}: {error}") from None
-        merged |= own | {key: {**merged.get(key, {}), **own[key]} for key in MERGED_KEYS if key in own}
-    return spec_class.parse(merged, source)
+    try:
+        for keys, folder in layers:
+            merged = laid_over(spec_class, merged, located(spec_class, keys, partial(_resolve, folder=folder)))
+        spec = spec_class.parse({**merged, "memory": spec_class.memory_of(merged)})
+        check_parts(spec)
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from None
+    return spec
 
 
 def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path | None, ...]) -> list[Layer]:
@@ -176,7 +107,7 @@ def _layers(config: Mapping[str, Any], path: Path | None, children: tuple[Path |
     if len(children) > MAX_EXTENDS:
         raise InputError(f"{children[0]} extends a chain of over {MAX_EXTENDS} files. Merge some of them.")
     folder = path.parent if path else None
-    own = {key: value for key, value in config.items() if key not in (*HOST_KEYS, "extends")}
+    own = {name: value for name, value in config.items() if name not in (*HOST_KEYS, "extends")}
     metadata = config.get("metadata")
     if isinstance(metadata, Mapping) and "version" in metadata:  # where stock lm-eval tasks keep it
         own["version"] = metadata["version"]

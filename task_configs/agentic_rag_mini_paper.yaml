@@ -4,8 +4,7 @@ class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_mini
 version: 1
 
-env:
-  pop_rule: paper  # under this name, it allows the baselines that have no stack
+pop_rule: paper
 
 format: agentic_rag_r1
 outcome: f1

@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from ragen_tasks.envs.webshop.sources import MINI
+from ragen_tasks.envs.games.webshop.sources import MINI
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

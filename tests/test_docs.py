@@ -1,6 +1,8 @@
 """Rules for the manual."""
 
 import re
+import subprocess
+import sys
 
 from support import ROOT
 
@@ -29,3 +31,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_guides_are_short():
     guides = ["quick-start", "concepts", "evaluate", "train", "extend", "migrate", "architecture"]
     assert sum(len((ROOT / f"docs/{name}.md").read_text().split()) for name in guides) <= 9000
+
+
+def test_the_tables_of_keys_are_those_of_the_declarations():
+    done = subprocess.run([sys.executable, ROOT / "scripts/key-tables", "--check"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from ragen_tasks.envs.qa.questions import open_corpus
+from ragen_tasks.commands import add_encoding_flag, new_parser, run_command
+from ragen_tasks.data.questions.reading import open_corpus
 from ragen_tasks.errors import InputError, needing_extra
 from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.retrieval.local import check_size
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
 from ragen_tasks.retrieval.store import MANIFEST, Kind, Manifest
-from ragen_tasks.utils.commands import add_encoding_flag, new_parser, run_command
 from verl_ext import difficulty
 from verl_ext.warmup import command as warmup
 

@@ -8,11 +8,11 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.commands import add_encoding_flag
+from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.episode import Instance, StopReason, Transcript
-from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.commands import add_encoding_flag
-from ragen_tasks.utils.files import read_jsonl
 
 MIN_ATTEMPTS = 3  # of fewer, one success is already half
 
@@ -63,8 +63,8 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ragen_tasks.envs.qa.columns import ColumnSettings
-    from ragen_tasks.envs.qa.questions import read_questions
+    from ragen_tasks.data.questions.columns import ColumnSettings
+    from ragen_tasks.data.questions.reading import read_questions
 
     columns = ColumnSettings.parse({key: getattr(args, key) for key in ColumnSettings.model_fields}, "filter")
     questions, attempts = read_questions(args.questions, columns), _read_attempts(args.samples)

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ragen_tasks.episode import Episode, Message, Policy, Reply
-from ragen_tasks.episode.decoding import ReplyDecoder
+from ragen_tasks.episode.chat.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import PLAIN_STOP, Prompt, encode_prompt, first_tokens
-from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.seeds import derive_seed
@@ -68,7 +67,7 @@ class ServerPolicy(Policy):
         assert prompt.ids is not None and prompt.text is not None
         max_tokens, is_plain = episode.settings.max_tokens, not self._tokenizer.chat_template
         request = {**self._params, "max_tokens": max_tokens}
-        running = episode.format if isinstance(episode.format, RunningTextFormat) else None
+        running = episode.format if episode.format.is_running_text else None
         if running or is_plain:
             request["stop"] = list(running.stops) if running else [PLAIN_STOP]
         if self._seed is not None:

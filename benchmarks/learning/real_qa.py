@@ -13,9 +13,9 @@ from typing import Any
 from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, rounded, task_file
 
 from ragen_tasks import load_task
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.qa import guesses
 from ragen_tasks.envs.qa.outcome import normalize
-from ragen_tasks.envs.qa.questions import read_questions
 from ragen_tasks.episode import Instance
 from verl_ext.warmup import lessons
 

@@ -3,8 +3,8 @@
 from ragen_tasks.episode.agent.session import Session
 from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
 from ragen_tasks.episode.episode import Episode
-from ragen_tasks.episode.formats import Format
-from ragen_tasks.episode.memory import Memory
+from ragen_tasks.episode.formats.base import Format, Reading
+from ragen_tasks.episode.memory import Edit, Memory
 from ragen_tasks.episode.policy import Policy, Reply, Script
 from ragen_tasks.episode.rollout import rollout
 from ragen_tasks.episode.task import Baseline, Bounds, Instance, Split, Task
@@ -14,6 +14,7 @@ from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transc
 __all__ = [
     "Baseline",
     "Bounds",
+    "Edit",
     "Environment",
     "Episode",
     "Format",
@@ -22,6 +23,7 @@ __all__ = [
     "Message",
     "Opening",
     "Policy",
+    "Reading",
     "Reply",
     "Script",
     "Session",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ragen_tasks.episode.template import template_of
+from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.transcript import Message, ToolSchema
 from ragen_tasks.errors import InputError
 

@@ -7,29 +7,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
+from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.episode.chat.reasoning import after_reasoning, as_thought
+from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.environment import Environment, Opening, StepResult
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.formats.base import Reading
-from ragen_tasks.episode.formats.running import RunningTextFormat
 from ragen_tasks.episode.instances import Columns
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
 from ragen_tasks.episode.outcome import Outcome, Score
+from ragen_tasks.episode.policy import Policy, Reply, Script
 from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
-from ragen_tasks.episode.reasoning import after_reasoning, as_thought
 from ragen_tasks.episode.room import room_left, room_rule
-from ragen_tasks.episode.settings import EpisodeSettings
-from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.toolbox.toolbox import DONE, Toolbox, ToolProvider, check_names
-from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, map_texts
+from ragen_tasks.episode.tools.toolbox import Toolbox, ToolProvider, check_names
+from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, Window, map_texts
 from ragen_tasks.errors import InputError, ServerError, raised_at
+from ragen_tasks.settings.spec import TaskSpec
 from ragen_tasks.user_code.blame import BadResult, BugWatch, Fault, Faults, in_words, is_infrastructure
 from ragen_tasks.user_code.lanes import TookTooLong
 from ragen_tasks.user_code.runner import Runner
 from ragen_tasks.utils.secrets import hide
 from ragen_tasks.utils.threads import Slots, run_blocking
 
-GO_AHEAD = "Go on."
 _BROKEN_OFF = (StopReason.CONTEXT_OVERFLOW, StopReason.CODE_ERROR, StopReason.FAILED)
 #: In `Episode.faults`, all that can end an episode: its environment, its agent and its outcome function.
 OWN_CODE = "the task's code"
@@ -49,10 +49,10 @@ class SharedParts(NamedTuple):
 
 
 class Episode:
-    """An environment, a memory and a format, and the transcript that they write. It does no model I/O.
+    """An environment, a memory and a format, and the transcript that they write. `Task.episode` makes one.
 
-    `rollout` plays it with the coroutines here. A plain loop can play it with `messages`, `step` and `done`.
-    `Task.episode` makes one.
+    A turn has three steps: `ask` the policy, `record` its reply, and `carry_out` the calls. `take_turn` joins the last
+    two, and an agent makes its own calls. A plain loop can play with `messages`, `step` and `done`.
     """
 
     # The environment says at its reset which tools there are, so these exist from then on.
@@ -61,7 +61,7 @@ class Episode:
 
     def __init__(
         self,
-        settings: EpisodeSettings,
+        settings: TaskSpec,
         instance: dict[str, Any],
         transcript: Transcript,
         environment: Environment,
@@ -72,6 +72,8 @@ class Episode:
         sources = [tools.for_episode(instance) for tools in parts.tools]
         self.toolbox = Toolbox(sources, settings.max_tool_chars, self.faults)
         self.is_started = self._is_released = self._answers_questions = False
+        self.replies = 0
+        self._error: Exception | None = None  # that ended it
 
     @property
     def done(self) -> bool:
@@ -125,56 +127,73 @@ class Episode:
         self._answers_questions = any(tool.is_final for tool in built_in)
 
         transcript = self.transcript
-        transcript.prompt = self._prompt(opening, self._shown(self.environment.state(0, is_over=False)))
-        transcript.history = self.memory.window(self._prompt(opening, state=""))
-        transcript.running_text = self.settings.running_text
-        transcript.tools, transcript.tool_schemas = list(self.format.tools), self.format.schemas()
+        transcript.prompt = self._prompt(opening, self.format.show(self.environment.state(0, is_over=False)))
+        if self.memory.state_before is not None:
+            transcript.history = Window(turns=self.memory.state_before, preamble=self._prompt(opening, state=""))
+        self.format.begin(transcript, self.settings)
         transcript.metrics.update(opening.metrics)
         self.is_started = True
 
-    def read(self, reply: str | None) -> tuple[Turn, Reading]:
-        """Begin a turn: record the reply, and find the calls in it, for `act`."""
+    async def ask(self, policy: Policy, prompt: Prompt) -> Reply | None:
+        """The policy's reply, which is an overflow if a complete one would not fit. None if play cannot go on."""
+        limit = min(self.settings.max_context_tokens, policy.context_limit or math.inf) - self.settings.max_tokens
+        if prompt.ids is not None and len(prompt.ids) > limit:
+            return Reply(overflow=True)
+        reply = await policy.reply(prompt, self)
+        if reply and reply.failure:
+            self.end(StopReason.FAILED, reply.failure)
+        if reply is None or reply.failure:
+            return None
+        counted = reply.prompt_tokens if prompt.ids is None else len(prompt.ids)  # a chat API tells it only now
+        return reply._replace(prompt_tokens=counted, overflow=reply.overflow or (counted or 0) > limit)
+
+    def record(self, reply: Reply, **fields: Any) -> None:
+        """Begin a turn. `fields` are those of `Turn` that say how the reply was read."""
+        fields |= {name: getattr(reply, name) for name in ("prompt_tokens", "reply_tokens", "cut", "entropy")}
+        if len(self.transcript.turns) > self.replies:  # it holds the calls that an agent made before any request
+            self.transcript.amend(-1, reply=valid_unicode(reply.text), **fields)
+        else:
+            self.transcript.turns.append(Turn(reply=valid_unicode(reply.text), **fields))
+        self.replies += 1
+
+    async def carry_out(self, calls: Sequence[ToolCall], number: int = -1, is_last_turn: bool = False) -> StepResult:
+        """Make calls, and add what they earn to a turn. The user's tools run first, and then the environment."""
+        own = [await self.toolbox.run(call) for call in calls if call.name in self.toolbox]
+        others = [call for call in calls if call.name not in self.toolbox]
+        step = partial(self.environment.step, others, is_last_turn)
+        result = await self.parts.runner.timed(step) if others or not own else StepResult()
+        _check_finite({"reward": result.reward, "penalty": result.penalty, **result.metrics})
+
+        transcript, made = self.transcript, [*own, *result.calls]
+        turn = transcript.turns[number]
+        transcript.amend(
+            number,
+            calls=[*turn.calls, *made],
+            actions=[*turn.actions, *(call.name for call in own if not call.refused), *result.actions],
+            invalid_actions=turn.invalid_actions + sum(call.refused for call in made),
+            reward=turn.reward + result.reward,
+            penalty=turn.penalty + result.penalty,
+        )
+        transcript.metrics.update(result.metrics)
+        transcript.success = transcript.success if result.success is None else result.success
+        transcript.answer = transcript.answer if result.answer is None else result.answer
+        of_own, of_others = (str(call.data["result"]) for call in own), iter(result.results)
+        return replace(result, results=[next(of_own if call.name in self.toolbox else of_others, "") for call in calls])
+
+    async def take_turn(self, reply: Reply, policy: Policy) -> None:
+        """Read a reply, carry it out, answer it, and let the memory edit the context."""
         if self.done:
             raise RuntimeError("This episode is over; check `done` before `step`.")
-        reply = valid_unicode(reply or "")
-        reading = self.format.read(self.format.with_think_tags(reply))
+        syntax, turns = self.format, self.transcript.turns
+        reading = syntax.read(syntax.with_think_tags(valid_unicode(reply.text)))
         kept = reading.kept
-        if not self.format.keeps_reasoning:
+        if not syntax.keeps_reasoning:
             kept = as_thought(kept) if self.memory.needs_notes else (after_reasoning(kept) or "").strip()
-        turn = Turn(reply=reply, kept=kept, well_formed=bool(reading.calls), written_calls=list(reading.written_calls))
-        self.transcript.turns.append(turn)
-        return turn, reading
-
-    async def act(self, turn: Turn, reading: Reading) -> None:
-        """Complete the turn that `read` began."""
-        played, calls = len(self.transcript.turns), reading.calls
-        is_last_turn = played >= self.max_turns
-        if calls and self.format.tools[calls[0].name].is_note:
-            turn.memory_action, turn.note = calls[0].name, calls[0].text
-            result = StepResult(actions=[calls[0].name], results=[""])
-        else:
-            result = await self._carry_out(calls, is_last_turn)
-        self._record(turn, result)
-
-        is_over = is_last_turn or result.stop_reason is not None
-        self._observe(turn, reading, result, self.environment.state(played, is_over))
-        self._forget(turn)
-        if is_over:
-            self.end(result.stop_reason or StopReason.TURN_LIMIT)
-        elif self.settings.show_room:
-            turn.add_to_observation(room_left(self.transcript, self._capacity))
-
-    async def act_for_agent(self, turn: Turn, call: ToolCall) -> str:
-        """Carry out one call that an agent makes by itself, add it to `turn`, and give what answers it."""
-        result = await self._carry_out([call], is_last_turn=False)
-        self._record(turn, result)
-        played = min(len(self.transcript.turns), self.max_turns - 1)
-        state = self.environment.state(played, is_over=result.stop_reason is not None)
-        answer = self.format.escape(joined("\n\n", *result.results, result.feedback))
-        answer = joined("\n\n", answer, self._shown(state))
-        turn.observation = joined("\n\n", turn.observation, answer)
-        self.transcript.stop_reason = result.stop_reason  # `end` follows once the agent has returned
-        return answer
+        written, invalid = list(reading.written_calls), reading.invalid_calls
+        self.record(reply, kept=kept, well_formed=bool(reading.calls), written_calls=written, invalid_actions=invalid)
+        with self.blaming("the environment's step"):
+            await self._act(reading)
+        turns[-1] = syntax.as_history(turns[-1], policy, turns[-1].memory_action == "think" or self.memory.needs_notes)
 
     def end(self, reason: StopReason, failure: str | None = None) -> None:
         """Record why the episode ended. One that was broken off is no success, whatever it had earned by then."""
@@ -201,15 +220,16 @@ class Episode:
         except InputError:
             raise
         except Exception as error:
+            self._error = error
             cause = in_words(code, error) + (" (step_timeout)" if isinstance(error, TookTooLong) else "")
-            if is_infrastructure(error) or not self.transcript.turns:
+            if is_infrastructure(error) or not self.replies:
                 self.end(StopReason.FAILED, cause)
             else:
                 self.faults.note(OWN_CODE, Fault.of(f"{type(error).__name__} {raised_at(error)}", error))
                 self.end(StopReason.CODE_ERROR, cause)
 
-    async def grade(self) -> None:
-        """Let the task's own outcome, if it has one, replace the environment's rewards, once the episode has ended."""
+    async def settle(self) -> None:
+        """Once the episode has ended, let the task's own outcome, if it has one, replace the environment's rewards."""
         transcript, outcome, score = self.transcript, self.parts.outcome, Score(0.0)
         if outcome is None or transcript.stop_reason in (None, StopReason.FAILED):
             return
@@ -218,8 +238,8 @@ class Episode:
                 score = await outcome(transcript, self.instance)
         if transcript.stop_reason is StopReason.FAILED:
             return
-        for turn in transcript.turns:
-            turn.reward = score.reward if turn is transcript.turns[-1] else 0.0
+        for number in range(played := len(transcript.turns)):
+            transcript.amend(number, reward=score.reward if number == played - 1 else 0.0)
         transcript.metrics["outcome"] = score.reward
         if score.success is not None:
             transcript.success = score.success
@@ -236,33 +256,19 @@ class Episode:
             finally:
                 await self.toolbox.close()
 
-    # The blocking interface. An environment's exceptions reach the caller.
-
     def step(self, reply: str | None) -> None:
-        """Play one turn. An empty, null or malformed reply only uses the turn up."""
-        run_blocking(self.take_turn(reply))
+        """Play one turn, and block. A malformed reply only uses it up. An environment's exception reaches you."""
 
-    async def take_turn(self, reply: str | None) -> None:
-        """`step` as a coroutine."""
-        try:
-            await self.act(*self.read(reply))
-        except ServerError as error:
-            self.end(StopReason.FAILED, str(error))
-        if self.done:
-            await self.grade()
-            await self.release()
+        async def play() -> None:
+            await self.take_turn(Reply(reply or ""), Script(()))
+            error = self._error
+            if self.done:
+                await self.settle()
+                await self.release()
+            if error and not isinstance(error, ServerError):
+                raise error
 
-    def stop(self, reason: StopReason) -> None:
-        """End the episode and close it, as when its context no longer fits."""
-        self.end(reason)
-        if self.parts.outcome:
-            run_blocking(self.grade())
-        self.close()
-
-    def fail(self, cause: str) -> None:
-        """End the episode with an infrastructure error, and close it. It has no score."""
-        self.end(StopReason.FAILED, cause)
-        self.close()
+        run_blocking(play())
 
     def close(self) -> None:
         """Free what the episode holds. One that ends does so by itself."""
@@ -304,74 +310,27 @@ class Episode:
             return None
         return self.format.adopt(prompt, self.transcript.system)
 
-    async def _carry_out(self, calls: Sequence[ToolCall], is_last_turn: bool) -> StepResult:
-        """The user's tools run one after another, and then the environment gets its calls. Each gets a result."""
-        own = [await self.toolbox.run(call) for call in calls if call.name in self.toolbox]
-        others = [call for call in calls if call.name not in self.toolbox]
-        step = partial(self.environment.step, others, is_last_turn)
-        result = await self.parts.runner.timed(step) if others or not own else StepResult()
-        of_own, of_others = (str(call.data["result"]) for call in own), iter(result.results)
-        return replace(
-            result,
-            results=[next(of_own if call.name in self.toolbox else of_others, "") for call in calls],
-            calls=[*own, *result.calls],
-            actions=[*(call.name for call in own if not call.refused), *result.actions],
-        )
+    async def _act(self, reading: Reading) -> None:
+        transcript, calls, played = self.transcript, reading.calls, len(self.transcript.turns)
+        if calls and self.format.tools[calls[0].name].is_note:
+            transcript.amend(-1, memory_action=calls[0].name, note=calls[0].text, actions=[calls[0].name])
+            result = StepResult(results=[""])
+        else:
+            result = await self.carry_out(calls, is_last_turn=played >= self.max_turns)
+        result.feedback = joined("\n\n", reading.feedback, result.feedback)
+        is_over = played >= self.max_turns or result.stop_reason is not None
+        state = self.environment.state(played, is_over)
+        transcript.turns[-1] = self.format.observe(transcript.turns[-1], result, state, is_over)
 
-    def _observe(self, turn: Turn, reading: Reading, result: StepResult, state: State | None) -> None:
-        """Write what answers the reply: each call's result, then the feedback and the state."""
-        results = [self.format.escape(text) for text in result.results]
-        ending = joined("\n\n", self.format.escape(result.feedback), self._shown(state))
-        if isinstance(self.format, RunningTextFormat):
-            if not reading.calls:
-                turn.observation = self.format.as_observation(self.settings.retry_note or self.format.reminder(), False)
-            elif not turn.memory_action and result.stop_reason is None and len(self.transcript.turns) < self.max_turns:
-                turn.observation = self.format.as_observation(joined("\n\n", *results, ending), is_result=True)
-            return
-        if state is None and turn.memory_action:
-            ending = GO_AHEAD
-        if not turn.written_calls:
-            turn.observation = joined("\n\n", *results, ending)
-            if not (turn.observation or reading.calls or state):
-                turn.observation = self.format.reminder()
-            return
-        carried_out = [call for call in turn.written_calls if not call.result]
-        for call, text in zip(carried_out, results, strict=True):
-            call.result = text
-        turn.invalid_actions += len(turn.written_calls) - len(carried_out) + reading.unreadable_calls
-        unread = "One of your calls could not be read." if reading.unreadable_calls else ""
-        last = turn.written_calls[-1]
-        last.result = joined("\n\n", last.result, unread, ending)
-        for call in turn.written_calls:
-            call.result = call.result or DONE
-        turn.observation = joined("\n\n", *(call.result for call in turn.written_calls))
-
-    def _record(self, turn: Turn, result: StepResult) -> None:
-        _check_finite({"reward": result.reward, "penalty": result.penalty, **result.metrics})
-        turn.calls += result.calls
-        turn.actions += result.actions
-        turn.invalid_actions += sum(call.refused for call in result.calls)
-        turn.reward += result.reward
-        turn.penalty += result.penalty
-        self.transcript.metrics.update(result.metrics)
-        if result.success is not None:
-            self.transcript.success = result.success
-        if result.answer is not None:
-            self.transcript.answer = result.answer
-
-    def _forget(self, turn: Turn) -> None:
-        turns = self.transcript.turns
-        stack = self.transcript.stack(len(turns) - 1)
-        turn.popped, turn.popped_result = self.memory.pops(stack, turn), self.memory.pops_result(stack, turn)
-        in_view = self.transcript.in_view()
-        turn.dropped = [in_view[place] for place in self.memory.drops([turns[number] for number in in_view])]
-
-    def _shown(self, state: State | None) -> str:
-        if state is None:
-            return ""
-        text = self.format.escape(state.text)
-        request = self.format.request(state.actions_allowed) if state.actions_allowed else ""
-        return f"{text}\n{request}" if request else text
+        shown = transcript.view(played - 1)
+        edit = self.memory.edit(list(shown.values()), transcript.turns[-1])
+        numbers = [*list(shown)[: max(len(shown) - edit.pops, 0)], played - 1]
+        dropped = [numbers[place] for place in edit.drops]
+        transcript.amend(-1, popped=edit.pops, popped_result=edit.pops_result, dropped=dropped)
+        if is_over:
+            self.end(result.stop_reason or StopReason.TURN_LIMIT)
+        elif self.settings.show_room:
+            transcript.turns[-1] = transcript.turns[-1].with_paragraph(room_left(transcript, self._capacity))
 
 
 def _check_finite(figures: dict[str, float]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ragen_tasks.episode.reasoning import as_thought
+from ragen_tasks.episode.chat.reasoning import as_thought
 from ragen_tasks.episode.transcript import Message, Transcript
 
 #: Calls are named by their turn's number, and APIs need each name to be unique. So examples count from here.

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from ragen_tasks.utils.tables import column_key
+from ragen_tasks.data.tables import column_key
 
 
 class Columns(dict[str, Any]):

@@ -4,75 +4,26 @@ A new rule is a subclass of `Memory`: an entry in `MEMORIES`, or `memory: file.p
 removed, so replay, the viewer and the pop mask need to know nothing of it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, ClassVar, Literal
-
-from pydantic import NonNegativeInt, model_validator
+from typing import ClassVar, NamedTuple
 
 from ragen_tasks.episode.environment import Opening
 from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.transcript import Turn, Window
-from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.user_code.loading import class_named
-
-PopRule = Literal["stretch", "one", "paper"]
+from ragen_tasks.episode.transcript import Turn
+from ragen_tasks.errors import InputError
+from ragen_tasks.settings.spec import TaskSpec
 
 PLAN = Tool("plan", "steps", "notes a plan.", is_note=True)
 BACKTRACK, SUMMARY = "backtrack", "summary"
 
 
-class MemorySettings(Settings):
-    """A task's keys that choose its memory."""
+class Edit(NamedTuple):
+    """What leaves the context as a new turn enters it."""
 
-    memory: str
-    history: NonNegativeInt | None = None  # under `window`
-    pop_rule: PopRule = "stretch"  # under `stack`
-    without_actions: tuple[Literal["plan", "summary", "backtrack"], ...] = ()  # the model cannot take these
-
-    @property
-    def memory_class(self) -> type["Memory"]:
-        """The class that `memory` names."""
-        return class_named(self.memory, "memory", MEMORIES, Memory)
-
-    @classmethod
-    def default_memory(cls, keys: Mapping[str, Any]) -> str:
-        """The memory of a task that names none, and sets no `history`."""
-        return "full"
-
-    @classmethod
-    def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
-        """One file's keys, with those inherited ones reset that belong to a memory which it replaces."""
-        if keys.get("history") is not None:
-            keys = {"memory": "window", **keys}
-        elif "history" in keys and inherited.get("memory") == "window":
-            keys = {"memory": None, **keys}
-        if keys.get("memory") not in (None, inherited.get("memory")):
-            keys = {"history": None, "pop_rule": "stretch", **keys}
-        return keys
-
-    @classmethod
-    def settle_memory(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """All of a task's keys, with `memory` among them."""
-        if keys.get("memory") is not None:
-            return keys
-        return {**keys, "memory": cls.default_memory(keys) if keys.get("history") is None else "window"}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_a_memory(cls, keys: Any) -> Any:
-        return cls.settle_memory(dict(keys)) if isinstance(keys, Mapping) else keys
-
-    @model_validator(mode="after")
-    def _fit_the_memory(self) -> "MemorySettings":
-        is_window, is_stack = issubclass(self.memory_class, WindowMemory), issubclass(self.memory_class, StackMemory)
-        if is_window and self.history is None:
-            raise ValueError("`memory: window` needs `history`, the number of turns that stay in the context")
-        if not is_window and self.history is not None:
-            raise ValueError(f"`history` is for `memory: window`, and memory is {self.memory}. Remove one of them")
-        if not is_stack and self.pop_rule != "stretch":
-            raise ValueError(f"`pop_rule` is for `memory: stack`, and memory is {self.memory}. Remove one of them")
-        return self
+    pops: int = 0  # so many turns leave the top, from under the new one
+    pops_result: bool = False  # the observation of the top turn leaves, and its reply stays
+    drops: Sequence[int] = ()  # then the turns at these places leave, counted from 0. The new turn has the last
 
 
 class Memory:
@@ -85,9 +36,23 @@ class Memory:
 
     #: Whether a reply must carry what later ones need.
     needs_notes: ClassVar[bool] = False
+    #: The task's keys that this rule heeds, of those that only some rules do.
+    keys: ClassVar[tuple[str, ...]] = ()
+    #: If set, so many turns stay, and the prompt shows the state that the oldest of them started from.
+    state_before: int | None = None
 
-    def __init__(self, settings: MemorySettings, opening: Opening) -> None:
+    def __init__(self, settings: TaskSpec, opening: Opening) -> None:
         self.settings, self.opening = settings, opening
+
+    @classmethod
+    def check(cls, settings: TaskSpec) -> None:
+        """Raise `ValueError` for settings that this rule cannot heed."""
+        for name, rule in MEMORIES.items():
+            for key in rule.keys:
+                if key not in cls.keys and getattr(settings, key) != TaskSpec.model_fields[key].default:
+                    raise ValueError(f"`{key}` is for `memory: {name}`, and memory is {settings.memory}. Remove it")
+        if hooks := [hook for hook in ("pops", "pops_result", "window") if hasattr(cls, hook)]:
+            raise ValueError(f"memory: nothing calls {cls.__name__}.{hooks[0]}. Return an `Edit` from `edit`")
 
     def tools(self) -> list[Tool]:
         """The memory actions that the model may take."""
@@ -97,21 +62,13 @@ class Memory:
         """What the prompt says of this memory, beside its tools."""
         return ""
 
-    def pops(self, stack: Sequence[Turn], turn: Turn) -> int:
-        """How many turns leave the top of `stack`, the turns in the context, before the new `turn` enters it."""
-        return 0
-
-    def pops_result(self, stack: Sequence[Turn], turn: Turn) -> bool:
-        """Whether `turn` removes the observation of the top turn of `stack`, and leaves that turn's reply."""
-        return False
+    def edit(self, stack: Sequence[Turn], turn: Turn) -> Edit:
+        """The one edit of this turn. `stack` holds the turns in the context before `turn` enters it."""
+        return Edit(drops=self.drops([*stack, turn]))
 
     def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
-        """The places in `stack`, from 0, of the turns that leave it now that the new one is its last."""
+        """In place of `edit`: the places in `stack` of the turns that leave, now that the new one is its last."""
         return ()
-
-    def window(self, preamble: str) -> Window | None:
-        """How the prompt changes once the first turn is out of view. `preamble` is the prompt without its state."""
-        return None
 
 
 class FullMemory(Memory):
@@ -121,11 +78,20 @@ class FullMemory(Memory):
 class WindowMemory(Memory):
     """The last `history` turns stay. With a state, the prompt shows the one that the oldest of them started from."""
 
-    def __init__(self, settings: MemorySettings, opening: Opening) -> None:
+    keys = ("history",)
+
+    def __init__(self, settings: TaskSpec, opening: Opening) -> None:
         super().__init__(settings, opening)
         self._turns = settings.history or 0
         if not (self._turns or opening.has_state):
             raise InputError("With `history: 0` the model would never see a result in this task. Set it to 1 or more.")
+        self.state_before = self._turns if opening.has_state else None
+
+    @classmethod
+    def check(cls, settings: TaskSpec) -> None:
+        super().check(settings)
+        if settings.history is None:
+            raise ValueError("`memory: window` needs `history`, the number of turns that stay in the context")
 
     def rules(self) -> str:
         if self.opening.has_state:  # which is always in view, so nothing that the game needs is lost
@@ -134,9 +100,6 @@ class WindowMemory(Memory):
 
     def drops(self, stack: Sequence[Turn]) -> Sequence[int]:
         return range(len(stack) - self._turns)
-
-    def window(self, preamble: str) -> Window | None:
-        return Window(turns=self._turns, preamble=preamble) if self.opening.has_state else None
 
 
 class RewriteMemory(Memory):
@@ -170,6 +133,8 @@ class StackMemory(Memory):
     result are two entries. So after a search the passages go, and the query stays.
     """
 
+    keys = ("pop_rule",)
+
     def tools(self) -> list[Tool]:
         erased = replaced = "your latest step"
         anchors = [name for name in (PLAN.name, SUMMARY) if name not in self.settings.without_actions]
@@ -199,22 +164,20 @@ class StackMemory(Memory):
             return ""
         return "Erased and replaced steps only leave your view. Nothing is undone, and you see the current state again."
 
-    def pops(self, stack: Sequence[Turn], turn: Turn) -> int:
-        if turn.memory_action not in (BACKTRACK, SUMMARY) or self.pops_result(stack, turn):
-            return 0
-        top = min(len(stack), 1)
-        if self.settings.pop_rule != "stretch":
-            return top
+    def edit(self, stack: Sequence[Turn], turn: Turn) -> Edit:
+        if turn.memory_action not in (BACKTRACK, SUMMARY):
+            return Edit()
+        if self.settings.pop_rule == "paper" and stack and stack[-1].calls:
+            return Edit(pops_result=True)
+        return Edit(pops=self._depth(stack, turn) if self.settings.pop_rule == "stretch" else min(len(stack), 1))
+
+    def _depth(self, stack: Sequence[Turn], turn: Turn) -> int:
         from_top = stack[::-1]
         stretch = list(takewhile(lambda entry: entry.memory_action not in (PLAN.name, SUMMARY), from_top))
         if turn.memory_action == BACKTRACK:
-            return next((depth for depth, entry in enumerate(stretch, start=1) if entry.calls), top)
+            return next((depth for depth, entry in enumerate(stretch, start=1) if entry.calls), min(len(stack), 1))
         summaries = list(takewhile(lambda entry: entry.memory_action == SUMMARY, from_top))
         return len(stretch or summaries)
-
-    def pops_result(self, stack: Sequence[Turn], turn: Turn) -> bool:
-        has_result_on_top = bool(stack and stack[-1].calls)
-        return self.settings.pop_rule == "paper" and turn.memory_action in (BACKTRACK, SUMMARY) and has_result_on_top
 
 
 #: The values of the key `memory`.

@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 from ragen_tasks.episode.instances import users_copy
-from ragen_tasks.episode.settings import DEFAULT_TIMEOUT, EpisodeSettings
 from ragen_tasks.episode.transcript import Transcript
 from ragen_tasks.errors import ServerError
+from ragen_tasks.settings.spec import TaskSpec
 from ragen_tasks.user_code.blame import BadResult, in_words
 from ragen_tasks.user_code.lanes import TookTooLong
 from ragen_tasks.user_code.loading import load_function
@@ -35,11 +35,11 @@ class Outcome(Protocol):
 class FunctionOutcome:
     """`outcome: file.py:function`. The function gets copies, in which `transcript.answer` is "" if there was none."""
 
-    def __init__(self, reference: str, settings: EpisodeSettings) -> None:
+    def __init__(self, reference: str, settings: TaskSpec) -> None:
         self._function = load_function(reference, "outcome", "transcript", "instance")
         self.name = f"the outcome function {reference.rpartition(':')[2]}"
         at_home = settings.max_open_envs == 1 or must_run_alone(self._function)
-        self._runner = Runner(self.name, settings.step_timeout or DEFAULT_TIMEOUT, at_home=at_home)
+        self._runner = Runner(self.name, settings.code_timeout, at_home=at_home)
         self._last_scored: tuple[Transcript, dict[str, Any]] | None = None
 
     async def __call__(self, transcript: Transcript, instance: dict[str, Any]) -> Score:

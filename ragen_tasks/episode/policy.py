@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ragen_tasks.episode.encoding import Prompt
-from ragen_tasks.episode.episode import Episode
 from ragen_tasks.episode.transcript import Message, ToolSchema
+
+if TYPE_CHECKING:
+    from ragen_tasks.episode.episode import Episode
 
 
 class Reply(NamedTuple):
@@ -49,7 +51,7 @@ class Policy(ABC):
         return text
 
     @abstractmethod
-    async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
+    async def reply(self, prompt: Prompt, episode: "Episode") -> Reply | None:
         """The next reply, or None to leave the episode unfinished."""
 
 
@@ -59,6 +61,6 @@ class Script(Policy):
     def __init__(self, replies: Iterable[str | Reply]) -> None:
         self._replies = iter(replies)
 
-    async def reply(self, prompt: Prompt, episode: Episode) -> Reply | None:
+    async def reply(self, prompt: Prompt, episode: "Episode") -> Reply | None:
         reply = next(self._replies, None)
         return Reply(reply) if isinstance(reply, str) else reply

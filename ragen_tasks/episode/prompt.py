@@ -32,11 +32,11 @@ class PromptTemplate:
         try:
             self._template = jinja.from_string(source)
         except TemplateSyntaxError as error:
-            raise InputError(f"line {error.lineno} is not valid Jinja: {error.message}") from None
+            raise InputError(f"prompt_template: line {error.lineno} is not valid Jinja: {error.message}") from None
         self._variables = meta.find_undeclared_variables(jinja.parse(source))
         if unknown := sorted(self._variables - set(PromptParts._fields)):
             choice = suggest(unknown[0], PromptParts._fields)
-            raise InputError(f"there is no variable {unknown[0]!r}. {choice} A file's column is row.NAME")
+            raise InputError(f"prompt_template: there is no variable {unknown[0]!r}. {choice} A column is row.NAME")
 
     def render(self, parts: PromptParts, essentials: Mapping[str, str], instance: str) -> str:
         """The prompt. The state follows it, unless the template gives that a place.

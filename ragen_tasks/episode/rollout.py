@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ragen_tasks.episode.episode import OWN_CODE, Episode
-from ragen_tasks.episode.limits import ask, count_tokens
-from ragen_tasks.episode.policy import Policy, Reply
+from ragen_tasks.episode.policy import Policy
 from ragen_tasks.episode.transcript import StopReason, Transcript
 from ragen_tasks.user_code.blame import in_words
 from ragen_tasks.utils.threads import run_blocking
@@ -33,7 +32,7 @@ async def rollout(episode: Episode, policy: Policy) -> Transcript:
             await AgentRun(episode, policy).play()
         elif episode.is_started:
             await _play_turns(episode, policy)
-        await episode.grade()
+        await episode.settle()
     return episode.transcript
 
 
@@ -86,27 +85,10 @@ async def _close(episode: Episode) -> None:
 
 async def _play_turns(episode: Episode, policy: Policy) -> None:
     while not episode.done:
-        reply = await ask(episode, policy, policy.encode(episode.messages(), episode.transcript.tool_schemas))
+        reply = await episode.ask(policy, policy.encode(episode.messages(), episode.transcript.tool_schemas))
         if reply is None:
             return
-        if reply.failure:
-            episode.end(StopReason.FAILED, reply.failure)
-        elif reply.overflow:
+        if reply.overflow:
             episode.end(StopReason.CONTEXT_OVERFLOW)
         else:
-            await _play_turn(episode, reply, policy)
-
-
-async def _play_turn(episode: Episode, reply: Reply, policy: Policy) -> None:
-    turn, reading = episode.read(reply.text)
-    count_tokens(turn, reply)
-    with episode.blaming("the environment's step"):
-        await episode.act(turn, reading)
-    if running_text := episode.transcript.running_text:
-        if turn.cut and episode.is_complete(turn.reply):  # the limit ended only what followed the action
-            turn.cut = False
-        if running_text.max_observation_tokens:
-            turn.observation = policy.first_tokens(turn.observation, running_text.max_observation_tokens)
-        return
-    needs_reasoning = turn.memory_action == "think" or episode.memory.needs_notes
-    turn.kept = policy.as_history(turn.kept, needs_reasoning)
+            await episode.take_turn(reply, policy)

@@ -8,25 +8,26 @@ from pathlib import Path
 from random import Random
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode.environment import Environment, Opening
 from ragen_tasks.episode.episode import Episode, SharedParts
 from ragen_tasks.episode.examples import as_messages
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.memory import Memory
 from ragen_tasks.episode.outcome import FunctionOutcome, Outcome
+from ragen_tasks.episode.parts import format_class, memory_class
 from ragen_tasks.episode.policy import Script
 from ragen_tasks.episode.rollout import rollout as play
-from ragen_tasks.episode.settings import EpisodeSettings
-from ragen_tasks.episode.text import without_markers
 from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.toolbox.toolbox import load_tools
+from ragen_tasks.episode.tools.toolbox import load_tools
 from ragen_tasks.episode.transcript import Message, Transcript
 from ragen_tasks.errors import InputError
+from ragen_tasks.settings.spec import TaskSpec
 from ragen_tasks.user_code.blame import BugWatch
 from ragen_tasks.user_code.loading import load_function
 from ragen_tasks.user_code.runner import Runner
 from ragen_tasks.user_code.shared_state import must_run_alone
-from ragen_tasks.utils.threads import Slots, gather, run_blocking
+from ragen_tasks.utils.threads import Slots, run_blocking
 
 Instance = dict[str, Any]  # plain JSON, with a string under "id"
 Split = Literal["train", "validation"]
@@ -47,7 +48,7 @@ class Baseline(NamedTuple):
     method: str  # "exact", or how it was estimated
 
 
-S = TypeVar("S", bound=EpisodeSettings)
+S = TypeVar("S", bound=TaskSpec)
 
 _TRIES_PER_EXAMPLE = 20
 #: The defaults of `max_open_envs` under an agent, and with tools. Each episode may have threads, sockets and files.
@@ -81,11 +82,11 @@ class Task(ABC, Generic[S]):
 
     def new_memory(self, opening: Opening) -> Memory:
         """The memory of one episode."""
-        return self.spec.memory_class(self.spec, opening)
+        return memory_class(self.spec)(self.spec, opening)
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
         """The format of one episode."""
-        return self.spec.format_class(tools)
+        return format_class(self.spec)(tools)
 
     def new_outcome(self) -> Outcome | None:
         """What scores each episode at its end. None where the environment's rewards do."""
@@ -123,12 +124,7 @@ class Task(ABC, Generic[S]):
             raise
         return episode
 
-    def step(self, episodes: Sequence[Episode], replies: Sequence[str | None]) -> None:
-        """Advance episodes by one turn, at once, so that their searches are one batch."""
-        turns = list(zip(episodes, replies, strict=True))
-        run_blocking(gather(episode.take_turn(reply) for episode, reply in turns))
-
-    @property
+    @cached_property
     def open_episodes(self) -> int | None:
         """How many episodes are played at once at most, if there is a limit."""
         spec = self.spec

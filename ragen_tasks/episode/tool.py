@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ragen_tasks.episode.call_syntax import read_json
+from ragen_tasks.episode.chat.call_syntax import read_json
 from ragen_tasks.episode.transcript import ToolCall, ToolSchema
 
 #: What a short note can say of an argument. Lists, objects and bounds need the schema itself.

@@ -69,14 +69,14 @@ class AgentCall(BaseModel):
     answer: Message
 
 
-class Turn(BaseModel):
+class Turn(BaseModel, frozen=True):
     """One reply and what came of it."""
 
     reply: str  # all that the model wrote
     kept: str  # the part that stays in its context
     well_formed: bool
     actions: list[str] = []  # those that were carried out: a game's moves, or the name of the tool
-    calls: list[ToolCall] = []  # those that reached the environment. Release 0.1.0 recorded none
+    calls: list[ToolCall] = []  # those that reached the environment
     written_calls: list[WrittenCall] = []  # under native function calling. `observation` joins their results
     agent_call: AgentCall | None = None  # where the user's agent wrote the context
     memory_action: str | None = None  # the tool of a reply that only writes to the context, such as "summary"
@@ -114,11 +114,11 @@ class Turn(BaseModel):
         written = [call.model_copy(update={"result": stand_in}) for call in self.written_calls]
         return self.model_copy(update={"observation": stand_in, "calls": calls, "written_calls": written})
 
-    def add_to_observation(self, text: str) -> None:
-        """End what answers the reply with one more paragraph."""
-        self.observation = f"{self.observation}\n\n{text}" if self.observation else text
-        if self.written_calls:
-            self.written_calls[-1].result += f"\n\n{text}"
+    def with_paragraph(self, text: str) -> "Turn":
+        """A copy in which one more paragraph ends what answers the reply."""
+        observation = f"{self.observation}\n\n{text}" if self.observation else text
+        last = [call.model_copy(update={"result": f"{call.result}\n\n{text}"}) for call in self.written_calls[-1:]]
+        return self.model_copy(update={"observation": observation, "written_calls": self.written_calls[:-1] + last})
 
     def messages(self, number: int) -> list[Message]:
         """The turn as it stands in a context. `number` is its own, and names its calls."""
@@ -203,23 +203,31 @@ class Transcript(BaseModel):
         """The calls that reached one of the user's tools."""
         return [call for turn in self.turns for call in turn.calls if "result" in call.data and not call.refused]
 
-    def in_view(self, after: int | None = None) -> list[int]:
-        """The numbers, from 0, of the turns that are still in the context after that many turns; by default, now."""
-        numbers: list[int] = []
+    def amend(self, number: int, **changes: Any) -> None:
+        """Replace one turn by a copy with other values. Turns are frozen, so that no rule changes one unrecorded."""
+        self.turns[number] = self.turns[number].model_copy(update=changes)
+
+    def view(self, after: int | None = None) -> dict[int, Turn]:
+        """The turns that are in the context after that many, by default now, under their numbers from 0."""
+        shown: dict[int, Turn] = {}
         for number, turn in enumerate(self.turns[:after]):
-            numbers[max(len(numbers) - turn.popped, 0) :] = [number]
-            if turn.dropped:
-                numbers = [kept for kept in numbers if kept not in turn.dropped]
-        return numbers
+            if turn.popped_result:
+                top = next(reversed(shown))
+                shown[top] = shown[top].without_result("" if self.running_text else REMOVED)
+            for _ in range(turn.popped and min(turn.popped, len(shown))):
+                shown.popitem()
+            shown[number] = turn
+            for dropped in turn.dropped:
+                shown.pop(dropped, None)
+        return shown
+
+    def in_view(self, after: int | None = None) -> list[int]:
+        """The numbers of `view`."""
+        return list(self.view(after))
 
     def stack(self, after: int | None = None) -> list[Turn]:
-        """The turns that `in_view` names, less the results that were popped."""
-        pops = [number for number, turn in enumerate(self.turns[:after]) if turn.popped_result]
-        emptied, stand_in = {self.in_view(number)[-1] for number in pops}, "" if self.running_text else REMOVED
-        return [
-            self.turns[number].without_result(stand_in) if number in emptied else self.turns[number]
-            for number in self.in_view(after)
-        ]
+        """The turns of `view`."""
+        return list(self.view(after).values())
 
     def context(self, after: int | None = None) -> list[Message]:
         """What the model sees after that many turns; by default, now. Under an agent, that is its next request."""
@@ -228,7 +236,7 @@ class Transcript(BaseModel):
             return self._path(number)[:-1] if number < len(self.turns) else self._path(len(self.turns) - 1)
         messages = [{"role": "system", "content": self.system}] if self.system else []
         opening, played = self.prompt, self.turns[:after]
-        shown = dict(zip(self.in_view(after), self.stack(after), strict=True))
+        shown = self.view(after)
         if self.history and (oldest := len(played) - self.history.turns) > 0:
             opening = "\n\n".join(filter(None, [self.history.preamble, played[oldest - 1].observation]))
             shown = dict(enumerate(played[oldest:], start=oldest))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from lm_eval.api.model import LM
 
+from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.arguments import call_seed, output_fault
 from ragen_tasks.harness.backends import Backend, open_backend
@@ -21,7 +22,7 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
         raise InputError(fault)
     run.seed = call_seed(run.seed)
     backend = open_backend(lm, run.gen_kwargs, spec.max_context_tokens)
-    if spec.running_text:
+    if format_class(spec).is_running_text:
         backend.continue_text(spec.format)
     if backend.overflows(prompt_tokens=1):
         raise InputError(

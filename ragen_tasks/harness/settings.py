@@ -8,12 +8,14 @@ from typing import Any
 
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from ragen_tasks.data.yaml_files import read_yaml
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
-from ragen_tasks.spec import HOST_KEYS, MERGED_KEYS, TaskSpec, build_spec, shipped_groups
-from ragen_tasks.user_code.loading import code_files, file_of
-from ragen_tasks.utils.yaml_files import read_yaml
+from ragen_tasks.settings.keys import Trait, keys_with
+from ragen_tasks.settings.layers import MERGED_KEYS, file_of
+from ragen_tasks.spec import HOST_KEYS, TaskSpec, build_spec, shipped_groups
+from ragen_tasks.user_code.loading import code_files
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
 
@@ -53,10 +55,11 @@ def changed_settings(
     """Each setting that can change a score, with its value in the YAML and in this run."""
     before, after = declared.model_dump(mode="json"), used.model_dump(mode="json")
     for key, value in after.items():
-        if key in MERGED_KEYS and value and before.get(key):
-            yield from ((f"{key}.{name}", before[key].get(name), value[name]) for name in value)
-        elif key not in ("grad_norm", "collapse", "max_failed_share", "step_timeout", "max_open_envs", "check_server"):
-            yield key, before.get(key), value
+        is_section = key in MERGED_KEYS and value and before.get(key)
+        changes = [(f"{key}.{name}", before[key].get(name), value[name]) for name in value] if is_section else []
+        for change in changes or [(key, before.get(key), value)]:
+            if change[0] not in keys_with(type(used), Trait.OPERATIONAL):
+                yield change
     harmless = (*generation_kwargs(used), *LENGTH_ALIASES, "logprobs", "top_logprobs")
     yield from ((f"gen_kwargs.{key}", None, value) for key, value in gen_kwargs.items() if key not in harmless)
 
@@ -64,9 +67,7 @@ def changed_settings(
 def run_digest(spec: TaskSpec) -> str:
     """A short hash of the settings, and of each file of code that they name as `file.py:name`, with its helpers."""
     files = sorted(set(_code_files(spec.model_dump(mode="json"))))
-    if not files:
-        return spec.digest()
-    return hashlib.sha256(b"\0".join([spec.digest().encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
+    return hashlib.sha256(b"\0".join([spec.model_dump_json().encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
 
 
 def _code_files(value: Any) -> Iterator[Path]:

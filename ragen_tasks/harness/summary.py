@@ -20,7 +20,7 @@ from ragen_tasks.metrics import TokenTotals
 from ragen_tasks.results.marks import record_notes
 from ragen_tasks.results.outcomes import CODE_ERROR, FAILED, MALFORMED, MEANINGS, SOLVED, TOOL_ERRORS, outcome
 from ragen_tasks.results.stats import success_interval
-from ragen_tasks.spec import counted
+from ragen_tasks.settings.spec import counted
 
 
 @dataclass

@@ -12,9 +12,9 @@ from ragen_tasks.harness.backends import Backend, Reply
 from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.findings import Findings
 from ragen_tasks.harness.run import Run
+from ragen_tasks.remote.completions import DROPPED
 from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, marks
 from ragen_tasks.spec import shipped_tasks
-from ragen_tasks.utils.completions import DROPPED
 
 logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
 

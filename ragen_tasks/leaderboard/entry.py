@@ -19,7 +19,8 @@ from typing import IO, Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
 from ragen_tasks.episode import StopReason
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.errors import InputError
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.atomic import new_folder
 
 FORMAT_VERSION = 2  # version 1 has no hashes of contexts

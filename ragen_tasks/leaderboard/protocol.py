@@ -13,25 +13,9 @@ from typing import Any
 
 from ragen_tasks.episode import Bounds, Instance
 from ragen_tasks.errors import InputError
+from ragen_tasks.migrations.task_keys import recorded_settings
+from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
-
-#: Settings that change no episode of an evaluation.
-_FREE = (
-    *("task", "version", "format_version", "rollouts", "grad_norm", "max_failed_share", "train_size", "train_goals"),
-    *(
-        "collapse",
-        "step_timeout",
-        "max_open_envs",
-        "check_server",
-        "generator",
-        "env.train_size",
-        "env.teacher",
-        "env.hub_train_questions",
-        "env.data_dir",
-        "env.timeout",
-        "env.device",
-    ),
-)
 
 
 class Protocol:
@@ -116,8 +100,9 @@ def version_of(protocol: Protocol, task: str, settings: Mapping[str, Any]) -> in
 
 
 def _departures(spec: TaskSpec, settings: Mapping[str, Any]) -> list[str]:
-    shipped, used = _flat(spec.model_dump(mode="json")), _flat(settings)
-    changed = [key for key in shipped if key not in _FREE and used.get(key, shipped[key]) != shipped[key]]
+    shipped, used = _flat(spec.model_dump(mode="json")), _flat(recorded_settings(settings))
+    free = keys_with(type(spec), Trait.OPERATIONAL, Trait.UNRANKED)
+    changed = [key for key in shipped if key not in free and used.get(key, shipped[key]) != shipped[key]]
     return [f"{key} is {used[key]!r:.60}, not {shipped[key]!r:.60}" for key in changed]
 
 

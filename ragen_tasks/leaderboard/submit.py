@@ -221,9 +221,9 @@ def _task(
 def _mask(transcript: Transcript, private: Sequence[str]) -> int:
     """Blank out private text that a server echoed. Should that change the game, replay refuses the episode."""
     replies = [turn.reply for turn in transcript.turns]
-    for turn in transcript.turns:
-        for text in private:
-            turn.reply, turn.kept = turn.reply.replace(text, "***"), turn.kept.replace(text, "***")
+    for text in private:
+        for number, turn in enumerate(transcript.turns):
+            transcript.amend(number, reply=turn.reply.replace(text, "***"), kept=turn.kept.replace(text, "***"))
     return sum(turn.reply != reply for turn, reply in zip(transcript.turns, replies, strict=True))
 
 

@@ -8,7 +8,8 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from ragen_tasks.errors import InputError, Settings
+from ragen_tasks.data.text import read_jsonl
+from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import Entry, TaskResult, entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol, needs_catalogue
 from ragen_tasks.leaderboard.verify import ABOVE_THE_CEILING, CANNOT_PROVE, Verified, verify
@@ -18,8 +19,8 @@ from ragen_tasks.report.viewer import render_report
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.results.stats import Estimate, paired_difference
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.spec import description_of, shipped_groups, shipped_tasks
-from ragen_tasks.utils.files import read_jsonl
 
 PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError, suggest
@@ -20,7 +21,6 @@ from ragen_tasks.results.played import Credit, Played, text_hash
 from ragen_tasks.results.privacy import public_model_name
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.spec import shipped_groups
-from ragen_tasks.utils.files import read_jsonl
 
 logger = logging.getLogger(__name__)
 

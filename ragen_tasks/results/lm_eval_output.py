@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from ragen_tasks.data.text import reading
 from ragen_tasks.episode import Bounds, Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
-from ragen_tasks.utils.files import reading
 from ragen_tasks.utils.secrets import hide, secrets_in
 
 logger = logging.getLogger(__name__)

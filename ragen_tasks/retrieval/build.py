@@ -12,8 +12,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from ragen_tasks.data.corpus import Corpus
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.corpus import Corpus
 from ragen_tasks.retrieval.dense import DenseIndex
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.settings import RetrieverSettings

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
+from ragen_tasks.data.cache import cache_folder, writing_in
+from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.text import current_encoding
 from ragen_tasks.utils.atomic import replacing
-from ragen_tasks.utils.cache import cache_folder, writing_in
-from ragen_tasks.utils.files import current_encoding
-from ragen_tasks.utils.findings import Findings
 
 #: Part of every cached folder's path. Raise it when what they hold, or how it is computed, changes.
 FORMAT_VERSION = 1

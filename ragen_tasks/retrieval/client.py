@@ -9,12 +9,12 @@ from typing import Any
 import httpx
 from tenacity import Retrying
 
+from ragen_tasks.data.passages import passage_of
 from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
 from ragen_tasks.retrieval.base import Passage, RetrieverError
 from ragen_tasks.retrieval.cache import QueryCache
-from ragen_tasks.retrieval.passages import passage_of
 from ragen_tasks.retrieval.settings import UNIX
-from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
 from ragen_tasks.utils.secrets import variables_in, with_variables
 
 ATTEMPTS = 4

@@ -7,9 +7,9 @@ from typing import Any
 import faiss
 import numpy as np
 
+from ragen_tasks.data.corpus import Corpus
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import Hit, Passage
-from ragen_tasks.retrieval.corpus import Corpus
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.neighbours import (
     CANDIDATES,

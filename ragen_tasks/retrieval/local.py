@@ -8,16 +8,16 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from ragen_tasks.data.cache import file_stamp, writing_in
+from ragen_tasks.data.corpus import Corpus
+from ragen_tasks.data.cutting import TEXT_CHARS
+from ragen_tasks.data.documents import SUFFIXES, list_files
 from ragen_tasks.errors import InputError, needing_extra
 from ragen_tasks.retrieval.base import Hit, Index, Passage
 from ragen_tasks.retrieval.bm25 import BM25Retriever
 from ragen_tasks.retrieval.cache import QueryCache, cache_path
-from ragen_tasks.retrieval.corpus import Corpus
-from ragen_tasks.retrieval.cutting import TEXT_CHARS
-from ragen_tasks.retrieval.documents import SUFFIXES, list_files
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, RetrieverSettings
 from ragen_tasks.retrieval.store import MANIFEST, Manifest
-from ragen_tasks.utils.cache import file_stamp, writing_in
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
-from ragen_tasks.episode.text import valid_unicode
+from ragen_tasks.data.escaping import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS, RetrieverError
 from ragen_tasks.retrieval.local import LocalRetriever

@@ -14,8 +14,9 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from ragen_tasks.errors import InputError, Settings
-from ragen_tasks.retrieval.corpus import Corpus
+from ragen_tasks.data.corpus import Corpus
+from ragen_tasks.errors import InputError
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.atomic import replacing
 
 Kind = Literal["flat", "hnsw", "ivfpq"]

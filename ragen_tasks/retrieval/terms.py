@@ -10,7 +10,7 @@ from typing import Literal
 import regex
 import Stemmer
 
-from ragen_tasks.utils.scripts import INVISIBLE, UNSPACED
+from ragen_tasks.data.scripts import INVISIBLE, UNSPACED
 
 Terms = Literal["english", "any_script"]
 

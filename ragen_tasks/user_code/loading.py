@@ -83,18 +83,6 @@ def import_module(where: str, key: str) -> ModuleType:
         raise InputError(f"{key}: {error.filename}, line {error.lineno}: {error.msg}.") from error
 
 
-def with_absolute_path(reference: Any, resolve: Callable[[str], Path]) -> Any:
-    """`file.py:name` with its file resolved. Any other value stays as it is."""
-    file = file_of(reference)
-    return reference if file is None else f"{resolve(file)}:{reference.rpartition(':')[2]}"
-
-
-def file_of(reference: Any) -> str | None:
-    """The file in `file.py:name`. None for any other value."""
-    file = reference.rpartition(":")[0] if isinstance(reference, str) else ""
-    return file if file.endswith(".py") else None
-
-
 def code_files(file: Path) -> list[Path]:
     """A file, and then all that it imports from its folder, directly or not."""
     files = [file]

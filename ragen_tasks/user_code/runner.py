@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from tenacity import AsyncRetrying
 
 from ragen_tasks.errors import ServerError
+from ragen_tasks.remote.retries import Server, TransientError, Trouble
 from ragen_tasks.user_code.blame import in_words, is_infrastructure, waits_for_a_service
 from ragen_tasks.user_code.lanes import (
     GRACE_SECONDS,
@@ -24,7 +25,6 @@ from ragen_tasks.user_code.lanes import (
     with_alarm,
 )
 from ragen_tasks.user_code.processes import ending_if_frozen
-from ragen_tasks.utils.remote import Server, TransientError, Trouble
 from ragen_tasks.utils.secrets import hide
 from ragen_tasks.utils.threads import Slots, as_error, has_main_thread, on_calling_thread
 

@@ -23,15 +23,14 @@ _KEY_FIELD = re.compile(
 )
 
 
-def refuse_secrets(text: str) -> str:
+def refuse_secrets(setting: str, text: str) -> None:
     """Validates a setting that holds an address or a command. Results record settings, and verl prints them."""
     passwords = [user.rpartition(":")[2] for user in _USER.findall(text) if ":" in user or text.startswith("http")]
     if _KEY_FIELD.search(text) or not all(map(_VARIABLE.fullmatch, passwords)):
         raise ValueError(
-            "settings are printed and saved, so they may hold no key or password. Put it into an environment "
-            "variable, and write $NAME in its place"
+            f"{setting}: settings are printed and saved, so they may hold no key or password. Put it into an "
+            "environment variable, and write $NAME in its place"
         )
-    return text
 
 
 def with_variables(url: str) -> str:

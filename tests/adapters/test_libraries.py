@@ -10,7 +10,7 @@ import pytest
 
 from ragen_tasks.conformance import check_task
 from ragen_tasks.episode import Script, StopReason, rollout
-from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import build_spec, load_spec
 from ragen_tasks.utils.threads import gather, run_blocking

@@ -8,7 +8,7 @@ from lm_eval.models.huggingface import HFLM
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Reply, StopReason
-from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.errors import InputError
 from support import ROOT
 from support.chat_server import Raw, serve

@@ -10,8 +10,8 @@ from lm_eval.models.huggingface import HFLM
 from tokenizers.processors import TemplateProcessing
 
 from ragen_tasks import load_task
-from ragen_tasks.episode.call_syntax import write_call
-from ragen_tasks.episode.decoding import ReplyDecoder
+from ragen_tasks.episode.chat.call_syntax import write_call
+from ragen_tasks.episode.chat.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.backends import open_backend

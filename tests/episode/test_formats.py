@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode import StopReason
-from ragen_tasks.episode.text import without_markers
 from ragen_tasks.spec import build_spec
 
 
@@ -69,5 +69,5 @@ def test_under_raw_the_reply_after_any_reasoning_is_the_action(reply, actions):
 def test_an_episode_that_overflows_is_no_success_whatever_it_had_earned():
     episode = play("<answer>go</answer>", success="reward > 0")
     assert episode.transcript.success
-    episode.stop(StopReason.CONTEXT_OVERFLOW)
+    episode.end(StopReason.CONTEXT_OVERFLOW)
     assert (episode.transcript.success, episode.transcript.score) == (False, 1)

@@ -21,7 +21,7 @@ def test_the_built_in_outcomes_and_their_old_key(outcome, score, success):
         task = load_task("agentic_rag_mini", **keys)
         transcript = played(task, WORDY)
         assert (transcript.score, transcript.success) == (pytest.approx(score), success)
-        assert (task.spec.outcome, task.spec.env.outcome, transcript.metrics[outcome]) == (outcome, outcome, score)
+        assert (task.spec.outcome, transcript.metrics[outcome]) == (outcome, score)
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])

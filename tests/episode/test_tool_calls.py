@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import StopReason
-from ragen_tasks.episode.call_syntax import find_calls, write_call
+from ragen_tasks.episode.chat.call_syntax import find_calls, write_call
 from ragen_tasks.errors import InputError
 from support import ROOT
 from support.chat_server import Raw

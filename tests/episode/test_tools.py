@@ -10,7 +10,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from ragen_tasks.episode import StopReason
-from ragen_tasks.episode.toolbox.signatures import Signature
+from ragen_tasks.episode.tools.signatures import Signature
 from ragen_tasks.errors import InputError
 from support.own_code import QUESTION, own_task, played
 
@@ -204,7 +204,7 @@ def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monke
 
 def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp_path, monkeypatch):
     monkeypatch.setenv("KEY", "hunter2222")
-    monkeypatch.setattr("ragen_tasks.utils.remote.PATIENCE", 0.5)
+    monkeypatch.setattr("ragen_tasks.remote.retries.PATIENCE", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     task = own_task(tmp_path, SERVER, tools=[{"mcp": {"url": f"http://127.0.0.1:{port}/mcp?key=$KEY"}}])
@@ -223,7 +223,7 @@ def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp
 
 
 def test_a_connection_that_another_call_has_just_ended_is_made_anew(tmp_path, monkeypatch):
-    servers = pytest.importorskip("ragen_tasks.episode.toolbox.servers")
+    servers = pytest.importorskip("ragen_tasks.episode.tools.servers")
     connect, calls = servers.McpServer._connection, []
 
     async def connect_and_lose(server):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ragen_tasks.data.questions.reading import open_corpus
 from ragen_tasks.envs.qa.objectives import scores_of
-from ragen_tasks.envs.qa.questions import open_corpus
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 

@@ -30,7 +30,7 @@ def test_a_task_that_is_left_out_is_refused_unless_it_is_null():
     with pytest.raises(InputError, match="Add agentic_rag_nq, with null"):
         load_spec("agentic_rag_nq", {"env": {"questions": {"agentic_rag_qn": "file"}}})
     usual = load_spec("agentic_rag_nq", {"env": {"questions": {"agentic_rag_nq": None}}})
-    assert usual.digest() == load_spec("agentic_rag_nq").digest()
+    assert usual == load_spec("agentic_rag_nq")
 
 
 def test_column_settings_without_a_file_are_refused():

@@ -16,11 +16,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks import load_task
-from ragen_tasks.envs.qa.columns import ColumnSettings
-from ragen_tasks.envs.qa.questions import open_corpus, read_question_file, read_questions
+from ragen_tasks.data import tables
+from ragen_tasks.data import text as files
+from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.questions.columns import ColumnSettings
+from ragen_tasks.data.questions.reading import open_corpus, read_question_file, read_questions
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils import files, tables
-from ragen_tasks.utils.findings import Findings
 from support import reference_path, write_rows
 
 PAIRS = [("Who runs the café?", "Zoë"), ('Who wrote "Tides, and more"?', "Åse Lunde")]

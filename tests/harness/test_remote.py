@@ -7,10 +7,11 @@ from email.utils import formatdate
 import pytest
 
 from ragen_tasks.errors import ServerError
-from ragen_tasks.utils import chat, remote
-from ragen_tasks.utils.chat import ChatClient, NoAnswer
-from ragen_tasks.utils.completions import neutral_sampling
-from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
+from ragen_tasks.remote import judge as chat
+from ragen_tasks.remote import retries as remote
+from ragen_tasks.remote.completions import neutral_sampling
+from ragen_tasks.remote.judge import ChatClient, NoAnswer
+from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.secrets import hide, secrets_in
 from support.chat_server import Raw, serve
 

@@ -14,9 +14,9 @@ from sqlitedict import SqliteDict
 
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.run import Run
+from ragen_tasks.remote.completions import is_overflow, largest_token_count
+from ragen_tasks.remote.retries import Response
 from ragen_tasks.results.marks import GRAVE
-from ragen_tasks.utils.completions import is_overflow, largest_token_count
-from ragen_tasks.utils.remote import Response
 from support import ROOT
 from support.chat_server import Raw, serve
 from support.evaluation import Recorder, evaluate, over_http, random_player
@@ -112,7 +112,7 @@ def test_a_congested_llama_cpp_costs_no_episode():
 
 
 def test_requests_that_overfill_the_cache_together_are_sent_fewer_at_a_time(monkeypatch):
-    monkeypatch.setattr("ragen_tasks.utils.remote.LONGEST_PAUSE", 0.001)
+    monkeypatch.setattr("ragen_tasks.remote.retries.LONGEST_PAUSE", 0.001)
     running, doomed = set(), set()
 
     def policy(body):  # as in llama.cpp, a request too many fails all that are running

@@ -107,7 +107,7 @@ def test_the_groups_members_differ_only_in_their_memory_and_can_be_submitted():
     for family in ("memory_qa", "memory_shop"):
         specs = [load_spec(name) for name in shipped_groups()["memory"] if name.startswith(family)]
         assert [spec.memory for spec in specs] == ["full", "window", "rewrite", "stack"]
-        own = {"task": True, "memory": True, "history": True, "env": {"memory_actions"}}
+        own = {"task": True, "memory": True, "history": True}
         assert len({spec.model_dump_json(exclude=own) for spec in specs}) == 1
     assert all(map(eligible_spec, ["agentic_rag_multi", *shipped_groups()["memory"]]))
 

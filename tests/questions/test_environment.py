@@ -24,7 +24,7 @@ TAGS = {"p": "plan", "t": "think", "s": "search", "b": "backtrack", "m": "summar
 def play(*replies, rule="stretch"):
     episode = TASKS[rule].start(INSTANCE, 0)
     for reply in replies:
-        TASKS[rule].step([episode], [reply])
+        episode.step(reply)
     return episode
 
 
@@ -155,7 +155,7 @@ def test_without_memory_actions_nothing_names_them_and_nothing_pops():
     task = load_spec("agentic_rag_mini", {"env": {"memory_actions": False}}).open()
     episode = task.start(INSTANCE, 0)
     for reply in ("<search>tutor</search>", "<summary>a</summary>", "<backtrack>b</backtrack><plan>c</plan>"):
-        task.step([episode], [reply])
+        episode.step(reply)
     assert [(turn.actions, turn.popped) for turn in episode.transcript.turns] == [
         (["search"], 0),
         ([], 0),
@@ -178,11 +178,11 @@ def test_an_episode_without_a_conclusion_has_its_figures_and_popped_passages_cou
     task = TASKS["stretch"]
     episode = task.start({**INSTANCE, "supporting": INSTANCE["passages"]}, 0)
     for reply in ["<search>tutor</search>", "<backtrack></backtrack>", *["<plan>rest</plan>"] * 7]:
-        task.step([episode], [reply])
+        episode.step(reply)
     if reason is StopReason.TURN_LIMIT:
-        task.step([episode], ["<search>trap</search>"])  # too late to be read, so it finds nothing
+        episode.step("<search>trap</search>")  # too late to be read, so it finds nothing
     else:
-        episode.stop(reason)
+        episode.end(reason)
     searches = 1 + (reason is StopReason.TURN_LIMIT)
     assert episode.transcript.metrics == {"em": 0, "f1": 0, "searches": searches, "pops": 1, "support_recall": 0.5}
     assert (episode.transcript.stop_reason, episode.transcript.score) == (reason, 0)

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.qa.columns import ColumnSettings
+from ragen_tasks.data.questions.columns import ColumnSettings
+from ragen_tasks.data.questions.reading import open_corpus, pooled_corpus, read_questions
 from ragen_tasks.envs.qa.evidence import support_recall
-from ragen_tasks.envs.qa.questions import open_corpus, pooled_corpus, read_questions
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage
 from support import reference_path, write_rows

@@ -13,6 +13,7 @@ from ragen_tasks.retrieval import BM25Retriever, Passage, client
 from ragen_tasks.spec import load_spec
 from ragen_tasks.utils.threads import gather, run_blocking
 from support import write_rows
+from support.policies import step_together
 from support.search import retrieval_server, search_r1_answer, write_corpus
 
 PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking.")]
@@ -32,7 +33,7 @@ def open_task(name="agentic_rag_mini", **env):
 
 def found_for(task, instance, *queries):
     episodes = [task.start(json.loads(json.dumps(instance)), rollout) for rollout in range(len(queries))]
-    task.step(episodes, [f"<search>{query}</search>" for query in queries])
+    step_together(episodes, [f"<search>{query}</search>" for query in queries])
     return [shown_passages(episode.transcript.turns[0].calls[0]) for episode in episodes]
 
 
@@ -45,7 +46,7 @@ def test_the_searches_of_one_step_are_one_request_and_the_wait_is_counted(files)
         task = open_task(questions=files["questions"], retriever=server.url)
         [question] = task.instances("validation")
         episodes = [task.start(question, rollout) for rollout in range(4)]
-        task.step(
+        step_together(
             episodes, ["<search>a</search>", "<plan>b</plan>", f"<search>{'c' * 9000}</search>", "<search>a</search>"]
         )
     assert [request["queries"] for request in server.requests[1:]] == [["a", "c" * 2000]]
@@ -64,9 +65,9 @@ def test_a_retriever_that_dies_fails_only_the_episodes_that_searched(files, monk
         task = open_task(questions=files["questions"], retriever=server.url)
         [question] = task.instances("validation")
         searcher, planner = task.start(question, 0), task.start(question, 1)
-        task.step([searcher, planner], ["<search>a</search>", "<plan>b</plan>"])
+        step_together([searcher, planner], ["<search>a</search>", "<plan>b</plan>"])
         assert searcher.transcript.stop_reason is StopReason.FAILED and "500 'down'" in searcher.transcript.failure
-        task.step([planner], ["<search>b</search>"])
+        planner.step("<search>b</search>")
     assert planner.messages()[-1]["content"] == "[1] Echo: b"
 
 
@@ -77,7 +78,7 @@ def test_a_query_that_the_retriever_refuses_fails_alone(files, monkeypatch, stat
         task = open_task(questions=files["questions"], retriever=server.url)
         [question] = task.instances("validation")
         episodes = [task.start(question, number) for number in range(3)]
-        task.step(episodes, [f"<search>{query}</search>" for query in ("a", "bad", "c")])
+        step_together(episodes, [f"<search>{query}</search>" for query in ("a", "bad", "c")])
     assert server.requests[1]["queries"] == ["a", "bad", "c"]
     assert [episode.transcript.stop_reason for episode in episodes] == [None, StopReason.FAILED, None]
     assert [episode.messages()[-1]["content"] for episode in episodes[::2]] == ["[1] Echo: a", "[1] Echo: c"]

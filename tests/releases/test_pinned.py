@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ragen_tasks.envs.qa.version1 import Version1Task
+from ragen_tasks.migrations.question_tasks import Version1Task
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support.pinned import record, spec_of
 

@@ -2,10 +2,11 @@
 
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
-from ragen_tasks.envs.qa.questions import open_corpus, read_questions
+from ragen_tasks.data.questions.reading import open_corpus, read_questions
 from ragen_tasks.report.runs import read_runs
 from ragen_tasks.retrieval import RetrieverSettings, open_local
 from ragen_tasks.spec import load_spec
@@ -18,18 +19,39 @@ from verl_ext.trainer.checkpoints.manifest import read_state
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/surface.txt")))
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/mine.yaml")))
 def release(request):
     return HERE / request.param
 
 
-@pytest.fixture(scope="module")
-def names():
-    return set(surface())
+def test_no_documented_name_is_gone():
+    assert set((HERE / "documented_in_0.2.0.txt").read_text().splitlines()) - set(surface()) == set()
 
 
-def test_no_public_name_is_gone(release, names):
-    assert set((release / "surface.txt").read_text().splitlines()) - names == set()
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("ragen_tasks", "load_task"),
+        ("ragen_tasks.harness", "MultiTurnTask register"),
+        ("ragen_tasks.spec", "load_spec TaskSpec"),
+        ("ragen_tasks.errors", "ServerError"),
+        ("ragen_tasks.episode.encoding", "encode_prompt"),
+        ("ragen_tasks.episode", "rollout Policy.reply Reply Session Environment Opening StepResult Tool Format Turn"),
+        ("ragen_tasks.episode", "Task.instances Task.episode Task.start Memory.rules Memory.drops StopReason"),
+        ("ragen_tasks.episode", "Episode.messages Episode.step Episode.done Transcript.context"),
+        ("verl_ext.popmask", "pack Row guard"),
+        ("verl_ext.trainer", "packed_output"),
+    ],
+)
+def test_the_documented_python_names_are_there(module, names):
+    assert all(resolve_name(f"{module}:{name}") for name in names.split())
+
+
+def test_the_keys_that_were_under_env_keep_their_meaning():
+    spec = load_spec("agentic_rag_mini", {"env": {"pop_rule": "one", "outcome": "f1", "memory_actions": True}})
+    assert spec == load_spec("agentic_rag_mini", {"pop_rule": "one", "outcome": "f1"}) != load_spec("agentic_rag_mini")
+    baseline = load_spec("agentic_rag_mini_paper", {"env": {"pop_rule": "one", "memory_actions": False}})
+    assert (baseline.memory, baseline.pop_rule) == ("full", "stretch")
 
 
 def test_a_task_keeps_its_meaning(release):

@@ -133,12 +133,10 @@ def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
         episodes = [task.start(instance, 0) for instance in task.instances("validation")[:4]]
         for episode in episodes:
             for reply in replies:
-                task.step([episode], [reply])
+                episode.step(reply)
             while not episode.done:
-                task.step(
-                    [episode], ["<answer>?</answer>" if replies else world_solver({"messages": episode.messages()})]
-                )
-            episode.transcript.turns[1].process_rewards = {"retrieval": 0.75}
+                episode.step("<answer>?</answer>" if replies else world_solver({"messages": episode.messages()}))
+            episode.transcript.amend(1, process_rewards={"retrieval": 0.75})
         lines = [episode.transcript.model_dump_json() for episode in episodes]
         (folder / f"validation_{step:06}.jsonl").write_text("\n".join(lines))
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from ragen_tasks.envs.webshop.sources import MINI
+from ragen_tasks.envs.games.webshop.sources import MINI
 from ragen_tasks.leaderboard.entry import read_entry, read_episodes
 from ragen_tasks.spec import load_spec
 from support import BIN, read_rows

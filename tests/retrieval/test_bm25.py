@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.qa.evidence import support_recall
-from ragen_tasks.envs.qa.questions import read_questions
 from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage

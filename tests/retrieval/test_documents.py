@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.qa.questions import open_corpus
+from ragen_tasks.data.cutting import TEXT_CHARS, TITLE_CHARS, Document, passages_of, pieces
+from ragen_tasks.data.questions.reading import open_corpus
+from ragen_tasks.data.text import named_encoding
 from ragen_tasks.envs.qa.results import search_result
 from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage, documents, local
-from ragen_tasks.retrieval.cutting import TEXT_CHARS, TITLE_CHARS, Document, passages_of, pieces
 from ragen_tasks.retrieval.store import Manifest
 from ragen_tasks.spec import load_spec
-from ragen_tasks.utils.files import named_encoding
 
 FILES = {
     "Lake_Orm.txt": "Lake Orm is 40 m deep.\nIt freezes in May.\n\n# No heading in plain text\n",
@@ -225,5 +225,5 @@ def test_the_agent_searches_a_folder(tmp_path):
     env = {"questions": tmp_path / "q.csv", "corpus": save(tmp_path / "docs"), "top_k": 1}
     task = load_spec("agentic_rag_mini", {"env": env}).open()
     episode = task.start(task.instances("validation")[0], 0)
-    task.step([episode], ["<search>mayor of Vell</search>"])
+    episode.step("<search>mayor of Vell</search>")
     assert episode.messages()[-1]["content"].startswith("[1] towns/Vell: Mayor: Ada Ré leads it.")

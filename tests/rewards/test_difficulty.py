@@ -6,7 +6,7 @@ import pytest
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
-from ragen_tasks.envs.qa.questions import read_questions
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness import register

@@ -158,7 +158,7 @@ def sokoban(*replies, overflows=False):
     for reply in replies:
         episode.step(reply)
     if overflows:
-        episode.stop(StopReason.CONTEXT_OVERFLOW)
+        episode.end(StopReason.CONTEXT_OVERFLOW)
     return record_of(episode.transcript)
 
 

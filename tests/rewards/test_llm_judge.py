@@ -16,7 +16,7 @@ from verl_ext.rewards.scorer import Scorer
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("ragen_tasks.utils.chat.FIRST_PAUSE", 0)
+    monkeypatch.setattr("ragen_tasks.remote.judge.FIRST_PAUSE", 0)
 
 
 def completion(text, finish_reason="stop"):

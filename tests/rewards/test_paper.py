@@ -39,7 +39,7 @@ def test_the_preset_has_the_papers_settings():
     config, ext = varied(*PRESET, "data.train_batch_size=16")
     assert ext.rewards.weights == {"format": 1, "retrieval": 1, "memory": 1}
     assert (ext.rewards.scheme, ext.rejection.rule, ext.rejection.keep) == ("paper", "paper", 0.6)
-    assert Selector(config, ext).quota == 10 and ext.specs()[0].env.outcome == "f1"  # 0.6 of 16, rounded up
+    assert Selector(config, ext).quota == 10 and ext.specs()[0].outcome == "f1"  # 0.6 of 16, rounded up
 
 
 def test_equations_4_to_6_rate_every_action_even_a_repeated_one(shown):

@@ -110,7 +110,7 @@ def test_a_passage_without_a_title_can_be_fully_relevant():
 
 def test_parallel_searches_are_rated_together(generous):
     transcript, instance = play(TURNIPS)
-    transcript.turns[0].calls += play(FILM)[0].turns[0].calls
+    transcript.turns[0].calls.extend(play(FILM)[0].turns[0].calls)
     Scorer(SETTINGS).score([(transcript, instance)])
     [[case]] = generous
     assert case.query == "turnips\nharbour" and [p.title for p in case.passages] == ["Turnips", "Glass Harbour (film)"]
@@ -142,7 +142,7 @@ def test_a_game_earns_the_format_reward_alone():
     task = load_spec("ragen_sokoban").open()
     instance = task.instances("validation")[0]
     episode = task.start(instance, 0)
-    task.step([episode], ["no move"])
+    episode.step("no move")
     assert Scorer(SETTINGS).score([(episode.transcript, instance)]) == [{"format": [0]}]
 
 

@@ -4,6 +4,9 @@ import re
 from collections import deque
 from functools import cache
 
+from ragen_tasks.episode import Reply, Script
+from ragen_tasks.utils.threads import gather, run_blocking
+
 
 def reply_with(actions):
     return f"<answer>{' || '.join(actions)}</answer>"
@@ -60,3 +63,10 @@ def bisection(body):
         guess = (low + high) // 2
         low, high = (guess + 1, high) if "higher" in hint else (low, guess - 1)
     return (low + high) // 2
+
+
+def step_together(episodes, replies):
+    """One turn of each at once, as a run takes them, so that their searches are one batch."""
+    run_blocking(
+        gather(episode.take_turn(Reply(reply), Script(())) for episode, reply in zip(episodes, replies, strict=True))
+    )

@@ -32,7 +32,7 @@ def play(*replies, instance=QUESTION):
     episode = task.start(instance, 0)
     for reply in replies:
         if not episode.done:
-            task.step([episode], [reply])
+            episode.step(reply)
     return episode.transcript, instance
 
 

@@ -1,8 +1,6 @@
-"""Every public name, a line each. At a release: PYTHONPATH=tests python -m support.surface > .../surface.txt"""
+"""What the commands, tasks, recipes and results offer, a name a line. A release pins those that its docs show."""
 
-import importlib
 import inspect
-from enum import EnumMeta
 from importlib.metadata import entry_points
 
 import gymnasium
@@ -16,18 +14,6 @@ from support.evaluation import over_http
 from verl_ext import cli as verl_ext_cli
 
 RECIPES = ROOT / "verl_ext/config/ext"
-PYTHON = {
-    "ragen_tasks": ["load_task"],
-    "ragen_tasks.harness": ["MultiTurnTask", "register"],
-    "ragen_tasks.episode": [
-        *("rollout", "Policy", "Reply", "Session", "Environment", "Memory", "Format"),
-        *("Opening", "StepResult", "Task", "Tool", "Transcript", "Turn", "StopReason"),
-    ],
-    "ragen_tasks.spec": ["load_spec"],
-    "verl_ext.popmask": ["pack", "Row", "guard"],
-    "verl_ext.trainer": ["packed_output"],
-}
-EXTENDED = ("Policy", "Environment", "Memory", "Format", "Task")  # so their methods are public too
 
 
 def flags(parser):
@@ -57,20 +43,6 @@ def recipe_keys(name):
             yield from recipe_keys(included)
 
 
-def members(value):
-    if isinstance(value, EnumMeta):
-        return [f"{member.name}={member.value}" for member in value]
-    if inspect.isclass(value) and issubclass(value, BaseModel):
-        return fields(value)
-    return inspect.signature(value).parameters
-
-
-def methods(value):
-    for name, method in inspect.getmembers(value, inspect.isfunction):
-        if not name.startswith("_"):
-            yield from (f"{name}({parameter})" for parameter in inspect.signature(method).parameters)
-
-
 def metrics(task):
     scores, _, _ = over_http(lambda body: "<answer>Up</answer>", task=task, ragen={"rollouts": 2})
     return (name.removesuffix(",none") for name in scores if name.endswith(",none") and "stderr" not in name)
@@ -81,19 +53,10 @@ def surface():
     yield from (f"task {name}" for name in (*shipped_tasks(), *shipped_groups()))
     yield from (f"gymnasium {name}" for name in gymnasium.registry if name.startswith("ragen/"))
     for kind in entry_points(group="ragen_tasks.kinds"):
-        yield from (f"kind {kind.name} {key}" for key in fields(kind.load()))
+        yield from (f"key {key}" for key in fields(kind.load()))
     for path in RECIPES.glob("*.yaml"):
         if path.stem != "core":  # only a part of the others
-            yield from (f"recipe {path.stem} ext.{key}" for key in recipe_keys(path.stem))
-    for module, names in PYTHON.items():
-        for name in names:
-            value = getattr(importlib.import_module(module), name)
-            yield from (f"python {module}.{name} {member}".strip() for member in ("", *members(value)))
-            if name in EXTENDED:
-                yield from (f"python {module}.{name}.{method}" for method in methods(value))
+            yield from (f"ext.{key}" for key in recipe_keys(path.stem))
+            yield f"recipe {path.stem}"
     for task in ("ragen_sokoban", "ragen_webshop", "agentic_rag_mini", "agentic_rag_multi"):
-        yield from (f"metric {task} {name}" for name in metrics(task))
-
-
-if __name__ == "__main__":
-    print(*sorted(set(surface())), sep="\n")
+        yield from (f"metric {name}" for name in metrics(task))

@@ -54,7 +54,7 @@ def train_tiny_agent(folder, task=None, instances=None, replies=REPLIES, **shape
         episode = task.start(instance, 0)
         while not episode.done:
             searched = any(turn.actions == ["search"] for turn in episode.transcript.stack())
-            task.step([episode], rng.choices(list(replies), [weights[searched] for weights in replies.values()]))
+            episode.step(*rng.choices(list(replies), [weights[searched] for weights in replies.values()]))
         transcripts.append(episode.transcript)
     return clone(folder, transcripts, **shape)
 

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus
 from ragen_tasks.utils.atomic import new_folder
-from ragen_tasks.utils.files import read_jsonl
 
 
 def test_files_that_were_saved_with_a_mark_and_joined_read_as_one(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ragen_tasks.envs.games.instances import shipped_instances, shipped_sets
-from ragen_tasks.envs.sokoban.generator import BoardGenerator, hard_boards, shape
+from ragen_tasks.envs.games.sokoban.generator import BoardGenerator, hard_boards, shape
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support.policies import shortest_plan

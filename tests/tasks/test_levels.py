@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.sokoban.xsb import MAX_FILE_BYTES, read_levels
+from ragen_tasks.envs.games.sokoban.xsb import MAX_FILE_BYTES, read_levels
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import reference_path

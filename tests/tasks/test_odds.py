@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ragen_tasks.baselines.table import LOST, START, WON, Table, at_random, optimal
 from ragen_tasks.spec import load_spec
 from support import reference_path, reference_rows
-from support.policies import reply_with
+from support.policies import reply_with, step_together
 
 
 def baselines(name, limit=None, **changes):
@@ -74,7 +74,7 @@ def test_the_blind_plan_scores_what_it_claims_when_it_is_played():
     episodes = [task.start(instance, 0) for instance in task.instances("validation")]
     for half in (plan[:5], plan[5:]):
         live = [episode for episode in episodes if not episode.done]
-        task.step(live, [reply_with(half)] * len(live))
+        step_together(live, [reply_with(half)] * len(live))
     claimed = found["best blind"].scores["success_rate"]
     assert claimed == fmean(episode.transcript.success for episode in episodes) >= 82 / 256  # the best one known before
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.data.escaping import as_text
 from ragen_tasks.episode.formats.parsing import parse_reply
-from ragen_tasks.episode.text import as_text
 
 FRAGMENTS = st.sampled_from(["<think>", "</think>", "<answer>", "</answer>", "<|im_end|>", "[INST]", *"<>|[ a\n\ud800"])
 TEXTS = st.lists(FRAGMENTS, max_size=12).map("".join)

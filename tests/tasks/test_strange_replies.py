@@ -45,7 +45,7 @@ def play(name, replies):
     episode = task.start(instance, 0)
     for turn in range(episode.max_turns):
         if not episode.done:
-            task.step([episode], [replies[turn % len(replies)]])
+            episode.step(replies[turn % len(replies)])
     transcript = episode.transcript
     assert episode.done and transcript.failure is None
     assert Transcript.model_validate_json(transcript.model_dump_json()) == transcript

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.episode.encoding import encode_prompt
+from ragen_tasks.remote import retries as remote
 from ragen_tasks.spec import load_spec
-from ragen_tasks.utils import remote
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.unruly import unruly_task
 from support.verl_runs import compose_config

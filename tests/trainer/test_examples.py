@@ -10,7 +10,7 @@ import pytest
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-from ragen_tasks.envs.qa import hub
+from ragen_tasks.data.questions import hub
 from support import ROOT, write_rows
 from support.chat_server import serve
 from support.search import retrieval_server

@@ -177,7 +177,7 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
     config = compose_config(*PAPER, ablation, f"actor_rollout_ref.model.path={tiny_agent}")
     assert "16 instances x 4 rollouts" in machines.settle_hardware(*with_ext(config))
     validate_config(config, use_reference_policy=True, use_critic=False)
-    assert ExtSettings.of(config.ext).specs()[0].env.outcome == "f1"
+    assert ExtSettings.of(config.ext).specs()[0].outcome == "f1"
     assert config.actor_rollout_ref.actor.ppo_mini_batch_size == mini_batch
 
 

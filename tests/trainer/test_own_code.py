@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Transcript
-from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.episode.encoding import encode_prompt
 from support import ROOT, read_rows
 from support.own_code import Answering, played

@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 from transformers import AutoTokenizer
 
-from ragen_tasks.envs.sokoban.env import SokobanEnv
+from ragen_tasks.envs.games.sokoban.env import SokobanEnv
 from support.rated import DIRECTOR, FILM, QUESTION, RIGHT, WRONG
 from support.verl_runs import varied
 from verl_ext.trainer import credit

@@ -86,7 +86,7 @@ def retrieve(body):
 def test_the_score_is_true_or_the_run_stops_with_the_cause(tmp_path, monkeypatch, part, way, size):
     if part == "MCP server":
         pytest.importorskip("mcp")
-    for pause in ("harness.backends.api.FIRST_WAIT", "utils.chat.FIRST_PAUSE", "retrieval.client.FIRST_PAUSE"):
+    for pause in ("harness.backends.api.FIRST_WAIT", "remote.judge.FIRST_PAUSE", "retrieval.client.FIRST_PAUSE"):
         monkeypatch.setattr(f"ragen_tasks.{pause}", 0.02)
     call = random.Random(f"{part} {way}").randrange(1, size // 2)
     plan = {"part": part, "way": way, "call": call, "seconds": 0.15 if size == 10 else 0.002}

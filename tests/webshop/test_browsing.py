@@ -1,8 +1,8 @@
 """`browsing: true`, and the shopper who opens one result after another."""
 
 from ragen_tasks import load_task
-from ragen_tasks.envs.webshop import browsing
-from ragen_tasks.envs.webshop.env import parse_goal
+from ragen_tasks.envs.games.webshop import browsing
+from ragen_tasks.envs.games.webshop.env import parse_goal
 
 
 def test_only_the_order_of_the_first_page_changes():

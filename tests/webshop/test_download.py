@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ragen_tasks.envs.webshop.download import MIRRORS, PUBLISHED
-from ragen_tasks.envs.webshop.sources import MINI, ShopSettings, locate
+from ragen_tasks.envs.games.webshop.download import MIRRORS, PUBLISHED
+from ragen_tasks.envs.games.webshop.sources import MINI, ShopSettings, locate
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import reference_path

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.webshop import stream
-from ragen_tasks.envs.webshop.shop import open_shop
-from ragen_tasks.envs.webshop.sources import MINI, ShopSettings, locate
+from ragen_tasks.envs.games.webshop import stream
+from ragen_tasks.envs.games.webshop.shop import open_shop
+from ragen_tasks.envs.games.webshop.sources import MINI, ShopSettings, locate
 from ragen_tasks.errors import InputError
 from support.shop import listing, write_shop
 
@@ -128,7 +128,7 @@ JSON = st.recursive(
 def test_a_small_window_reads_what_json_does_and_notices_any_cut(tmp_path_factory, values, indent, encoding, data):
     path = tmp_path_factory.getbasetemp() / "streamed.json"
     content = json.dumps(values, indent=indent, ensure_ascii=False).encode(encoding)
-    with patch("ragen_tasks.utils.json_stream.MAX_MEMBER_CHARS", 50):
+    with patch("ragen_tasks.data.json_stream.MAX_MEMBER_CHARS", 50):
         path.write_bytes(content)
         assert [value for _, value in stream.read_list(path)] == values
         path.write_bytes(content[: data.draw(st.integers(0, len(content) - 1))])

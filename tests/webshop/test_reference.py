@@ -7,10 +7,10 @@ from statistics import fmean
 
 import pytest
 
-from ragen_tasks.envs.webshop.goals import Goal
-from ragen_tasks.envs.webshop.reward import option_matches, score, similar, type_score
-from ragen_tasks.envs.webshop.shop import open_shop
-from ragen_tasks.envs.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop.goals import Goal
+from ragen_tasks.envs.games.webshop.reward import option_matches, score, similar, type_score
+from ragen_tasks.envs.games.webshop.shop import open_shop
+from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from ragen_tasks.spec import load_spec
 from support import reference_path, reference_rows
 from support.evaluation import over_http

@@ -1,8 +1,8 @@
 import pytest
 
-from ragen_tasks.envs.webshop.goals import Goal
-from ragen_tasks.envs.webshop.records import Product
-from ragen_tasks.envs.webshop.reward import option_matches, score, similar, type_score
+from ragen_tasks.envs.games.webshop.goals import Goal
+from ragen_tasks.envs.games.webshop.records import Product
+from ragen_tasks.envs.games.webshop.reward import option_matches, score, similar, type_score
 
 NOUNS = "ant bee cat dog eel fox gnu hen ibis jay kite lark".split()  # noqa: SIM905
 

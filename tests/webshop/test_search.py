@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from ragen_tasks.envs.webshop.shop import open_shop
-from ragen_tasks.envs.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop.shop import open_shop
+from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from support.shop import listing, write_shop
 
 

@@ -5,17 +5,17 @@ from unittest.mock import patch
 
 import pytest
 
-from ragen_tasks.envs.webshop import store
-from ragen_tasks.envs.webshop.shop import open_shop
-from ragen_tasks.envs.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop import store
+from ragen_tasks.envs.games.webshop.shop import open_shop
+from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from ragen_tasks.errors import InputError
 from support.shop import listing, write_shop
 
 # Opens a shop when its input ends. At the last step of a build it says so, then lingers or dies.
 CHILD = """
 import os, sys, time
-from ragen_tasks.envs.webshop.env import WebShopEnv
-from ragen_tasks.envs.webshop.search import IndexWriter
+from ragen_tasks.envs.games.webshop.env import WebShopEnv
+from ragen_tasks.envs.games.webshop.search import IndexWriter
 
 def write(self, folder, write=IndexWriter.write):
     print("built", flush=True)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from ragen_tasks.conformance import check_task
-from ragen_tasks.envs.webshop.sources import MINI
+from ragen_tasks.envs.games.webshop.sources import MINI
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support import reference_path

@@ -5,7 +5,9 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, field_validator
 
-from ragen_tasks.errors import InputError, Settings, suggest
+from ragen_tasks.episode.parts import format_class
+from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.spec import TaskSpec, load_spec
 from verl_ext.config.recipes import recipe_values
 from verl_ext.rewards.settings import RewardSettings
@@ -154,7 +156,7 @@ class ExtSettings(Settings):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."
             )
-        if self.think_end_token is not None and any(spec.running_text for spec in specs):
+        if self.think_end_token is not None and any(format_class(spec).is_running_text for spec in specs):
             raise InputError(
                 "ext.think_end_token would remove part of a running text. Set it to null, or ext.format=tags."
             )

@@ -7,13 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ragen_tasks.data.escaping import as_text
 from ragen_tasks.episode import Message
 from ragen_tasks.episode.formats.parsing import END_THINK, THINK
-from ragen_tasks.episode.text import as_text
 from ragen_tasks.errors import ServerError
+from ragen_tasks.remote.judge import ChatClient, NoAnswer
+from ragen_tasks.remote.retries import SetupError
 from ragen_tasks.retrieval import Passage
-from ragen_tasks.utils.chat import ChatClient, NoAnswer
-from ragen_tasks.utils.remote import SetupError
 from ragen_tasks.utils.threads import gather
 from verl_ext.rewards.cases import Case, Entry, PaperCase, PaperSearch, RewardError, Search, Step, StepsPop
 from verl_ext.rewards.settings import RewardSettings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH
 from ragen_tasks.episode import Instance, Message, Transcript, Turn
-from ragen_tasks.episode.episode import GO_AHEAD
+from ragen_tasks.episode.formats.base import GO_AHEAD
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY
 from ragen_tasks.episode.transcript import REMOVED, unfolded
 from verl_ext.rewards.actions import Claim, found_by, queries_of

@@ -13,7 +13,8 @@ from cachetools import LRUCache
 from ragen_tasks.episode import Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
-from ragen_tasks.user_code.loading import file_of, load_object
+from ragen_tasks.settings.layers import file_of
+from ragen_tasks.user_code.loading import load_object
 from verl_ext.advantages import ProcessRewards
 from verl_ext.rewards import paper
 from verl_ext.rewards.actions import Claim, claims

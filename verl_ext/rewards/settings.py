@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 import httpx
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from ragen_tasks.errors import Settings, suggest
+from ragen_tasks.errors import suggest
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.secrets import refuse_secrets
 
 BUILT_IN = ("format", "retrieval", "memory")
@@ -63,7 +64,8 @@ class RewardSettings(Settings):
                 "give the URL of an OpenAI-compatible API, such as http://localhost:8000/v1, or a local judge. "
                 + suggest(str(judge), LOCAL_JUDGES)
             )
-        return refuse_secrets(str(judge))
+        refuse_secrets("the address", str(judge))
+        return str(judge)
 
     @model_validator(mode="after")
     def _complete(self) -> "RewardSettings":

@@ -13,7 +13,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from ragen_tasks.episode import Episode, Instance, StopReason, Transcript, rollout
-from ragen_tasks.episode.decoding import ReplyDecoder
+from ragen_tasks.episode.chat.decoding import ReplyDecoder
 from ragen_tasks.user_code.blame import Bug
 from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.seeds import derive_seed
@@ -125,8 +125,9 @@ class EpisodeLoop(AgentLoopBase):
         rewards = await self._shared.scorer.submit((record.transcript, instance))
         if isinstance(rewards, RewardError):
             raise rewards
-        for i, turn in enumerate(record.transcript.turns):
-            turn.process_rewards = {kind: value for kind, own in rewards.items() if (value := own[i]) is not None}
+        for i in range(len(record.transcript.turns)):
+            rated = {kind: value for kind, own in rewards.items() if (value := own[i]) is not None}
+            record.transcript.amend(i, process_rewards=rated)
         record.counts["judge_seconds"] = time.monotonic() - started
         record.process_rewards = {kind: list(by_turn) for kind, by_turn in rewards.items()}
         # Groups' names break ties in rejection. These favour no instance, and sort alike in every run.

@@ -64,9 +64,9 @@ class VerlReward:
         except asyncio.TimeoutError:
             raise RewardError(f"{self._name} gave no answer in {self._hang_seconds:g} s (ext.hang_seconds).") from None
         if self._replaces:
-            for turn in transcript.turns:
-                turn.penalty = -turn.reward
-        transcript.turns[-1].penalty += reward - transcript.score
+            for number, turn in enumerate(transcript.turns):
+                transcript.amend(number, penalty=-turn.reward)
+        transcript.amend(-1, penalty=transcript.turns[-1].penalty + reward - transcript.score)
         return figures
 
     async def _run(self, data: DataProto) -> tuple[float, dict[str, Any]]:

@@ -53,7 +53,8 @@ def record_of(key: str, row: dict[str, Any], step: int) -> EpisodeRecord:
         transcript.failure = f"its reward is {reward}" if lengths else "the agent loop gave no sampled token"
         return EpisodeRecord(transcript=transcript, index=index, sample=sample)
     transcript.turns = [Turn(reply="", kept="", well_formed=True, reply_tokens=length) for length in lengths]
-    transcript.turns[-1].reward, transcript.stop_reason = reward, StopReason.FINISHED
+    transcript.amend(-1, reward=reward)
+    transcript.stop_reason = StopReason.FINISHED
     placement = row["extra_fields"].get(PLACEMENT_FIELD, {})
     return EpisodeRecord(
         transcript=transcript,

@@ -19,10 +19,10 @@ from transformers import (
 )
 
 from ragen_tasks.episode import Transcript, Turn
-from ragen_tasks.episode.call_syntax import CALL
+from ragen_tasks.episode.chat.call_syntax import CALL
+from ragen_tasks.episode.chat.reasoning import END_THINK, prefilled
+from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.encoding import encode_prompt
-from ragen_tasks.episode.reasoning import END_THINK, prefilled
-from ragen_tasks.episode.template import template_of
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragen_tasks.episode import Transcript
-from ragen_tasks.errors import InputError, Settings, needing_extra
+from ragen_tasks.errors import InputError, needing_extra
+from ragen_tasks.settings.keys import Settings
 from ragen_tasks.spec import TaskSpec, load_spec
 from ragen_tasks.utils.atomic import new_folder
 from verl_ext.processors import copy_processor

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ragen_tasks.episode import Instance, Script, Task, Transcript, rollout
-from ragen_tasks.episode.call_syntax import CALL
+from ragen_tasks.episode.chat.call_syntax import CALL
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.threads import run_blocking
 

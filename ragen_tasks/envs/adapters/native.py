@@ -22,7 +22,8 @@ from ragen_tasks.episode import (
     Tool,
     ToolCall,
 )
-from ragen_tasks.episode.episode import GO_AHEAD
+from ragen_tasks.episode.formats.base import GO_AHEAD
+from ragen_tasks.episode.parts import format_class, memory_class
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 
@@ -68,7 +69,7 @@ class AdapterSpec(SeedSettings, TaskSpec):
     @model_validator(mode="after")
     def _be_playable(self) -> "AdapterSpec":
         SuccessRule(self.success)
-        if self.memory_class.needs_notes and self.format == "raw" and not self.skips_notes:
+        if memory_class(self).needs_notes and self.format == "raw" and not self.skips_notes:
             raise ValueError(
                 f"under `memory: {self.memory}` a reply starts with notes, which the game would read as its move. "
                 "Set `format: tags`"
@@ -138,4 +139,4 @@ class AdapterTask(Task[S]):
         return self.spec.seeded_instances(split)
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
-        return self.spec.format_class(tools, think=True)
+        return format_class(self.spec)(tools, think=True)

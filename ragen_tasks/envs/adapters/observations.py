@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.user_code.loading import file_of, load_object
+from ragen_tasks.settings.layers import file_of
+from ragen_tasks.user_code.loading import load_object
 
 
 class Describer:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, MutableMapping
-from pathlib import Path
 from typing import Any, Literal
 
 import httpx
@@ -15,7 +14,7 @@ from ragen_tasks.envs.adapters.openenv_client import InvalidAction, Session, fet
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
-from ragen_tasks.user_code.loading import with_absolute_path
+from ragen_tasks.settings.keys import Trait, key
 
 SEEDS_TRIED = 3
 
@@ -23,19 +22,12 @@ SEEDS_TRIED = 3
 class OpenEnvSpec(AdapterSpec):
     """`env_id` is the server's URL, and `env` holds arguments for its `reset`."""
 
-    observation: str | None = None
+    observation: str | None = key("A template or function that gives the state's text", Trait.CODE, default=None)
     max_open_envs: PositiveInt = 1  # as many sessions as a server allows by default
 
     kind: Literal["openenv"]
     success: str = "reward > 0"
     max_turns: PositiveInt = 20
-
-    @classmethod
-    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
-        keys = super().locate_files(keys, resolve)
-        return {
-            key: with_absolute_path(value, resolve) if key == "observation" else value for key, value in keys.items()
-        }
 
     @field_validator("env_id")
     @classmethod

@@ -9,8 +9,8 @@ import aiohttp
 import httpx
 
 from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.remote.retries import may_use_proxy
 from ragen_tasks.user_code.blame import BadResult
-from ragen_tasks.utils.remote import may_use_proxy
 
 SCHEMA_SECONDS = 30
 #: How long to pause before asking a full server for a session again.

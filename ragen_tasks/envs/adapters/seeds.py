@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED, VALIDATION_SIZE
 from ragen_tasks.episode import Instance, Split
-from ragen_tasks.errors import Settings
+from ragen_tasks.settings.keys import Settings
 
 MAX_SEEDS = 1_000_000
 

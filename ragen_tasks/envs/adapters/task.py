@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,8 @@ from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.task import GameTask
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
 from ragen_tasks.errors import InputError
+from ragen_tasks.settings.keys import Trait, key
 from ragen_tasks.user_code.lanes import Lane, TookTooLong, try_once
-from ragen_tasks.user_code.loading import with_absolute_path
 from ragen_tasks.user_code.shared_state import must_run_alone
 
 #: The defaults of `max_open_envs`. Each open environment has a thread, and those that run share the time limit's cores.
@@ -44,14 +44,14 @@ class CustomSpec(SeedSettings, GameSpec):
 
     is_built_in = False
 
-    env_id: str
+    env_id: str = key("A Gymnasium id, or `file.py:Class`", Trait.CODE)
     env: dict[str, Any] = Field(default_factory=dict)
-    wrappers: list[Wrapper] = Field(default_factory=list)  # the innermost first
+    wrappers: list[Wrapper] = key("The innermost first", Trait.CODE, default_factory=list)
     actions: dict[str, Any] | None = Field(None, min_length=1)  # each word, and what the environment is given for it
-    observation: str | None = None
+    observation: str | None = key("A template or function that gives the state's text", Trait.CODE, default=None)
     success: str = "info.success"
-    validation_instances: Path | None = None
-    train_instances: Path | None = None
+    validation_instances: Path | None = key("A JSON Lines file", Trait.PATH, default=None)
+    train_instances: Path | None = key("A JSON Lines file", Trait.PATH, default=None)
 
     kind: Literal["game"]
     version: PositiveInt = 2
@@ -61,23 +61,6 @@ class CustomSpec(SeedSettings, GameSpec):
     max_actions_per_turn: PositiveInt = 1
     max_tokens: PositiveInt = 400
     max_context_tokens: PositiveInt = 4096
-
-    @classmethod
-    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
-        def located(wrapper: Any) -> Any:
-            if isinstance(wrapper, dict):
-                return {with_absolute_path(name, resolve): arguments for name, arguments in wrapper.items()}
-            return with_absolute_path(wrapper, resolve)
-
-        keys = super().locate_files(keys, resolve)
-        for key, value in keys.items():
-            if key in ("env_id", "observation"):
-                keys[key] = with_absolute_path(value, resolve)
-            elif key in ("validation_instances", "train_instances") and isinstance(value, str | Path):
-                keys[key] = resolve(value)
-            elif key == "wrappers" and isinstance(value, list):
-                keys[key] = [located(wrapper) for wrapper in value]
-        return keys
 
     @field_validator("wrappers", mode="before")
     @classmethod
@@ -95,9 +78,9 @@ class CustomSpec(SeedSettings, GameSpec):
     def _have_one_source_of_instances(self) -> "CustomSpec":
         if self.train_instances and not self.validation_instances:
             raise ValueError("train_instances needs validation_instances, a file of other instances")
-        for key in ("validation_seeds", "train_seeds"):
-            if self.validation_instances and getattr(self, key) != SeedSettings.model_fields[key].default:
-                raise ValueError(f"the instances come from files, so remove {key}. A line may have a `seed`")
+        for name in ("validation_seeds", "train_seeds"):
+            if self.validation_instances and getattr(self, name) != SeedSettings.model_fields[name].default:
+                raise ValueError(f"the instances come from files, so remove {name}. A line may have a `seed`")
         return self
 
     def brings_validation_set(self) -> bool:

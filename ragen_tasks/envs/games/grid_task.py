@@ -20,13 +20,14 @@ from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.tabular_task import TabularTask
 from ragen_tasks.episode import Instance, Split
 from ragen_tasks.errors import suggest
+from ragen_tasks.settings.keys import Trait, key
 
 GENERATED = "generated"
 
 
 class GridSpec(GameSpec):
     instances: str  # the validation set
-    train_size: PositiveInt = 4096
+    train_size: PositiveInt = key("How many training instances there are", Trait.UNRANKED, default=4096)
 
     @model_validator(mode="after")
     def _name_a_set(self) -> "GridSpec":

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.errors import InputError
-from ragen_tasks.utils.files import read_jsonl
 
 Rows = list[str]
 

@@ -4,7 +4,10 @@ from typing import ClassVar
 
 from pydantic import NonPositiveFloat, PositiveInt, model_validator
 
-from ragen_tasks.spec import TaskSpec, counted
+from ragen_tasks.episode.parts import memory_class
+from ragen_tasks.settings.keys import key
+from ragen_tasks.settings.spec import counted
+from ragen_tasks.spec import TaskSpec
 
 
 class GameSpec(TaskSpec):
@@ -14,15 +17,15 @@ class GameSpec(TaskSpec):
     is_built_in: ClassVar[bool] = True
 
     instructions: str
-    example: str | None = None  # what the prompt shows inside <answer>; by default, the first and last actions
-    think: bool = True
-    max_actions_per_turn: PositiveInt
-    max_actions: PositiveInt | None = None
-    format_penalty: NonPositiveFloat = -0.1
+    example: str | None = key("What the prompt shows inside `<answer>`", default=None)
+    think: bool = key("`false` asks for answers without reasoning", default=True)
+    max_actions_per_turn: PositiveInt = key("Moves in a reply")
+    max_actions: PositiveInt | None = key("Moves in an episode", default=None)
+    format_penalty: NonPositiveFloat = key("What a malformed turn costs", default=-0.1)
 
     @model_validator(mode="after")
     def _allow_notes(self) -> "GameSpec":
-        if self.memory_class.needs_notes and (not self.think or self.format == "raw"):
+        if memory_class(self).needs_notes and (not self.think or self.format == "raw"):
             raise ValueError(
                 f"under `memory: {self.memory}` a reply must restate what it needs, and this task asks for actions "
                 "alone. Set `think: true` and `format: tags`"

@@ -11,6 +11,7 @@ from ragen_tasks.envs.games.environment import GameEnvironment
 from ragen_tasks.envs.games.spec import GameSpec
 from ragen_tasks.envs.games.teacher import teach_game
 from ragen_tasks.episode import Episode, Format, Instance, Task, Tool
+from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError
 
 S = TypeVar("S", bound=GameSpec)
@@ -32,7 +33,7 @@ class GameTask(Task[S]):
         return GameEnvironment(self.spec, self.make_env, instance, rollout)
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
-        return self.spec.format_class(tools, self.spec.think, escape_every_tag=self.spec.is_built_in)
+        return format_class(self.spec)(tools, self.spec.think, escape_every_tag=self.spec.is_built_in)
 
     def teacher(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> Iterator[str]:
         return teach_game(episode, lambda game: self.plan(game, instance), rng, mistakes)

@@ -12,6 +12,7 @@ from ragen_tasks.envs.qa.results import SearchResult, search_r1_result, search_r
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
 from ragen_tasks.episode.memory import PLAN
+from ragen_tasks.episode.parts import format_class
 from ragen_tasks.episode.transcript import Check
 from ragen_tasks.metrics import of_source
 from ragen_tasks.retrieval import Passage
@@ -53,7 +54,7 @@ class QuestionEnvironment(Environment):
         asked, form = "the question", ""
         if (count := len(self._instance.get("objectives", ()))) > 1:
             asked, form = f"all {count} questions", " Give the answers together, in order, separated by semicolons."
-        limit = f"at most {spec.max_turns} {'steps' if spec.running_text else 'replies'}"
+        limit = f"at most {spec.max_turns} {'steps' if format_class(spec).is_running_text else 'replies'}"
         if spec.env.mode == "agent":
             tools = [PLAN, THINK, SEARCH, CONCLUSION]
             rules = f"Answer {asked} in {limit}.{form}"

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+from ragen_tasks.data.escaping import valid_unicode
 from ragen_tasks.envs.qa.results import TRUNCATED
-from ragen_tasks.episode.text import valid_unicode
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
 

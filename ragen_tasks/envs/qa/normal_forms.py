@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import regex
 
-from ragen_tasks.utils.scripts import INVISIBLE, UNSPACED
+from ragen_tasks.data.scripts import INVISIBLE, UNSPACED
 
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = ("a", "an", "the")

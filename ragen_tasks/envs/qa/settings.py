@@ -1,20 +1,22 @@
 """The keys of a task of kind `agentic_rag`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ragen_tasks.envs.qa.columns import ColumnSettings
+from ragen_tasks.data.questions.columns import ColumnSettings
+from ragen_tasks.data.text import Encoding
 from ragen_tasks.envs.qa.judge import JudgeSettings
 from ragen_tasks.envs.qa.outcome import Normalization
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.formats.search_r1 import SearchR1Format
-from ragen_tasks.episode.memory import PopRule
+from ragen_tasks.episode.parts import format_class
 from ragen_tasks.retrieval import RetrieverSettings
-from ragen_tasks.spec import TaskSpec, counted
-from ragen_tasks.utils.files import Encoding
+from ragen_tasks.settings.keys import Trait, key
+from ragen_tasks.settings.spec import counted
+from ragen_tasks.spec import TaskSpec
 
 MAX_OBJECTIVES = 256
 #: Each may map tasks' names to files, so that one setting serves all the tasks of a group or a mix.
@@ -27,10 +29,10 @@ HubFile = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+(@[\w.-]+)?/.+$")]  # O
 class RagEnv(RetrieverSettings, ColumnSettings):
     """The keys under `env`."""
 
-    questions: Path | None = None
-    train_questions: Path | None = None
-    hub_questions: HubFile | None = None  # played when there are no `questions`
-    hub_train_questions: HubFile | None = None  # trained on when there are no `train_questions`
+    questions: Path | None = key("The validation questions", Trait.PATH, Trait.RESUMABLE, default=None)
+    train_questions: Path | None = key("The training questions", Trait.PATH, Trait.RESUMABLE, default=None)
+    hub_questions: HubFile | None = key("Played when there are no `questions`", Trait.RESUMABLE, default=None)
+    hub_train_questions: HubFile | None = key("Likewise for `train_questions`", Trait.UNRANKED, default=None)
     source: str | None = None  # of a file that mixes data sets, only this `data_source` is played
     normalization: Normalization | None = None  # by default, as `RagSettings.normalization_of` says
     #: How many questions an instance joins. A list gives instances of each of its sizes in turn.
@@ -40,20 +42,15 @@ class RagEnv(RetrieverSettings, ColumnSettings):
     max_result_chars: int = Field(1500, ge=100)
     mode: Literal["agent", "plain_rag", "no_retrieval"] = "agent"
 
-    # Aliases of the task's `outcome`, `memory` and `pop_rule`. They always agree with those.
-    outcome: str = "em"
-    memory_actions: bool = True
-    pop_rule: PopRule = "stretch"
-
     # The made-up worlds, which are played when no questions and no corpus are named.
     seed: int = 0
     hops: list[Annotated[int, Field(ge=1, le=4)]] = Field([1, 2, 3, 4], min_length=1)
     distractors: NonNegativeInt = Field(4, le=1000)
     dead_end_rate: float = Field(0.25, ge=0, le=1)
     names: PositiveInt | None = Field(None, le=10**5)  # draw them from a list of so many
-    train_size: PositiveInt = 8192
-    validation_size: PositiveInt = 256
-    teacher: Literal["solver", "reader"] = "solver"  # of `verl-ext warmup`. The reader sums up every answer
+    train_size: PositiveInt = key("How many are trained on", Trait.UNRANKED, default=8192)
+    validation_size: PositiveInt = key("How many are played", Trait.RESUMABLE, default=256)
+    teacher: Literal["solver", "reader"] = key("The reader sums up every answer", Trait.UNRANKED, default="solver")
 
     @model_validator(mode="after")
     def _cut_a_corpus(self) -> "RagEnv":
@@ -77,29 +74,20 @@ class RagEnv(RetrieverSettings, ColumnSettings):
 class RagSettings(TaskSpec):
     """A question task's keys. Unless it is a baseline, its memory is the stack."""
 
-    path_keys = ("questions", "train_questions", "corpus", "index")
     loss_label = "Wrong answer"
     bound_labels = ("guessing from the question", "a scripted reader")
     built_in_outcomes = ("em", "f1", "contains", "judge")
 
     env: RagEnv
     outcome: str = "em"
-    judge: JudgeSettings | None = None
-    encoding: Encoding | None = None  # of the questions and documents that are not UTF-8
+    judge: JudgeSettings | None = key("The model behind `outcome: judge`", default=None)
+    encoding: Encoding | None = key("Of [questions and documents](files.md) that are not UTF-8", default=None)
     step_timeout: float | None = Field(None, gt=0, le=10**6)  # a retriever has a time limit of its own, `env.timeout`
 
     @property
     def is_search_r1(self) -> bool:
         """Whether passages are shown as Search-R1 shows them: in full, up to a number of tokens."""
-        return issubclass(self.format_class, SearchR1Format)
-
-    @classmethod
-    def locate_files(cls, keys: dict[str, Any], resolve: Callable[[str | Path], Path]) -> dict[str, Any]:
-        keys = super().locate_files(keys, resolve)
-        for key in _BY_TASK:
-            if isinstance(files := keys["env"].get(key), Mapping):
-                keys["env"][key] = {task: file and resolve(str(file)) for task, file in files.items()}
-        return keys
+        return issubclass(format_class(self), SearchR1Format)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,45 +95,17 @@ class RagSettings(TaskSpec):
         if not isinstance(keys, Mapping) or not isinstance(keys.get("env"), Mapping):
             return keys
         env, task = dict(keys["env"]), keys.get("task")
-        for key in _BY_TASK:
-            if isinstance(files := env.get(key), Mapping):
+        for name in _BY_TASK:
+            if isinstance(files := env.get(name), Mapping):
                 if task not in files:
-                    raise ValueError(f"env.{key} has files for {list(files)}. Add {task}, with null for its usual one.")
-                env[key] = files[task]
+                    raise ValueError(f"env.{name} has files for {list(files)}. Add {task}, with null for its usual one")
+                env[name] = files[task]
         return {**keys, "env": env}
 
     @classmethod
     def default_memory(cls, keys: Mapping[str, Any]) -> str:
         is_agent = dict(keys.get("env") or {}).get("mode", "agent") == "agent"
         return "stack" if is_agent and keys.get("format") != "search_r1" else "full"
-
-    @classmethod
-    def supersede(cls, keys: dict[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
-        env, keys = keys.get("env", {}), dict(keys)
-        for key in ("pop_rule", "outcome"):
-            if key in env and keys.setdefault(key, env[key]) != env[key]:
-                raise ValueError(f"env.{key} is another name for `{key}`, and they differ. Remove it.")
-        if keys.get("outcome", "judge") != "judge":
-            keys.setdefault("judge", None)
-        if "memory_actions" in env:
-            has_stack = _as_bool(env["memory_actions"])
-            if "memory" not in keys:
-                keys["memory"] = None if has_stack or keys.get("history") is not None else "full"
-            elif (keys["memory"] == "stack") != has_stack:
-                raise ValueError(f"env.memory_actions contradicts `memory: {keys['memory']}`. Remove it.")
-        return super().supersede(keys, inherited)
-
-    @classmethod
-    def settle_memory(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        keys = super().settle_memory(keys)
-        env = keys.get("env")
-        if not isinstance(env, Mapping):
-            return keys
-        has_stack, pop_rule = keys["memory"] == "stack", keys.get("pop_rule", "stretch")
-        if not has_stack and pop_rule == env.get("pop_rule"):  # the alias has always been accepted with no stack
-            pop_rule = "stretch"
-        settled = {"pop_rule": pop_rule, "outcome": keys.get("outcome") or env.get("outcome", "em")}
-        return {**keys, **settled, "env": {**env, **settled, "memory_actions": has_stack}}
 
     @model_validator(mode="after")
     def _take_effect(self) -> "RagSettings":
@@ -199,10 +159,3 @@ class RagSettings(TaskSpec):
 
     def brings_validation_set(self) -> bool:
         return bool(self.env.questions or self.env.hub_questions)
-
-
-def _as_bool(value: Any) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(value)
-    except ValidationError:
-        raise ValueError(f"env.memory_actions must be true or false, not {value!r}.") from None

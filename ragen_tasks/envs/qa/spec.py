@@ -2,8 +2,8 @@
 
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.task import RagTask
-from ragen_tasks.envs.qa.version1 import TASKS_OF_THE_FIRST_RELEASE, Version1Task
 from ragen_tasks.episode import Task
+from ragen_tasks.migrations.question_tasks import TASKS_OF_THE_FIRST_RELEASE, Version1Task
 
 
 class RagSpec(RagSettings):

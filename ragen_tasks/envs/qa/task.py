@@ -9,19 +9,23 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from ragen_tasks.envs.qa import baselines, hub, reader
-from ragen_tasks.envs.qa.columns import ColumnSettings
-from ragen_tasks.envs.qa.doubts import SETTLING
+from ragen_tasks.data.documents import folder_corpus, is_documents
+from ragen_tasks.data.questions import hub
+from ragen_tasks.data.questions.columns import ColumnSettings
+from ragen_tasks.data.questions.doubts import SETTLING
+from ragen_tasks.data.questions.reading import USUAL_COLUMNS, open_corpus, pooled_corpus, read_question_file
+from ragen_tasks.data.text import named_encoding
+from ragen_tasks.envs.qa import baselines, reader
 from ragen_tasks.envs.qa.environment import QuestionEnvironment, Search
 from ragen_tasks.envs.qa.judge import JudgeOutcome
 from ragen_tasks.envs.qa.objectives import in_groups, joined
-from ragen_tasks.envs.qa.questions import USUAL_COLUMNS, open_corpus, pooled_corpus, read_question_file
 from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.envs.qa.settings import RagSettings
 from ragen_tasks.envs.qa.teacher import QuestionTeacher
 from ragen_tasks.envs.qa.worlds import make_world
 from ragen_tasks.episode import Baseline, Bounds, Episode, Instance, Split, Task
 from ragen_tasks.episode.outcome import Outcome
+from ragen_tasks.episode.parts import memory_class
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.retrieval import (
     BM25Retriever,
@@ -33,9 +37,7 @@ from ragen_tasks.retrieval import (
     RetrieverSettings,
     open_local,
 )
-from ragen_tasks.retrieval.documents import folder_corpus, is_documents
 from ragen_tasks.retrieval.local import check_size
-from ragen_tasks.utils.files import named_encoding
 from ragen_tasks.utils.threads import run_blocking
 
 logger = logging.getLogger(__name__)
@@ -153,7 +155,7 @@ class RagTask(Task[RagSettings]):
             raise InputError(f"{self.spec.task}: the reader plays only synthetic questions. Set env.teacher to solver.")
         if self.spec.format != "tags":
             raise InputError(f"{self.spec.task}: the reader needs `format: tags`. Set env.teacher to solver.")
-        return reader.replies(episode, self.spec.memory_class.needs_notes, rng, mistakes)
+        return reader.replies(episode, memory_class(self.spec).needs_notes, rng, mistakes)
 
     def grade(self, instance: Instance) -> str | None:
         return f"n{len(instance['objectives'])}" if len(set(self._env.group_sizes)) > 1 else None

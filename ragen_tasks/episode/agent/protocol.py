@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 
-from ragen_tasks.episode.call_syntax import find_calls, read_json, with_json_arguments
+from ragen_tasks.data.escaping import valid_unicode, without_markers
+from ragen_tasks.episode.chat.call_syntax import find_calls, read_json, with_json_arguments
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning, with_think_tags
 from ragen_tasks.episode.policy import Reply
-from ragen_tasks.episode.reasoning import END_THINK, THINK, after_reasoning, with_think_tags
-from ragen_tasks.episode.text import valid_unicode, without_markers
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import Message, ToolSchema, map_texts
 

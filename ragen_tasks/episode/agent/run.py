@@ -12,16 +12,15 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
+from ragen_tasks.data.escaping import valid_unicode
 from ragen_tasks.episode.agent.endpoint import serving
 from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
 from ragen_tasks.episode.agent.session import Session, as_function
 from ragen_tasks.episode.agent.tree import CallTree
 from ragen_tasks.episode.episode import Episode
 from ragen_tasks.episode.formats.tool_calls import MAX_PARALLEL_CALLS
-from ragen_tasks.episode.limits import ask, count_tokens
 from ragen_tasks.episode.policy import Policy
-from ragen_tasks.episode.settings import DEFAULT_TIMEOUT
-from ragen_tasks.episode.text import valid_unicode
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import StopReason, ToolCall, Turn
 from ragen_tasks.errors import InputError, ServerError
@@ -50,7 +49,6 @@ class AgentRun:
         self._episode, self._policy, self._tree = episode, policy, CallTree()
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         self._tools = [tool for tool in episode.format.tools.values() if not (tool.is_note or tool.is_final)]
-        self._before_any_request = Turn(reply="", kept="", well_formed=True, prompt_tokens=0, reply_tokens=0)
 
         self._requests, self._tool_calls = 0, Counter[str]()
         self._times_asked = Counter[str]()
@@ -79,7 +77,7 @@ class AgentRun:
             lane = Lane()
             result = asyncio.ensure_future(lane.run_with_own_loop(partial(episode.agent, session)))
             try:
-                with ending_if_frozen(episode.settings.step_timeout or DEFAULT_TIMEOUT):
+                with ending_if_frozen(episode.settings.code_timeout):
                     await self._wait_for(result)
             finally:
                 self._is_closed, has_returned = True, result.done()
@@ -95,7 +93,7 @@ class AgentRun:
 
     async def _wait_for(self, result: asyncio.Future[Any]) -> None:
         """Only the agent's own time counts towards its limit, since the policy's depends on other episodes."""
-        limit = self._episode.settings.step_timeout or DEFAULT_TIMEOUT
+        limit = self._episode.settings.code_timeout
         while not (result.done() or self._broken.done()):
             left = limit if self._serving else self._idle_since + limit - time.monotonic()
             if left <= 0 or len(self._refusals) >= MAX_REFUSALS:
@@ -114,41 +112,53 @@ class AgentRun:
             self._limit = self._limit or StopReason.TURN_LIMIT
         elif not (transcript.stop_reason or self._limit):
             raise (result and result.exception()) or self._why_stuck()
-        if not transcript.turns and self._refusals and not self._limit:
+        if not episode.replies and self._refusals and not self._limit:
             raise self._why_stuck()
         if not self._limit:
             silence = Fault.of("It sent no request. Give its client session.base_url and session.api_key.")
-            episode.faults.note("the agent", None if transcript.turns else silence)
-        if not transcript.turns:
-            transcript.turns.append(self._before_any_request)
+            episode.faults.note("the agent", None if episode.replies else silence)
+        self._latest_turn()
         if transcript.failure is None:
             episode.end(transcript.stop_reason or self._limit or StopReason.FINISHED)
 
     def _why_stuck(self) -> Exception:
         if self._refusals:
             return BadResult(f"the agent's requests were refused: {self._refusals[-1]}")
-        limit = self._episode.settings.step_timeout or DEFAULT_TIMEOUT
+        limit = self._episode.settings.code_timeout
         return ServerError(f"the agent made no call and did not return for {limit:g} s (step_timeout)")
 
     def _refused(self, error: ApiError) -> None:
         """A request that cannot be read counts as an invalid action. One past a limit shows in the stop reason."""
-        turns = self._episode.transcript.turns
         self._refusals.append(error)
         if not (self._limit or self._is_closed or self._episode.done):
-            (turns[-1] if turns else self._before_any_request).invalid_actions += 1
+            self._episode.transcript.amend(-1, invalid_actions=self._latest_turn().invalid_actions + 1)
 
     async def _answer(self, answer: Any) -> None:
-        episode, turns = self._episode, self._episode.transcript.turns
-        final = next((tool for tool in episode.format.tools.values() if tool.is_final), None)
+        final = next((tool for tool in self._episode.format.tools.values() if tool.is_final), None)
         if final and not isinstance(answer, str | int | float | None):
             raise BadResult(f"the agent returned a {type(answer).__name__}, and must return its answer as text")
         if final and answer is not None and (text := valid_unicode(str(answer)).strip()):
-            await episode.act_for_agent(turns[-1] if turns else self._before_any_request, final.call(text))
+            await self._carry_out(final.call(text), -1)
 
     async def _act(self, call: ToolCall) -> str:
+        """The call belongs to the latest turn whose reply holds its arguments, else to the latest of all."""
+        turns, values = self._episode.transcript.turns, [str(value) for value in call.arguments.values()]
+        asking = (at for at in reversed(range(len(turns))) if all(value in turns[at].reply for value in values))
         with self._episode.blaming("the environment's step"):
-            return await self._episode.act_for_agent(self._turn_that_asked(call), call)
+            return await self._carry_out(call, next(asking, -1))
         raise _Ended
+
+    async def _carry_out(self, call: ToolCall, number: int) -> str:
+        episode, transcript = self._episode, self._episode.transcript
+        self._latest_turn()
+        number %= len(transcript.turns)
+        result = await episode.carry_out([call], number)
+        state = episode.environment.state(min(episode.replies, episode.max_turns - 1), result.stop_reason is not None)
+        answer = episode.format.escape(joined("\n\n", *result.results, result.feedback))
+        answer = joined("\n\n", answer, episode.format.show(state))
+        transcript.amend(number, observation=joined("\n\n", transcript.turns[number].observation, answer))
+        transcript.stop_reason = result.stop_reason  # `end` follows once the agent has returned
+        return answer
 
     async def _serve(self, work: Coroutine[Any, Any, T]) -> T:
         """Do some work for the agent. An error that is not the agent's own ends the episode."""
@@ -196,10 +206,8 @@ class AgentRun:
         content = json.dumps([context, tools], sort_keys=True)
         self._times_asked[content] += 1
         key = derive_seed(content, self._times_asked[content])
-        reply = await ask(episode, self._policy, prompt._replace(key=key))
-        if reply and reply.failure:
-            episode.end(StopReason.FAILED, reply.failure)
-        if reply is None or reply.failure:
+        reply = await episode.ask(self._policy, prompt._replace(key=key))
+        if reply is None:
             raise _Ended
         if reply.overflow:
             self._limit, settings = StopReason.CONTEXT_OVERFLOW, episode.settings
@@ -212,12 +220,10 @@ class AgentRun:
         if self._limit is StopReason.CONTEXT_OVERFLOW:  # the agent has recovered
             self._limit = None
         completion = Completion(request, reply, key)
-        turn = Turn(reply="", kept="", well_formed=True) if transcript.turns else self._before_any_request
-        turn.reply, turn.kept = valid_unicode(reply.text), completion.message["content"]
-        turn.well_formed = completion.is_well_formed
-        turn.agent_call = self._tree.add(context, tools, completion.message)
-        count_tokens(turn, reply)
-        transcript.turns.append(turn)
+        call = self._tree.add(context, tools, completion.message)
+        episode.record(
+            reply, kept=completion.message["content"], well_formed=completion.is_well_formed, agent_call=call
+        )
         return completion
 
     async def _call_from_the_agent(self, tool: Tool, arguments: dict[str, Any]) -> str:
@@ -241,12 +247,12 @@ class AgentRun:
         self._idle_since = time.monotonic()
         return answer
 
-    def _turn_that_asked(self, call: ToolCall) -> Turn:
-        """The latest turn whose reply holds the call's arguments, else the latest of all."""
+    def _latest_turn(self) -> Turn:
+        """Before any request, that is a turn with no reply."""
         turns = self._episode.transcript.turns
-        values = [str(value) for value in call.arguments.values()]
-        asking = (turn for turn in reversed(turns) if all(value in turn.reply for value in values))
-        return next(asking, turns[-1] if turns else self._before_any_request)
+        if not turns:
+            turns.append(Turn(reply="", kept="", well_formed=True, prompt_tokens=0, reply_tokens=0))
+        return turns[-1]
 
 
 @cache

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode.formats.base import Reading
 from ragen_tasks.episode.formats.parsing import respelt
 from ragen_tasks.episode.formats.running import RunningTextFormat
-from ragen_tasks.episode.text import without_markers
 from ragen_tasks.episode.tool import Tool
 
 OBSERVATION = "Observation"

@@ -2,13 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+from ragen_tasks.data.escaping import as_text, without_markers
+from ragen_tasks.episode.chat.reasoning import with_think_tags
+from ragen_tasks.episode.environment import State, StepResult
 from ragen_tasks.episode.formats.parsing import parse_reply
-from ragen_tasks.episode.reasoning import with_think_tags
-from ragen_tasks.episode.text import as_text, without_markers
+from ragen_tasks.episode.policy import Policy
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.transcript import Message, ToolCall, ToolSchema, Transcript, WrittenCall
+from ragen_tasks.episode.transcript import Message, ToolCall, ToolSchema, Transcript, Turn, WrittenCall
+from ragen_tasks.settings.spec import TaskSpec
+
+#: Answers a memory action where there is no state to show again.
+GO_AHEAD = "Go on."
 
 
 class Reading(NamedTuple):
@@ -17,7 +24,8 @@ class Reading(NamedTuple):
     kept: str  # the part that stays in the context, escaped
     calls: Sequence[ToolCall] = ()  # none if the reply is malformed
     written_calls: Sequence[WrittenCall] = ()  # under native function calling. Those not in `calls` have a result
-    unreadable_calls: int = 0
+    invalid_calls: int = 0  # those that could not be read, or are not carried out
+    feedback: str = ""  # tells the model what was wrong, before the environment's
 
 
 class Format(ABC):
@@ -37,12 +45,25 @@ class Format(ABC):
     stops: tuple[str, ...] = ()
     #: Whether a tag may be written in any letter case.
     any_case = False
+    #: Whether all turns are one assistant message, which the model continues.
+    is_running_text: ClassVar[bool] = False
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self._think, self._escape_every_tag = think, escape_every_tag
         #: The first tool that reaches the environment.
         self.main_tool = next(tool for tool in tools if not tool.is_note)
+
+    @classmethod
+    def check(cls, settings: TaskSpec) -> None:
+        """Raise `ValueError` for settings that this format cannot heed."""
+        for key in ("max_observation_tokens", "retry_note"):
+            if getattr(settings, key):
+                raise ValueError(f"`{key}` is for the formats search_r1 and agentic_rag_r1. Set it to null")
+
+    def begin(self, transcript: Transcript, settings: TaskSpec) -> None:
+        """Before the first turn, record what is needed to rebuild this format's contexts."""
+        transcript.tools, transcript.tool_schemas = list(self.tools), self.schemas()
 
     @abstractmethod
     def explain(self, rules: str) -> str:
@@ -63,6 +84,27 @@ class Format(ABC):
     @abstractmethod
     def write(self, tool: str, *texts: str) -> str:
         """The reply that calls `tool` once for each text. Teachers and people reply through this."""
+
+    def observe(self, turn: Turn, result: StepResult, state: State | None, is_over: bool) -> Turn:
+        """The turn with what answers its reply: each call's result, then the feedback and the state."""
+        observation = joined("\n\n", *map(self.escape, result.results), self._ending(turn, result, state))
+        needs_reminder = not (observation or turn.well_formed or state)
+        return turn.model_copy(update={"observation": self.reminder() if needs_reminder else observation})
+
+    def show(self, state: State | None) -> str:
+        """A state, and the request that follows it."""
+        if state is None:
+            return ""
+        text, request = self.escape(state.text), self.request(state.actions_allowed) if state.actions_allowed else ""
+        return f"{text}\n{request}" if request else text
+
+    def as_history(self, turn: Turn, policy: Policy, needs_reasoning: bool) -> Turn:
+        """A complete turn as this policy's tokenizer and chat template will show it in later contexts."""
+        return turn.model_copy(update={"kept": policy.as_history(turn.kept, needs_reasoning)})
+
+    def end_of(self, reply: str) -> int | None:
+        """Where a reply ends, if what follows its action is neither shown again nor trained on."""
+        return None
 
     def is_complete(self, reply: str) -> bool:
         """Whether `reply` holds one of `tags`, closed and outside reasoning."""
@@ -91,6 +133,10 @@ class Format(ABC):
     def escape(self, text: str, keep: Sequence[str] = ()) -> str:
         """`text` with no chat marker and none of the format's tags left in it, but for the tags in `keep`."""
         return as_text(text, keep) if self._escape_every_tag else without_markers(text, self.tags, keep, self.any_case)
+
+    def _ending(self, turn: Turn, result: StepResult, state: State | None) -> str:
+        ending = GO_AHEAD if state is None and turn.memory_action else self.show(state)
+        return joined("\n\n", self.escape(result.feedback), ending)
 
     @staticmethod
     def _calls(tool: Tool, body: str) -> list[ToolCall]:

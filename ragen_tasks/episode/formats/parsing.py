@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ragen_tasks.episode.reasoning import END_THINK, THINK
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK
 
 
 class Block(NamedTuple):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ragen_tasks.episode.chat.reasoning import after_reasoning
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
-from ragen_tasks.episode.reasoning import after_reasoning
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.errors import InputError
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode.formats.base import Reading
 from ragen_tasks.episode.formats.parsing import Block
 from ragen_tasks.episode.formats.running import RunningTextFormat
-from ragen_tasks.episode.text import without_markers
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.errors import InputError
 

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from ragen_tasks.episode.call_syntax import find_calls, write_call
+from ragen_tasks.episode.chat.call_syntax import find_calls, write_call
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning
+from ragen_tasks.episode.environment import State, StepResult
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
-from ragen_tasks.episode.reasoning import END_THINK, THINK, after_reasoning
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.transcript import ToolCall, ToolSchema, WrittenCall, map_texts
+from ragen_tasks.episode.tools.toolbox import DONE
+from ragen_tasks.episode.transcript import ToolCall, ToolSchema, Turn, WrittenCall, map_texts
 
 #: The most calls of one reply that are carried out, unless a game allows more moves.
 MAX_PARALLEL_CALLS = 8
@@ -62,7 +65,24 @@ class ToolCallsFormat(Format):
             call.arguments = map_texts(call.arguments, self.escape)
         stands_alone = calls and self.tools[calls[0].name].stands_alone
         kept = "" if stands_alone else reply.removesuffix(said or "") + content.strip()
-        return Reading(self.escape(kept, keep=["think"]), calls, written, unreadable)
+        feedback = "One of your calls could not be read." if unreadable else ""
+        return Reading(
+            self.escape(kept, keep=["think"]), calls, written, len(written) - len(calls) + unreadable, feedback
+        )
+
+    def observe(self, turn: Turn, result: StepResult, state: State | None, is_over: bool) -> Turn:
+        """Each call gets a result, and the last one also the feedback and the state."""
+        if not turn.written_calls:
+            return super().observe(turn, result, state, is_over)
+        results = map(self.escape, result.results)
+        texts = [call.result or next(results) for call in turn.written_calls]
+        texts[-1] = joined("\n\n", texts[-1], self._ending(turn, result, state))
+        written = [
+            call.model_copy(update={"result": text or DONE})
+            for call, text in zip(turn.written_calls, texts, strict=True)
+        ]
+        observation = joined("\n\n", *(call.result for call in written))
+        return turn.model_copy(update={"observation": observation, "written_calls": written})
 
     def write(self, tool: str, *texts: str) -> str:
         if tool == "think":

@@ -16,7 +16,7 @@ from ragen_tasks.harness.backends.protocols import is_short, read_response, unre
 from ragen_tasks.harness.backends.tool_calls import anthropic_keys, openai_keys
 from ragen_tasks.harness.backends.transport import open_transport
 from ragen_tasks.harness.secrecy import secrets
-from ragen_tasks.utils.completions import (
+from ragen_tasks.remote.completions import (
     DROPPED,
     Endpoint,
     is_bad_call,
@@ -26,7 +26,7 @@ from ragen_tasks.utils.completions import (
     largest_token_count,
     neutral_sampling,
 )
-from ragen_tasks.utils.remote import Response, Server, SetupError, TransientError
+from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.seeds import derive_seed
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none

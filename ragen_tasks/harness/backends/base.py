@@ -8,7 +8,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
 
 from ragen_tasks.episode import Message, Reply
-from ragen_tasks.episode.decoding import ReplyDecoder
+from ragen_tasks.episode.chat.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, first_tokens, plain_prompt
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from ragen_tasks.episode.call_syntax import write_call
+from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.episode.prompt import joined
 from ragen_tasks.harness.backends.base import Reply
 from ragen_tasks.metrics import coarse_entropy
+from ragen_tasks.remote.completions import only_choice
 from ragen_tasks.results.marks import count_slack
-from ragen_tasks.utils.completions import only_choice
 
 
 def read_response(body: Any, max_tokens: int) -> Reply:

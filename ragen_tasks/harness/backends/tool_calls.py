@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ragen_tasks.episode.call_syntax import with_json_arguments
+from ragen_tasks.episode.chat.call_syntax import with_json_arguments
 from ragen_tasks.episode.transcript import Message, ToolSchema
 
 

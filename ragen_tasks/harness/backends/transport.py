@@ -15,7 +15,7 @@ import requests
 from lm_eval.api.model import LM
 
 from ragen_tasks.harness.backends.base import author
-from ragen_tasks.utils.remote import Response, TransientError, Trouble, may_use_proxy
+from ragen_tasks.remote.retries import Response, TransientError, Trouble, may_use_proxy
 from ragen_tasks.utils.threads import Worker
 
 

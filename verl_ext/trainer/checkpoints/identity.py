@@ -10,7 +10,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, JsonValue
 
-from ragen_tasks.user_code.loading import code_files, file_of
+from ragen_tasks.settings.layers import file_of
+from ragen_tasks.user_code.loading import code_files
 from verl_ext.config.derived import has_critic, rank_count
 from verl_ext.config.readers import matches, reader_of
 from verl_ext.config.recipes import flattened

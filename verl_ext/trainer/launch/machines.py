@@ -12,7 +12,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.user_code.loading import with_absolute_path
+from ragen_tasks.settings.layers import located_code
 from ragen_tasks.utils.flashinfer import sampler_variables
 from verl_ext.config import hardware
 from verl_ext.config.derived import rank_count, reserved_cpus
@@ -166,7 +166,7 @@ def _absolute_path(name: str) -> str:
 
 
 def _absolute_code(reference: str) -> str:
-    return with_absolute_path(reference, lambda file: Path(file).absolute())
+    return located_code(reference, lambda file: Path(file).absolute())
 
 
 def _default_variables(config: DictConfig, **variables: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from ragen_tasks.errors import InputError
-from ragen_tasks.spec import counted
+from ragen_tasks.settings.spec import counted
 from verl_ext.config.derived import has_critic
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer.checkpoints import manifest

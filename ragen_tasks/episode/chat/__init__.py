@@ -1,0 +1,1 @@
+"""Between messages and a model's tokens: chat templates, reasoning and function calls."""

@@ -1,0 +1,1 @@
+"""A task's keys, and how its YAMLs and overrides are layered."""
