@@ -16,9 +16,10 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from ragen_tasks.data.questions.reading import open_corpus, read_questions
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.games.sokoban.xsb import read_levels
 from ragen_tasks.retrieval import BM25Retriever, Passage
+from ragen_tasks.retrieval.corpus import open_corpus
 
 #: The usual size of each kind of input, in rows, documents or levels.
 USUAL = {

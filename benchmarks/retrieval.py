@@ -17,7 +17,7 @@ from statistics import fmean
 import numpy as np
 
 from ragen_tasks.data.questions.reading import read_questions
-from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.results import support_recall
 from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
 from ragen_tasks.retrieval.build import build_structure
 from ragen_tasks.retrieval.encoder import Encoder

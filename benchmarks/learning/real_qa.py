@@ -13,9 +13,10 @@ from typing import Any
 from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, rounded, task_file
 
 from ragen_tasks import load_task
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.qa import guesses
-from ragen_tasks.envs.qa.outcome import normalize
+from ragen_tasks.envs.qa.normal_forms import squad_words
 from ragen_tasks.episode import Instance
 from verl_ext.warmup import lessons
 
@@ -58,7 +59,7 @@ class Splits(Stage):
             splits["rl"] += answerable[SFT_SIZE:]
         for name, questions in splits.items():
             (self.product / f"{name}.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
-        floor = [rounded(guesses.guessed(guesses.names, question, "squad")["f1"]) for question in splits["test"]]
+        floor = [rounded(guesses.guessed(guesses.names, Question.of(own), "squad")["f1"]) for own in splits["test"]]
         return {"sizes": {name: len(questions) for name, questions in splits.items()}, "f1_floor": floor}
 
 
@@ -79,8 +80,8 @@ class Unguessable(Stage):
     def run(self) -> Result:
         kept = []
         for question in self.questions():
-            answer = normalize(question["answers"][0])
-            if answer not in ("yes", "no") and answer not in normalize(question["question"]):
+            answer = _normalized(question["answers"][0])
+            if answer not in ("yes", "no") and answer not in _normalized(question["question"]):
                 kept.append(json.dumps(question) + "\n")
         self.product.write_text("".join(kept))
         return {"size": len(kept)}
@@ -99,6 +100,10 @@ class AllUnguessable(Unguessable):
         return [question for question in rest if question["question"] not in taught]
 
 
+def _normalized(text: str) -> str:
+    return " ".join(squad_words(text))
+
+
 def _data() -> Path:
     if "QA_DATA" not in os.environ:
         sys.exit(f"Set QA_DATA to the folder that holds corpus.jsonl and {SOURCES}.")
@@ -108,7 +113,7 @@ def _data() -> Path:
 def _shuffled(source: str) -> list[Instance]:
     """Each distinct question once, in the order of its text's hash."""
     questions = [question for name in SOURCES[source] for question in read_questions(_data() / name)]
-    distinct = {normalize(question["question"]): question for question in questions}
+    distinct = {_normalized(question["question"]): question for question in questions}
     in_order = [distinct[text] for text in sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())]
     keys = ("question", "answers", "supporting")
     return [{"id": f"{source}-{question['id']}", **{key: question[key] for key in keys}} for question in in_order]

@@ -1,8 +1,9 @@
 """The folder for downloads and whatever is built once, and how processes take turns at writing there."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from huggingface_hub import constants
 
 from ragen_tasks.data.text import reading
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import replacing
 
 CACHE_VARIABLE = "RAGEN_CACHE_DIR"
+#: Part of every `cache_path`. Raise it when what those folders hold, or how it is computed, changes.
+FORMAT_VERSION = 1
 
 logger = logging.getLogger(__name__)
 
@@ -49,3 +53,20 @@ def writing_in(folder: Path, part: str = "") -> Iterator[None]:
         raise InputError(
             f"Cannot write in {folder}: {error.strerror or error}. Set {CACHE_VARIABLE} to a writable folder with room."
         ) from None
+
+
+def cache_path(kind: str, key: str) -> Path:
+    """Where the cache keeps one thing."""
+    return cache_folder("retrieval") / f"v{FORMAT_VERSION}" / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` has filled. Of several processes one fills it, and none sees it half full."""
+    folder = cache_path(kind, key)
+    if not folder.is_dir():
+        with writing_in(folder.parent, folder.name):
+            if not folder.is_dir():
+                with replacing(folder) as draft:
+                    draft.mkdir()
+                    fill(draft)
+    return folder

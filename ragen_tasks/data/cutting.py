@@ -1,7 +1,7 @@
 """From a document's text to passages.
 
 An index records a digest of the passages, so the same text must give the same ones in every release. That is why no
-library cuts them, and why the rules of release 0.1.0 stay.
+library cuts them.
 """
 
 import re
@@ -10,7 +10,7 @@ from itertools import pairwise, zip_longest
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ragen_tasks.retrieval.base import Passage
+from ragen_tasks.data.passages import Passage
 
 #: Three passages with their titles fit in a search result of the default size, so none is cut before the model.
 TEXT_CHARS, TITLE_CHARS = 400, 90
@@ -34,7 +34,7 @@ class Document(NamedTuple):
     title: str = ""
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
     level: int
     heading: str
     body: str
@@ -49,25 +49,15 @@ def passages_of(document: Document, chars: int) -> Iterator[Passage]:
     """
     text, title = _front_matter(document.text) if document.is_markdown else (document.text, "")
     name = _name(document.path, " ".join((title or document.title).split()))
-    sections = list(_sections(text)) if document.is_markdown else [_Section(0, "", text)]
+    sections = list(sections_of(text, document.is_markdown))
     above: dict[int, str] = {}
-    for (level, heading, body), following in pairwise([*sections, _Section(0, "", "")]):
+    for (level, heading, body), following in pairwise([*sections, Section(0, "", "")]):
         above = {depth: outer for depth, outer in above.items() if depth < level} | {level: heading}
         title, is_complete = _title(name, list(above.values()))
         body = "\n".join(_rows_spelt_out(body)) if document.is_markdown else body
         if not is_complete or not (body.strip() or following.level > level):
             body = f"{heading}\n\n{body}"
         yield from (Passage(title, piece) for piece in pieces(body.strip(), chars) if re.search(r"\w", piece))
-
-
-def first_release_passages_of(document: Document) -> Iterator[Passage]:
-    """As release 0.1.0 cut them: titled with the document's name and the nearest heading."""
-    name = _words(document.path.stem)
-    for _, heading, body in _sections(document.text) if document.is_markdown else [_Section(0, "", document.text)]:
-        title = f"{name}: {heading}" if heading and heading.casefold() != name.casefold() else heading or name
-        if len(title) > TITLE_CHARS:
-            title, body = title[:TITLE_CHARS].rstrip(), f"{heading}\n\n{body}"
-        yield from (Passage(title, piece) for piece in pieces(body.strip() or heading))
 
 
 def pieces(text: str, chars: int = TEXT_CHARS) -> Iterator[str]:
@@ -84,14 +74,15 @@ def pieces(text: str, chars: int = TEXT_CHARS) -> Iterator[str]:
         start = end
 
 
-def _words(name: str) -> str:
+def as_words(name: str) -> str:
+    """A file's or a folder's name, for a title."""
     return " ".join(name.replace("_", " ").split())
 
 
 def _name(path: PurePath, title: str) -> str:
     """The folders and the file's name, and its title where that says something else."""
-    parts = [_words(folder) for folder in path.parts[:-1]]
-    stem = _words(path.stem)
+    parts = [as_words(folder) for folder in path.parts[:-1]]
+    stem = as_words(path.stem)
     is_idle = stem.lower() in ("index", "readme") and (parts or title)
     if not is_idle and not _says(title, stem):
         parts.append(stem)
@@ -127,20 +118,20 @@ def _front_matter(text: str) -> tuple[str, str]:
     return f"{others}\n{text[matter.end() :]}", field[1].strip().strip("\"'")
 
 
-def _sections(text: str) -> Iterator[_Section]:
+def sections_of(text: str, is_markdown: bool) -> Iterator[Section]:
     """Each heading with the text under it. A `#` in fenced code is no heading."""
     level, heading, lines, fence = 0, "", list[str](), ""
     for line in text.split("\n"):
         if marks := _FENCE.match(line):
             fence = marks[1] if not fence else "" if marks[1].startswith(fence) else fence
-        if not fence and (match := _HEADING.match(line)):
-            yield _Section(level, heading, "\n".join(lines))
+        if is_markdown and not fence and (match := _HEADING.match(line)):
+            yield Section(level, heading, "\n".join(lines))
             words = match[2].split()
             level, lines = len(match[1]), []
             heading = " ".join(words[:-1] if words and not words[-1].strip("#") else words)
         else:
             lines.append(line)
-    yield _Section(level, heading, "\n".join(lines))
+    yield Section(level, heading, "\n".join(lines))
 
 
 def _rows_spelt_out(text: str) -> Iterator[str]:

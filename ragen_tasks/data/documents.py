@@ -1,30 +1,29 @@
-"""A document, or a folder of them, as a corpus."""
+"""The passages of a document, or of a folder of them."""
 
-import json
+import logging
 import os
 import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from tqdm import tqdm
-
-from ragen_tasks.data.cache import file_stamp
-from ragen_tasks.data.corpus import MAX_SKIPPED_SHARE, Corpus
-from ragen_tasks.data.cutting import TEXT_CHARS, Document, first_release_passages_of, passages_of
+from ragen_tasks.data.cutting import Document, passages_of
 from ragen_tasks.data.escaping import valid_unicode
 from ragen_tasks.data.findings import Findings
-from ragen_tasks.data.passages import SCHEMA
+from ragen_tasks.data.passages import MAX_SKIPPED_SHARE, SCHEMA, Passage
+from ragen_tasks.data.tables import TableRows
 from ragen_tasks.data.text import NotText, open_text, reading
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Passage
-from ragen_tasks.retrieval.cache import cached_reading
 
-_TEXT = (".txt", ".text", ".rst", ".md", ".markdown", ".mdx")
+logger = logging.getLogger(__name__)
+
+TEXT_SUFFIXES = (".txt", ".text", ".rst", ".md", ".markdown", ".mdx")
 _CONVERTED = (".pdf", ".docx", ".html", ".htm")
 _PLAIN_TEXT = (".txt", ".text", ".rst", ".pdf")  # the others are Markdown, or become it
-SUFFIXES = _TEXT + _CONVERTED
+SUFFIXES = TEXT_SUFFIXES + _CONVERTED
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
 _INSTALL = "For PDF, Word and HTML, run: pip install 'ragen-agent-eval[documents]'"
@@ -32,9 +31,22 @@ _INSTALL = "For PDF, Word and HTML, run: pip install 'ragen-agent-eval[documents
 _NO_MARKUP: dict[str, Any] = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
 
 
+class Cutting(NamedTuple):
+    """Which files of a folder are read, and how each becomes passages."""
+
+    passage_chars: int | None  # what an index and a server record of it
+    passages_of: Callable[[Document], Iterable[Passage]]
+    suffixes: Collection[str] = SUFFIXES
+    advice: str = ""  # for a user whose files have other suffixes
+
+    @classmethod
+    def at(cls, passage_chars: int) -> "Cutting":
+        return cls(passage_chars, partial(passages_of, chars=passage_chars))
+
+
 def is_documents(path: Path) -> bool:
     """Whether it is a folder or a document. Tables are saved as .txt too, by Excel for one."""
-    if path.is_dir() or path.suffix.lower() not in _TEXT:
+    if path.is_dir() or path.suffix.lower() not in TEXT_SUFFIXES:
         return path.is_dir() or path.suffix.lower() in _CONVERTED
     with open_text(path, only_ascii=True) as file:
         start = file.read(4096).lstrip()
@@ -42,46 +54,40 @@ def is_documents(path: Path) -> bool:
     return not (re.match(r'(\[\s*)?\{\s*"', start) or (len(cells) > 1 and SCHEMA.known(cells)))
 
 
-def folder_corpus(source: Path, passage_chars: int | None = TEXT_CHARS) -> Corpus:
-    """The passages of a folder's documents, or of one document.
-
-    Args:
-        source: The folder or the document.
-        passage_chars: The longest text of a passage. None reads and cuts as release 0.1.0 did, for its indexes.
-    """
-    converts = passage_chars is not None and all(map(find_spec, ("markitdown", "mammoth", "pypdfium2")))
-    suffixes = SUFFIXES if converts else _TEXT
+def list_documents(source: Path, cutting: Cutting) -> list[Path]:
+    """The files of a folder that are read, or the one document. The others are named in a warning."""
     files = list_files(source)
-    documents = [path for path in files if path.suffix.lower() in suffixes]
-    others = [path for path in files if path.suffix.lower() not in suffixes]
-    readable = f"Only these are read: {', '.join(suffixes)}."
-    if not converts:
-        readable += f" {_INSTALL if passage_chars else 'For more, build a new index.'}"
+    documents = [path for path in files if path.suffix.lower() in cutting.suffixes]
+    readable = f"Only these are read: {', '.join(cutting.suffixes)}. {cutting.advice}".strip()
     if not documents:
         raise InputError(f"{source} holds no documents. {readable}")
-    if passage_chars and (unread := [path for path in others if path.suffix.lower() in _CONVERTED]):
-        raise InputError(f"{len(unread)} documents, such as {unread[0]}, would not be searched. {_INSTALL}")
-    root = source if source.is_dir() else source.parent
+    converted = [path for path in documents if path.suffix.lower() in _CONVERTED]
+    if converted and not all(map(find_spec, ("markitdown", "mammoth", "pypdfium2"))):
+        raise InputError(f"{len(converted)} documents, such as {converted[0]}, would not be searched. {_INSTALL}")
+    if others := [path.relative_to(source) for path in files if path.suffix.lower() not in cutting.suffixes]:
+        logger.warning("%d files in %s are not searched, such as %s. %s", len(others), source, others[0], readable)
+    return documents
 
-    def fill(cache: Path, findings: Findings) -> None:
-        with (cache / "corpus.jsonl").open("w") as file:
-            for path in tqdm(documents, f"Reading {source.name}", unit=" documents", delay=5):
-                origin = {"source": path.relative_to(root).as_posix()}
-                passages = _passages(path, root, passage_chars, findings)
-                file.writelines(json.dumps(passage._asdict() | origin) + "\n" for passage in passages)
-            findings.check(str(source), len(documents) - findings.skipped, MAX_SKIPPED_SHARE)
-            if not file.tell():
-                raise InputError(f"The documents in {source} are empty.")
 
-    stamps = "\n".join([str(passage_chars), str(root), *(f"{path} {file_stamp(path)}" for path in documents)])
-    folder, findings = cached_reading("documents", stamps, fill)
-    if others:
-        example = others[0].relative_to(root)
-        findings.warnings.insert(0, f"{len(others)} files in {source} are not searched, such as {example}. {readable}")
-    findings.log(str(source))
-    corpus = Corpus(folder / "corpus.jsonl", name=str(source))
-    corpus.passage_chars, corpus.skipped = passage_chars, findings.skipped
-    return corpus
+def document_rows(source: Path, documents: Sequence[Path], cutting: Cutting, findings: Findings) -> TableRows:
+    """Each passage as a row of a corpus, with its document's path under `source`."""
+    is_empty = True
+    for path in documents:
+        name = path.relative_to(source if source.is_dir() else source.parent)
+        try:
+            text, title = _read(path)
+        except NotText as error:
+            findings.refuse(str(error))
+        except InputError as error:
+            findings.skip(str(error))
+        else:
+            document = Document(name, valid_unicode(text), path.suffix.lower() not in _PLAIN_TEXT, title)
+            for passage in cutting.passages_of(document):
+                is_empty = False
+                yield str(path), passage._asdict() | {"source": name.as_posix()}
+    findings.check(str(source), len(documents) - findings.skipped, MAX_SKIPPED_SHARE)
+    if is_empty:
+        raise InputError(f"The documents in {source} are empty.")
 
 
 def list_files(source: Path) -> list[Path]:
@@ -103,20 +109,6 @@ def list_files(source: Path) -> list[Path]:
     return files
 
 
-def _passages(path: Path, root: Path, chars: int | None, findings: Findings) -> list[Passage]:
-    try:
-        text, title = _read(path)
-    except NotText as error:
-        findings.refuse(str(error))
-        return []
-    except InputError as error:
-        findings.skip(str(error))
-        return []
-    is_markdown = path.suffix.lower() not in _PLAIN_TEXT
-    document = Document(path.relative_to(root), valid_unicode(text), is_markdown, title)
-    return list(first_release_passages_of(document) if chars is None else passages_of(document, chars))
-
-
 def _read(path: Path) -> tuple[str, str]:
     """A document's text or Markdown, and the title that it gives itself outside that."""
     if not path.is_file() or path.stat().st_size > MAX_DOCUMENT_BYTES:
@@ -128,7 +120,7 @@ def _read(path: Path) -> tuple[str, str]:
     if text.count("\0") > len(text) / 20 or len(text) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save the file in UTF-8.")
     text = text.replace("\0", "")
-    return (text, "") if path.suffix.lower() in _TEXT else _converted(path, text)
+    return (text, "") if path.suffix.lower() in TEXT_SUFFIXES else _converted(path, text)
 
 
 def _converted(path: Path, html: str | None) -> tuple[str, str]:

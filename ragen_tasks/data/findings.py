@@ -11,6 +11,10 @@ logger = logging.getLogger(__name__)
 SHOWN = 5
 
 
+class EmptyRowError(InputError):
+    """A row lacks its question, its answer or its text. It is skipped, whereas any other error refuses the file."""
+
+
 @dataclass
 class Findings:
     """Warnings, rows that were skipped, and faults that refuse the file."""

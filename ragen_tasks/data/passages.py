@@ -1,13 +1,16 @@
-"""The passage in a row of a corpus."""
+"""A passage, and how to find it in a row of a corpus."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.data.findings import EmptyRowError
 from ragen_tasks.data.tables import Schema, column_key
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Passage
+
+#: Of a corpus's rows, or of a folder's documents.
+MAX_SKIPPED_SHARE = 0.5
 
 #: A row with text under one of these is titled by `title` alone, as the digests in stored indexes require.
 _MAIN_KEYS = ("contents", "text", "paragraph_text")
@@ -19,8 +22,14 @@ TEXT_KEYS = (
 _TITLE_KEYS = ("title", "wikipediatitle", "documenttitle", "doctitle", "heading", "headline", "name", "标题", "source")
 
 
-class EmptyPassageError(InputError):
-    """A row has a column for its text, and nothing in it."""
+class Passage(NamedTuple):
+    title: str
+    text: str
+
+    @property
+    def contents(self) -> str:
+        """The passage as Search-R1's corpus spells it, which is what its encoder reads."""
+        return f'"{self.title}"\n{self.text}' if self.title else self.text
 
 
 def passage_of(row: Mapping[str, Any], place: str) -> Passage:
@@ -54,7 +63,7 @@ def _less_usual(row: Mapping[str, Any], place: str) -> Passage:
     title = _title(next((fields[key] for key in _TITLE_KEYS for fields in (cells, metadata) if fields.get(key)), ""))
     text = next(filter(None, texts), _title(cells.get("title")))
     if not text:
-        raise EmptyPassageError(f"{place} has no text.")
+        raise EmptyRowError(f"{place} has no text.")
     return Passage(title, valid_unicode(text))
 
 

@@ -11,15 +11,28 @@ from typing import Any, BinaryIO, TextIO
 
 from ragen_tasks.data.findings import Findings
 from ragen_tasks.data.json_stream import JsonStream
-from ragen_tasks.data.text import MAX_LINE_CHARS, is_blank, open_bytes, open_text, parse_line, plain_keys
+from ragen_tasks.data.text import (
+    MAX_LINE_CHARS,
+    is_blank,
+    lines_of,
+    open_bytes,
+    open_text,
+    parse_line,
+    placed_lines,
+    plain_keys,
+)
 from ragen_tasks.errors import InputError
 
 #: Each row, with its place for error messages. Keys are lower-cased and trimmed.
-Rows = Iterator[tuple[str, dict[str, Any]]]
+TableRows = Iterator[tuple[str, dict[str, Any]]]
 
 MAX_WORKBOOK_BYTES = 100 * 2**20  # a workbook is unpacked in memory
 _HEADER_WITHIN_LINES = 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class WorkbookNumber(float):
+    """A number that the workbook may show otherwise, as it shows 0.25 as 25%. Its format is not read."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower()) or name
 
 
-def read_rows(path: Path, schema: Schema, findings: Findings) -> Rows:
+def read_rows(path: Path, schema: Schema, findings: Findings) -> TableRows:
     """A table's rows, gzipped or not. Blank ones are passed over, and malformed ones go to `findings`."""
     with open_bytes(path) as packed:
         head = packed.read(512)
@@ -76,15 +89,13 @@ def is_tar(head: bytes) -> bool:
 
 def is_json_lines(file: TextIO) -> bool:
     """Whether the first two lines that are not blank each hold an object."""
-    lines = list(islice((line.strip("\ufeff \t\n") for line in _lines(file) if not is_blank(line)), 2))
+    lines = list(islice((line.strip("\ufeff \t\n") for line in lines_of(file) if not is_blank(line)), 2))
     file.seek(0)
     return len(lines) == 2 and lines[0].endswith("}") and all(line.startswith("{") for line in lines)
 
 
 def json_line(line: str, place: str, findings: Findings) -> list[dict[str, Any]]:
     """The row on a line of JSON Lines, unless the line is blank or malformed."""
-    if len(line) > MAX_LINE_CHARS:
-        raise InputError(f"{place} has over {MAX_LINE_CHARS:,} characters. Shorten or remove it.")
     try:
         return [] if is_blank(line) else [parse_line(line, place)]
     except InputError as error:
@@ -92,18 +103,13 @@ def json_line(line: str, place: str, findings: Findings) -> list[dict[str, Any]]
         return []
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_LINE_CHARS + 1), "")
-
-
-def _text(path: Path, file: TextIO, schema: Schema, findings: Findings) -> Rows:
+def _text(path: Path, file: TextIO, schema: Schema, findings: Findings) -> TableRows:
     start = file.read(4096)
     file.seek(0)
     if start.lstrip().startswith(("```", "//", "/*")):
         raise InputError(f"{path} begins with a comment or a Markdown code fence. Leave only the table in it.")
     if is_json_lines(file):
-        for number, line in enumerate(_lines(file), start=1):
-            place = f"{path}, line {number}"
+        for place, line in placed_lines(path, file):
             yield from ((place, row) for row in json_line(line, place, findings))
     elif re.match(r"\s*(\{|\[\s*[\"\[\]{]|$)", start):
         stream = JsonStream(path, file, MAX_LINE_CHARS)
@@ -119,7 +125,7 @@ def _text(path: Path, file: TextIO, schema: Schema, findings: Findings) -> Rows:
         yield from _delimited(path, file, schema, findings)
 
 
-def _parquet(path: Path, packed: BinaryIO) -> Rows:
+def _parquet(path: Path, packed: BinaryIO) -> TableRows:
     import pyarrow
     import pyarrow.parquet
 
@@ -170,9 +176,9 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list) and not any(isinstance(cell, dict) for cell in value)
 
 
-def _delimited(path: Path, file: TextIO, schema: Schema, findings: Findings) -> Rows:
+def _delimited(path: Path, file: TextIO, schema: Schema, findings: Findings) -> TableRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    top = list(islice(_lines(file), _HEADER_WITHIN_LINES))
+    top = list(islice(lines_of(file), _HEADER_WITHIN_LINES))
     splits = [
         (number, delimiter, cells)
         for number, line in enumerate(top, start=1)
@@ -187,7 +193,7 @@ def _delimited(path: Path, file: TextIO, schema: Schema, findings: Findings) -> 
             f"{path} begins with {top[0].strip()[:200]!r}, so it is not Parquet, JSON, JSON Lines or a workbook, nor "
             f"CSV with a header such as {schema.example}."
         )
-    records = _records(path, chain(top[line:], _lines(file)), line, delimiter)
+    records = _records(path, chain(top[line:], lines_of(file)), line, delimiter)
     yield from _under(f"{path}, line {line}", header, records, findings)
 
 
@@ -216,7 +222,7 @@ def _records(path: Path, lines: Iterable[str], before: int, delimiter: str) -> I
         pending.clear()
 
 
-def _workbook(path: Path, packed: BinaryIO, schema: Schema, findings: Findings) -> Rows:
+def _workbook(path: Path, packed: BinaryIO, schema: Schema, findings: Findings) -> TableRows:
     """The visible sheet whose header has most of the expected columns."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -240,19 +246,23 @@ def _workbook(path: Path, packed: BinaryIO, schema: Schema, findings: Findings) 
             f"{path}: the sheets {[name, *others]} all hold rows. Join them, or hide or remove all but one."
         )
     records = (
-        (f"{path}, sheet {name!r}, row {number}", [_whole(cell) for cell in cells])
+        (f"{path}, sheet {name!r}, row {number}", [_value(cell) for cell in cells])
         for number, cells in enumerate(book.get_sheet_by_name(name).iter_rows(), start=1)
     )
     place, header = next(islice(records, headers[name][1], None))
     yield from _under(place, [cell or f"unnamed {at + 1}" for at, cell in enumerate(header)], records, findings)
 
 
-def _whole(cell: Any) -> Any:
+def _value(cell: Any) -> Any:
     """A workbook stores every number as a float."""
-    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+    if not isinstance(cell, float):
+        return cell
+    return int(cell) if cell.is_integer() else WorkbookNumber(cell)
 
 
-def _under(place: str, header: Sequence[Any], records: Iterable[tuple[str, Sequence[Any]]], findings: Findings) -> Rows:
+def _under(
+    place: str, header: Sequence[Any], records: Iterable[tuple[str, Sequence[Any]]], findings: Findings
+) -> TableRows:
     """Records as rows. A repeated header, as where files were joined, is passed over."""
 
     def as_names(cells: Sequence[Any]) -> list[str]:

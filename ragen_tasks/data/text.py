@@ -111,19 +111,29 @@ def read_jsonl(path: Path, exact_keys: bool = False) -> Iterator[tuple[str, dict
     Blank lines, byte-order marks and any line ending are accepted. Keys are made plain, unless `exact_keys`.
     """
     with reading(path), path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), start=1):
-            place = f"{path}, line {number}"
-            if len(line) > MAX_LINE_CHARS:
-                raise InputError(f"{place} has over {MAX_LINE_CHARS:,} characters. {_JSON_LINES}")
+        for place, line in placed_lines(path, file):
             if not is_blank(line):
-                yield place, parse_line(line, place, exact_keys=exact_keys)
+                yield place, parse_line(line, place, exact_keys)
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+    """The lines, of which one that passes `MAX_LINE_CHARS` comes in pieces and so cannot fill the memory."""
+    return iter(lambda: file.readline(MAX_LINE_CHARS + 1), "")
+
+
+def placed_lines(path: Path, file: TextIO) -> Iterator[tuple[str, str]]:
+    """Each line of JSON Lines, after its place."""
+    for number, line in enumerate(lines_of(file), start=1):
+        if len(line) > MAX_LINE_CHARS:
+            raise InputError(f"{path}, line {number} has over {MAX_LINE_CHARS:,} characters. Shorten or remove it.")
+        yield f"{path}, line {number}", line
 
 
 def is_blank(line: str) -> bool:
     return not line.lstrip("\ufeff").strip()
 
 
-def parse_line(line: str, place: str, fix: str = _JSON_LINES, exact_keys: bool = False) -> dict[str, Any]:
+def parse_line(line: str, place: str, exact_keys: bool = False) -> dict[str, Any]:
     """One line's object, with plain keys. Bytes that were not UTF-8 stand in `line` as surrogates.
 
     Any line may start with a byte-order mark, as it does where files were joined.
@@ -135,9 +145,9 @@ def parse_line(line: str, place: str, fix: str = _JSON_LINES, exact_keys: bool =
         raise InputError(f"{place} is not UTF-8 text. {_NAME_IT}") from None
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{place} is not valid JSON ({reason}). {fix}") from None
+        raise InputError(f"{place} is not valid JSON ({reason}). {_JSON_LINES}") from None
     if not isinstance(row, dict):
-        raise InputError(f"{place} holds a {type(row).__name__}, not an object. {fix}")
+        raise InputError(f"{place} holds a {type(row).__name__}, not an object. {_JSON_LINES}")
     return row if exact_keys else plain_keys(row, place)
 
 

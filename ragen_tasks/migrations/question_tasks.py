@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ragen_tasks.envs.qa.environment import QuestionEnvironment
 from ragen_tasks.envs.qa.task import RagTask
-from ragen_tasks.episode import Format, Instance, Memory, Opening, Tool, Transcript, Turn
+from ragen_tasks.episode import Format, Memory, Opening, Tool, Transcript, Turn
 from ragen_tasks.episode.formats.parsing import Block, Parsed
 from ragen_tasks.episode.formats.tags import TagsFormat
 from ragen_tasks.episode.memory import BACKTRACK, PLAN, SUMMARY, StackMemory
 
+if TYPE_CHECKING:
+    from ragen_tasks.envs.qa.spec import RagSpec
+
 #: Version 1 of any other task has the present rules.
-TASKS_OF_THE_FIRST_RELEASE = [
+_TASKS_OF_THE_FIRST_RELEASE = [
     f"agentic_rag_{name}"
     for name in ("2wiki", "bamboogle", "frames", "hotpotqa", "mini", "musique", "nq", "popqa", "triviaqa")
 ]
@@ -22,17 +26,10 @@ _DESCRIPTIONS = {
 }
 
 
-class Version1Task(RagTask):
-    """It differs in what a summary pops, in what counts as a thought, in escaping every tag, and in two metrics."""
-
-    def new_environment(self, instance: Instance, rollout: int) -> QuestionEnvironment:
-        return _Environment(self.spec, instance, self.search_for(instance))
-
-    def new_memory(self, opening: Opening) -> Memory:
-        return _Stack(self.spec, opening) if self.spec.memory == "stack" else super().new_memory(opening)
-
-    def new_format(self, tools: Sequence[Tool]) -> Format:
-        return _Tags(tools, escape_every_tag=True)
+def earlier_task(spec: "RagSpec", version: int) -> RagTask | None:
+    """The task under the rules of that version, if those are not the present ones."""
+    is_earlier = version == 1 and spec.task in _TASKS_OF_THE_FIRST_RELEASE
+    return Version1Task(spec.model_copy(update={"version": 1})) if is_earlier else None
 
 
 class _Environment(QuestionEnvironment):
@@ -41,6 +38,18 @@ class _Environment(QuestionEnvironment):
         super().finish(transcript)
         for number in range(len(transcript.turns)):
             transcript.amend(number, calls=[], memory_action=None)
+
+
+class Version1Task(RagTask):
+    """It differs in what a summary pops, in what counts as a thought, in escaping every tag, and in two metrics."""
+
+    environment_class = _Environment
+
+    def new_memory(self, opening: Opening) -> Memory:
+        return _Stack(self.spec, opening) if self.spec.memory == "stack" else super().new_memory(opening)
+
+    def new_format(self, tools: Sequence[Tool]) -> Format:
+        return _Tags(tools, escape_every_tag=True)
 
 
 class _Stack(StackMemory):

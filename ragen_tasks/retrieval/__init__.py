@@ -1,9 +1,10 @@
 """Finding passages for queries. Nothing here imports torch or faiss until a faiss retriever is opened."""
 
-from ragen_tasks.data.corpus import Corpus
-from ragen_tasks.retrieval.base import Passage, Retriever, RetrieverError
+from ragen_tasks.data.passages import Passage
+from ragen_tasks.retrieval.base import Retriever, RetrieverError
 from ragen_tasks.retrieval.bm25 import BM25Retriever
 from ragen_tasks.retrieval.client import HttpRetriever
+from ragen_tasks.retrieval.corpus import Corpus, open_corpus
 from ragen_tasks.retrieval.local import LocalRetriever, open_local
 from ragen_tasks.retrieval.settings import RetrieverSettings
 
@@ -16,5 +17,6 @@ __all__ = [
     "Retriever",
     "RetrieverError",
     "RetrieverSettings",
+    "open_corpus",
     "open_local",
 ]

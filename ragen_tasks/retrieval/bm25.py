@@ -10,10 +10,11 @@ import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
-from ragen_tasks.data.corpus import Corpus
+from ragen_tasks.data.cache import cached_folder
+from ragen_tasks.data.passages import Passage
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Hit, Passage
-from ragen_tasks.retrieval.cache import cached_folder
+from ragen_tasks.retrieval.base import Hit
+from ragen_tasks.retrieval.corpus import Corpus
 from ragen_tasks.retrieval.terms import Terms, any_script_terms, english_terms, terms_for
 
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG itself, and would log every world's index

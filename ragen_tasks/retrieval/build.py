@@ -12,12 +12,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from ragen_tasks.data.corpus import Corpus
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.dense import DenseIndex
+from ragen_tasks.retrieval.corpus import Corpus
+from ragen_tasks.retrieval.dense import DenseIndex, check_sources
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.settings import RetrieverSettings
-from ragen_tasks.retrieval.store import MANIFEST, PROBE, VECTORS, Kind, Manifest, structure_path
+from ragen_tasks.retrieval.store import MANIFEST, PROBE, VECTORS, IndexKind, Manifest, structure_path
 from ragen_tasks.utils.atomic import replacing
 
 ENCODE_ROWS = 1024  # passages in memory at a time, and the most that a kill loses
@@ -29,7 +29,7 @@ _LOCK = "build.lock"
 
 
 def build_index(
-    corpus: Corpus, encoder: Encoder, folder: Path, kind: Kind = "flat", source: Path | None = None
+    corpus: Corpus, encoder: Encoder, folder: Path, kind: IndexKind = "flat", source: Path | None = None
 ) -> None:
     """Make `folder` an index of `kind`, going on from whatever an earlier call left there, of any kind.
 
@@ -83,7 +83,6 @@ def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
     if not (folder / MANIFEST).exists():
         encoder.probe().astype("<f4").tofile(folder / PROBE)
         Manifest(
-            format_version=2 if corpus.passage_chars else 1,
             passage_chars=corpus.passage_chars,
             encoder=encoder.name,
             dimension=encoder.dimension,
@@ -92,8 +91,7 @@ def _begin(corpus: Corpus, encoder: Encoder, folder: Path) -> Manifest:
             corpus_digest=corpus.digest,
         ).write(folder)
     manifest = Manifest.read(folder)
-    manifest.check_corpus(corpus, folder)
-    manifest.check_encoder(encoder.name, encoder.fit_to, folder)
+    check_sources(folder, manifest, corpus, encoder)
     return manifest
 
 

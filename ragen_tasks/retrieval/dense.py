@@ -7,13 +7,14 @@ from typing import Any
 import faiss
 import numpy as np
 
-from ragen_tasks.data.corpus import Corpus
+from ragen_tasks.data.passages import Passage
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Hit, Passage
+from ragen_tasks.retrieval.base import Hit
+from ragen_tasks.retrieval.corpus import Corpus
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.neighbours import (
     CANDIDATES,
-    Search,
+    VectorSearch,
     approximate_search,
     exact_search,
     flat_vectors,
@@ -21,7 +22,7 @@ from ragen_tasks.retrieval.neighbours import (
     read_faiss,
 )
 from ragen_tasks.retrieval.settings import SEARCH_R1_ENCODER, RetrieverSettings
-from ragen_tasks.retrieval.store import Manifest, structure_path
+from ragen_tasks.retrieval.store import PROBE, Manifest, structure_path
 
 _QUERY_BATCH = 512
 _PROBES = 5
@@ -33,13 +34,12 @@ class DenseIndex:
     def __init__(self, corpus: Corpus, path: Path, settings: RetrieverSettings, encoder: Encoder | None = None) -> None:
         self.vectors: np.ndarray | None = None  # the exact ones, where the index has them; valid while it lives
         self._faiss: Any = None
-        self._search: Search
+        self._search: VectorSearch
         if path.is_dir():
             manifest = Manifest.read(path)
-            manifest.check_corpus(corpus, path)
             kind = self._open_folder(path, manifest)
             self._encoder = encoder or Encoder(settings.encoder or manifest.encoder, settings.device)
-            manifest.check_encoder(self._encoder.name, self._encoder.fit_to, path)
+            check_sources(path, manifest, corpus, self._encoder)
         else:
             kind = self._open_file(path, corpus)
             self._encoder = encoder or Encoder(settings.encoder or SEARCH_R1_ENCODER, settings.device)
@@ -105,3 +105,18 @@ class DenseIndex:
             agrees = sum(corpus[hit.row] == corpus[row] for row, hits in found for hit in hits) > len(rows) / 2
         if not agrees:
             raise InputError(f"{path} does not hold what {encoder.name} makes of {corpus.name}, line by line. {fix}")
+
+
+def check_sources(folder: Path, manifest: Manifest, corpus: Corpus, encoder: Encoder) -> None:
+    """Refuse other passages or another encoder than those that an index was built from."""
+    if corpus.digest != manifest.corpus_digest:
+        raise InputError(
+            f"The index {folder} was built from other passages ({manifest.passages:,} in {manifest.corpus}) than "
+            f"{corpus.name} holds now ({len(corpus):,}). Give that corpus, or index this one into a new folder."
+        )
+    # Judge by a vector, since a model can move to another name, and another model can take its name.
+    if not (folder / PROBE).is_file() or not encoder.fit_to(np.fromfile(folder / PROBE, dtype="<f4")):
+        raise InputError(
+            f"The index {folder} was built with the encoder {manifest.encoder}, and {encoder.name} gives other vectors "
+            "now. Use the encoder that built it, or delete the index and build it again."
+        )

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file
 
+from ragen_tasks.data.passages import Passage
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Passage
 
 MAX_TOKENS = 256  # as in Search-R1, whose indexes must stay valid
 _E5_PREFIXES = ("query: ", "passage: ")
@@ -47,7 +47,7 @@ class Encoder:
         return self.queries(["Which river flows through Vienna, and how long was it in 1984?"])[0]
 
     def fit_to(self, probe: np.ndarray) -> bool:
-        """Whether this encoder made an index's probe. Earlier releases gave every model E5's prefixes."""
+        """Whether it made an index's probe. It takes E5's prefixes if those did, as for a folder that was renamed."""
         for self.prefixes in dict.fromkeys([self.prefixes, _E5_PREFIXES]):  # noqa: B020
             if probe.shape == (self.dimension,) and probe @ self.probe() > 0.999:  # half precision stays above this
                 return True

@@ -8,16 +8,15 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from ragen_tasks.data.cache import file_stamp, writing_in
-from ragen_tasks.data.corpus import Corpus
-from ragen_tasks.data.cutting import TEXT_CHARS
+from ragen_tasks.data.cache import cache_path, file_stamp, writing_in
 from ragen_tasks.data.documents import SUFFIXES, list_files
+from ragen_tasks.data.passages import Passage
 from ragen_tasks.errors import InputError, needing_extra
-from ragen_tasks.retrieval.base import Hit, Index, Passage
+from ragen_tasks.retrieval.base import Hit, QueryCache, Ranker
 from ragen_tasks.retrieval.bm25 import BM25Retriever
-from ragen_tasks.retrieval.cache import QueryCache, cache_path
+from ragen_tasks.retrieval.corpus import Corpus
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, RetrieverSettings
-from ragen_tasks.retrieval.store import MANIFEST, Manifest
+from ragen_tasks.retrieval.store import MANIFEST
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ MAX_UNINDEXED_BYTES, MAX_UNENCODED_PASSAGES = 2**30, 100_000
 class LocalRetriever:
     """Threads may share it."""
 
-    def __init__(self, corpus: Corpus, index: Index) -> None:
+    def __init__(self, corpus: Corpus, index: Ranker) -> None:
         self.corpus, self._index = corpus, index
         self._cache, self._lock = QueryCache(index.rank), threading.Lock()
 
@@ -74,22 +73,12 @@ def check_size(path: Path, settings: RetrieverSettings) -> None:
         raise _too_large(path)
 
 
-def passage_chars_for(asked: int | None, index: Path | None) -> int | None:
-    """The size that documents are cut to. An index decides it, and one from release 0.1.0 has None."""
-    if index is None or not (index / MANIFEST).is_file():
-        return asked or TEXT_CHARS
-    recorded = Manifest.read(index).passage_chars
-    if asked not in (None, recorded or TEXT_CHARS):
-        raise InputError(f"The index {index} was not built with `passage_chars` {asked}. Remove that, or index anew.")
-    return recorded
-
-
 def _too_large(corpus: Path | str) -> InputError:
     limit = "is larger than 1 GiB, the limit for BM25 and for indexing on first use"
     return InputError(f"{corpus} {limit}. {_index_it(corpus)}")
 
 
-def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Index:
+def _open_dense(corpus: Corpus, settings: RetrieverSettings) -> Ranker:
     if settings.index is None and len(corpus) > MAX_UNENCODED_PASSAGES:
         raise InputError(
             f"{corpus.name} has {len(corpus):,} passages, and only {MAX_UNENCODED_PASSAGES:,} are encoded on first "

@@ -12,7 +12,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.base import Hit
 
 #: (query vectors, k) -> scores and rows, each of shape (queries, k). A row of -1 is no hit.
-Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+VectorSearch = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 #: How many candidates for each hit an index with rounded vectors puts forward, to be scored exactly.
 CANDIDATES = {"flat": 4, "hnsw": 4, "ivfpq": 20}
@@ -35,7 +35,7 @@ def flat_vectors(index: Any) -> np.ndarray:
     return faiss.rev_swig_ptr(index.get_xb(), index.ntotal * index.d).reshape(index.ntotal, index.d)
 
 
-def exact_search(vectors: np.ndarray, device: str) -> Search:
+def exact_search(vectors: np.ndarray, device: str) -> VectorSearch:
     """By faiss where the vectors lie, or by torch over a copy on `device`, which a GPU holds in half precision."""
     if device == "cpu":
         # faiss multiplies matrices only past this many query numbers, by default 128,000. That pays from four queries
@@ -58,13 +58,13 @@ def exact_search(vectors: np.ndarray, device: str) -> Search:
     return search
 
 
-def approximate_search(index: Any, nprobe: int, ef_search: int) -> tuple[Search, dict[str, int]]:
+def approximate_search(index: Any, nprobe: int, ef_search: int) -> tuple[VectorSearch, dict[str, int]]:
     """The index's own search, and the settings that apply to it."""
     settings = {}
     if (lists := faiss.try_extract_index_ivf(index)) is not None:
         lists.nprobe = settings["nprobe"] = nprobe
     elif hasattr(index, "hnsw"):
-        index.hnsw.efSearch = settings["ef_search"] = ef_search
+        index.hnsw.efVectorSearch = settings["ef_search"] = ef_search
 
     def search(queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         scores, rows = index.search(queries, k)
@@ -73,7 +73,9 @@ def approximate_search(index: Any, nprobe: int, ef_search: int) -> tuple[Search,
     return search, settings
 
 
-def nearest(search: Search, queries: np.ndarray, k: int, vectors: np.ndarray | None, spare: int) -> list[list[Hit]]:
+def nearest(
+    search: VectorSearch, queries: np.ndarray, k: int, vectors: np.ndarray | None, spare: int
+) -> list[list[Hit]]:
     """The best `k` for each query, ties by row. With `vectors`, `spare` times as many are found and scored exactly."""
     found = []
     for query, scores, rows in zip(queries, *search(queries, k if vectors is None else k * spare), strict=True):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
 from ragen_tasks.retrieval.terms import Terms
 from ragen_tasks.settings.keys import Settings, Trait, key
@@ -14,23 +14,20 @@ SEARCH_R1_ENCODER = "intfloat/e5-base-v2"  # the default for a bare faiss file
 
 
 class RetrieverSettings(Settings):
-    corpus: Path | None = key("A file of passages, a document or a folder of them", Trait.PATH, default=None)
-    retriever: str = key("`bm25`, `faiss`, or the URL of a server", Trait.SECRET, default="bm25")
+    """The keys under `env` that choose a corpus and a retriever."""
 
-    passage_chars: int | None = Field(default=None, ge=50, le=100_000)  # for documents; by default 400, or the index's
+    corpus: Path | None = key("[Documents, passages, or questions with their own](files.md)", Trait.PATH, default=None)
+    retriever: str = key("`bm25` (k1 0.9, b 0.4), `faiss`, or the URL of a server", Trait.SECRET, default="bm25")
+    passage_chars: int | None = key("The longest passage of a document", default=None, ge=50, le=100_000)
+    bm25_terms: Terms | None = key("[`english` or `any_script`](#corpora)", default=None)
 
-    # For BM25.
-    bm25_terms: Terms | None = None
+    index: Path | None = key("A folder from `verl-ext index`, or a bare faiss file", Trait.PATH, default=None)
+    encoder: str | None = key("For faiss: a hub name, or a folder from the working directory", default=None)
+    device: str = key("The torch device of the encoder and of a flat index", Trait.OPERATIONAL, default="cpu")
+    nprobe: int = key("Lists that an IVF index searches", default=256, ge=1, le=2**20)
+    ef_search: int = key("Breadth of an HNSW search", default=128, ge=1, le=2**20)
 
-    # For faiss.
-    index: Path | None = key("From `verl-ext index`, or a faiss file", Trait.PATH, default=None)
-    encoder: str | None = None
-    device: str = key("Of the encoder", Trait.OPERATIONAL, default="cpu")
-    nprobe: int = Field(default=256, ge=1, le=2**20)
-    ef_search: int = Field(default=128, ge=1, le=2**20)
-
-    # For a URL.
-    timeout: float = key("Seconds for a request", Trait.OPERATIONAL, default=60, gt=0, le=86_400)
+    timeout: float = key("Seconds for one attempt at a URL", Trait.OPERATIONAL, default=60, gt=0, le=86_400)
 
     @field_validator("retriever")
     @classmethod

@@ -7,26 +7,25 @@ hnsw.faiss    or ivfpq.faiss: what finds candidates, for an index that is not fl
 """
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
-from ragen_tasks.data.corpus import Corpus
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.atomic import replacing
 
-Kind = Literal["flat", "hnsw", "ivfpq"]
+IndexKind = Literal["flat", "hnsw", "ivfpq"]
+Kind = IndexKind  # until verl_ext/cli.py has the new name
 
 MANIFEST, PROBE, VECTORS = "index.json", "probe.f32", "vectors.f32"
 
 
 class Manifest(Settings):
-    format_version: Literal[1, 2] = 1  # 2 has `passage_chars`
-    kind: Kind | None = None  # None until a build has finished
+    format_version: Literal[1, 2] = 2  # 1 has no `passage_chars`
+    kind: IndexKind | None = None  # None until a build has finished
     encoder: str
     dimension: PositiveInt
     corpus: str
@@ -49,25 +48,8 @@ class Manifest(Settings):
         return cls.parse(fields, str(path))
 
     def write(self, folder: Path) -> None:
-        absent = set() if self.passage_chars else {"passage_chars"}
         with replacing(folder / MANIFEST) as path:
-            path.write_text(self.model_dump_json(indent=2, exclude=absent) + "\n", encoding="utf-8")
-
-    def check_corpus(self, corpus: Corpus, folder: Path) -> None:
-        if corpus.digest != self.corpus_digest:
-            raise InputError(
-                f"The index {folder} was built from other passages ({self.passages:,} in {self.corpus}) than "
-                f"{corpus.name} holds now ({len(corpus):,}). Give that corpus, or index this one into a new folder."
-            )
-
-    def check_encoder(self, name: str, fits: Callable[[np.ndarray], bool], folder: Path) -> None:
-        """Judge by a vector, since a model can move to another name, and another model can take its name."""
-        recorded = np.fromfile(folder / PROBE, dtype="<f4") if (folder / PROBE).is_file() else np.empty(0)
-        if not fits(recorded):
-            raise InputError(
-                f"The index {folder} was built with the encoder {self.encoder}, and {name} gives other vectors now. "
-                "Use the encoder that built it, or delete the index and build it again."
-            )
+            path.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8")
 
     def stored_rows(self, folder: Path) -> int:
         path = folder / VECTORS

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from ragen_tasks.data.questions.reading import open_corpus
-from ragen_tasks.envs.qa.objectives import scores_of
+from ragen_tasks.data.questions.question import Question
+from ragen_tasks.envs.qa.scores import scores_of
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval.corpus import open_corpus
 from ragen_tasks.spec import load_spec
 
 CASES = Path(__file__).parent / "cases"
@@ -45,7 +46,9 @@ def test_replies(name):
     instances = task.instances("validation")
     for kind, replies in expected.items():
         for instance, reply in zip(instances, replies, strict=True):
-            assert scores_of(reply, instance, task.resources()["normalization"])["em"] == (kind == "right replies")
+            assert scores_of(reply, Question.of(instance), task.resources()["normalization"])["em"] == (
+                kind == "right replies"
+            )
 
 
 def test_joined_aliases(caplog):
@@ -84,7 +87,7 @@ def test_corpora(name):
 def test_bm25_chinese():
     path, expected = case("bm25_chinese")
     task = open_task(case("squad_json")[0], mode="agent", corpus=path)
-    search = task.search_for(task.instances("validation")[0])
+    search = task.search_for(Question.of(task.instances("validation")[0]))
     assert asyncio.run(search(expected["query"]))[0].text == expected["first hit"]
 
 

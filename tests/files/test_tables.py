@@ -20,8 +20,9 @@ from ragen_tasks.data import tables
 from ragen_tasks.data import text as files
 from ragen_tasks.data.findings import Findings
 from ragen_tasks.data.questions.columns import ColumnSettings
-from ragen_tasks.data.questions.reading import open_corpus, read_question_file, read_questions
+from ragen_tasks.data.questions.reading import read_question_file, read_questions
 from ragen_tasks.errors import InputError
+from ragen_tasks.retrieval.corpus import open_corpus
 from support import reference_path, write_rows
 
 PAIRS = [("Who runs the café?", "Zoë"), ('Who wrote "Tides, and more"?', "Åse Lunde")]
@@ -225,7 +226,7 @@ def test_squad_2_is_its_own_corpus_without_its_unanswerable_questions(tmp_path):
     article = {"title": "The_ferry", "paragraphs": [{"context": "To Orsa.", "qas": [answerable, impossible]}]}
     path = write_rows(tmp_path / "q", [{"version": "v2.0", "data": [article]}])
     [question], skipped = read_question_file(path)
-    assert (question["supporting"], skipped) == ([["The ferry", "To Orsa."]], 1)
+    assert (question.supporting, skipped) == ([("The ferry", "To Orsa.")], 1)
     assert list(open_corpus(path)) == [("The ferry", "To Orsa.")]
 
 
@@ -236,7 +237,8 @@ def test_a_longer_text_that_would_not_be_searched_is_refused(tmp_path):
 
 @pytest.mark.parametrize("way", ["lines", "array", "wrapped", "csv"])
 def test_large_files_stream(tmp_path, monkeypatch, way):
-    monkeypatch.setattr(tables, "MAX_LINE_CHARS", 2**14)
+    for module in (tables, files):
+        monkeypatch.setattr(module, "MAX_LINE_CHARS", 2**14)
     size = (tmp_path / "q").write_text(TEXTS[way]([{"question": "x" * 2000, "answer": "a"}] * 2000))
     tracemalloc.start()
     try:

@@ -7,6 +7,7 @@ import pytest
 
 from ragen_tasks import load_task
 from ragen_tasks.baselines.budget import play_in_budget
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import baselines, reader
 from ragen_tasks.episode import Bounds, StopReason
 from ragen_tasks.errors import InputError
@@ -44,7 +45,7 @@ def test_sixteen_questions_overflow_only_the_full_history():
 def test_a_reader_that_overflows_keeps_the_answers_of_its_last_context():
     env = {"objectives": 8, "hops": [1], "dead_end_rate": 0, "top_k": 1, "validation_size": 1}
     task = load_task("memory_qa_full", env=env, max_tokens=50, max_context_tokens=330)
-    transcript, scores = baselines.read(task, task.instances("validation")[0], restates=False)
+    transcript, scores = baselines.read(task, Question.of(task.instances("validation")[0]), restates=False)
     assert transcript.stop_reason is StopReason.CONTEXT_OVERFLOW
     assert 0 < scores["em"] == (len(transcript.turns) - 1) / 8
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.qa.outcome import exact_match, token_f1
 from ragen_tasks.envs.qa.results import search_result, shown_passages
+from ragen_tasks.envs.qa.scores import answer_scores
 from ragen_tasks.episode import StopReason
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.retrieval import Passage
@@ -248,12 +248,13 @@ def test_a_tag_is_never_live_wherever_it_is_truncated(tag):
     ],
 )
 def test_token_f1(answer, gold, f1):
-    assert token_f1(answer, ["other", gold]) == pytest.approx(f1)
+    assert answer_scores(answer, ["other", gold], "squad")["f1"] == pytest.approx(f1)
 
 
 @given(*[st.lists(st.sampled_from(["a", "b", "C", "c", "no", "?"]), min_size=1, max_size=4).map(" ".join)] * 2)
 def test_f1_is_symmetric_and_between_exact_match_and_one(answer, gold):
-    assert exact_match(answer, [gold]) <= token_f1(answer, [gold]) == token_f1(gold, [answer]) <= 1
+    scores, reverse = answer_scores(answer, [gold], "squad"), answer_scores(gold, [answer], "squad")
+    assert scores["em"] <= scores["f1"] == reverse["f1"] <= 1
 
 
 @pytest.mark.parametrize(
@@ -270,4 +271,4 @@ def test_f1_is_symmetric_and_between_exact_match_and_one(answer, gold):
     ],
 )
 def test_exact_match(answer, gold, matches):
-    assert exact_match(answer, ["other", gold]) == matches
+    assert answer_scores(answer, ["other", gold], "squad")["em"] == matches

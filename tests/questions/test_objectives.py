@@ -2,7 +2,8 @@
 
 import pytest
 
-from ragen_tasks.envs.qa.objectives import joined, scores_of
+from ragen_tasks.data.questions.question import Question, joined
+from ragen_tasks.envs.qa.scores import scores_of
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_task
@@ -11,13 +12,13 @@ from support.evaluation import Recorder, evaluate
 from verl_ext.trainer.monitoring.scores import mean_scores
 
 GOLD = [["Oslo", "Christiania"], ["Ada Lovelace"], ["salt; pepper"]]
-THREE = joined([{"id": str(i), "question": "Q", "answers": answers} for i, answers in enumerate(GOLD)])
+THREE = joined([Question(str(i), "Q", answers) for i, answers in enumerate(GOLD)])
 
 
 @pytest.mark.parametrize(
     ("answer", "em_sum", "f1_sum"),
     [
-        (THREE["answers"][0], 3, 3),
+        (THREE.answers[0], 3, 3),
         ("christiania\uff1bAda Lovelace; salt; pepper;", 3, 3),
         ("Oslo; Ada", 1, 1 + 2 / 3),
         ("; Ada Lovelace", 1, 1),

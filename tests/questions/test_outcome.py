@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.qa.outcome import answer_scores
+from ragen_tasks.envs.qa.scores import answer_scores
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks.data.questions.columns import ColumnSettings
-from ragen_tasks.data.questions.reading import open_corpus, pooled_corpus, read_questions
-from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.data.questions.reading import read_questions
+from ragen_tasks.envs.qa.results import support_recall
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage
+from ragen_tasks.retrieval.corpus import open_corpus, pooled_corpus
 from support import reference_path, write_rows
 
 WHOLE = ColumnSettings(answer_separator=False)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.data.questions.reading import read_questions
-from ragen_tasks.envs.qa.evidence import support_recall
+from ragen_tasks.envs.qa.results import support_recall
 from ragen_tasks.envs.qa.searcher import Searcher
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
@@ -100,7 +101,7 @@ def test_a_published_task_keeps_its_terms_on_an_english_corpus(tmp_path, task, t
     opened = load_spec(task, {"env": {"questions": questions, "corpus": corpus}}).open()
     [instance] = opened.instances("validation")
     assert opened.resources()["retriever"]["terms"] == terms
-    assert bool(asyncio.run(opened.search_for(instance)("Zoe"))) == finds
+    assert bool(asyncio.run(opened.search_for(Question.of(instance))("Zoe"))) == finds
 
 
 @pytest.mark.parametrize(("misses", "warnings"), [(2, 0), (30, 1)])

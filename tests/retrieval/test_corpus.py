@@ -10,10 +10,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from ragen_tasks.data.cache import cached_folder
 from ragen_tasks.data.passages import passage_of
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage, RetrieverError
-from ragen_tasks.retrieval.cache import QueryCache, cached_folder
+from ragen_tasks.retrieval.base import QueryCache
 from support import reference_path, reference_rows, write_rows
 from support.search import made_up_passages, write_corpus
 

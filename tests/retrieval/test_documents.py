@@ -6,13 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ragen_tasks.data import documents
 from ragen_tasks.data.cutting import TEXT_CHARS, TITLE_CHARS, Document, passages_of, pieces
-from ragen_tasks.data.questions.reading import open_corpus
 from ragen_tasks.data.text import named_encoding
 from ragen_tasks.envs.qa.results import search_result
-from ragen_tasks.envs.qa.settings import RagEnv
+from ragen_tasks.envs.qa.spec import RagEnv
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval import Passage, documents, local
+from ragen_tasks.migrations.indexes import recorded_cutting
+from ragen_tasks.retrieval import Passage, local
+from ragen_tasks.retrieval.corpus import document_corpus, open_corpus
 from ragen_tasks.retrieval.store import Manifest
 from ragen_tasks.spec import load_spec
 
@@ -49,7 +51,7 @@ def save(folder, change=str, encoding="utf-8"):
 def test_documents_as_people_save_them(tmp_path, change):
     corpus = open_corpus(save(tmp_path, change))
     assert list(corpus) == PASSAGES and corpus.document(1)["source"] == "towns/Vell.MD"
-    assert list(first := documents.folder_corpus(tmp_path, None)) == FIRST_PASSAGES
+    assert list(first := document_corpus(tmp_path, recorded_cutting(None))) == FIRST_PASSAGES
     assert (first.digest, corpus.digest) == ("4a34bde804a28481", "eec0330dbad1de43")  # indexes record these
 
 
@@ -178,9 +180,9 @@ def test_the_size_is_a_setting_unless_an_index_fixes_it(tmp_path):
     assert len(small) > len(PASSAGES) and max(len(text) for _, text in small) <= 50
     index.mkdir()
     fields = {"encoder": "e", "dimension": 1, "corpus": "docs", "passages": 1, "corpus_digest": ""}
-    Manifest(**fields).write(index)  # as release 0.1.0 wrote it
+    Manifest(format_version=1, **fields).write(index)  # as release 0.1.0 wrote it
     assert list(open_corpus(docs, index=index)) == FIRST_PASSAGES
-    Manifest(format_version=2, passage_chars=50, **fields).write(index)
+    Manifest(passage_chars=50, **fields).write(index)
     assert open_corpus(docs, index=index).digest == small.digest
     with pytest.raises(InputError, match="not built with `passage_chars` 60"):
         open_corpus(docs, 60, index)

@@ -16,6 +16,7 @@ import torch
 from filelock import FileLock
 from transformers import AutoModel, AutoTokenizer
 
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
 from ragen_tasks.retrieval.encoder import Encoder
@@ -228,7 +229,10 @@ def test_an_index_remembers_the_size_of_its_passages(built, tmp_path):
     assert main(["index", str(path), "--passage-chars", "60", "--encoder", built.encoder]) == 0
     env = {"corpus": path, "index": tmp_path / "notes.index", "retriever": "faiss"}
     task = load_spec("agentic_rag_mini", {"env": env}).open()
-    assert asyncio.run(task.search_for({})("ferry"))[0].text == "The ferry sails at noon. The ferry sails at noon."
+    assert (
+        asyncio.run(task.search_for(Question("q", "When?", ["noon"]))("ferry"))[0].text
+        == "The ferry sails at noon. The ferry sails at noon."
+    )
 
 
 def test_folders_that_are_no_index_of_ours(built, index, tmp_path, capsys):

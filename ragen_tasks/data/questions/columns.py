@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
+from ragen_tasks.data.findings import EmptyRowError
 from ragen_tasks.data.questions.answers import answers_in, unprinted
+from ragen_tasks.data.questions.evidence import PASSAGE_KEYS
 from ragen_tasks.data.tables import Schema, column_key
-from ragen_tasks.envs.qa.evidence import PASSAGE_KEYS
-from ragen_tasks.errors import InputError
-from ragen_tasks.settings.keys import Settings
+from ragen_tasks.settings.keys import Settings, key
 
 #: The first of these that has text is the question. A dot leads into an object.
 QUESTIONS = (
@@ -31,14 +31,18 @@ OTHER_ANSWERS = (
 IDS = ("id", "_id", "question_id", "qid")
 
 _Name = Annotated[str, Field(min_length=1)]
+_Names = _Name | Annotated[list[_Name], Field(min_length=1)]
 
 
 class ColumnSettings(Settings):
     """The keys under `env` that settle how a question file is read."""
 
-    question_column: _Name | None = None
-    answer_column: _Name | Annotated[list[_Name], Field(min_length=1)] | None = None
-    answer_separator: Literal[False] | _Name | None = None  # False says that each cell is one answer
+    question_column: _Name | None = key("A dot leads into an object, as in `extra_info.question`", default=None)
+    answer_column: _Names | None = key("A name, or a list of names whose answers are all accepted", default=None)
+    answer_separator: Literal[False] | _Name | None = key(
+        r"What stands between accepted answers in one cell, such as `;` or `\n`. `false` takes each cell as it is",
+        default=None,
+    )
 
     @field_validator("answer_separator")
     @classmethod
@@ -62,8 +66,7 @@ class ColumnSettings(Settings):
         return Schema(columns, nested, example, _name_cells)
 
 
-class EmptyRowError(InputError):
-    """A row lacks its question or its answer."""
+USUAL_COLUMNS = ColumnSettings()
 
 
 class Answers(NamedTuple):
@@ -142,8 +145,8 @@ def message_of(messages: Any, role: str) -> str | None:
 def _by_key(row: Mapping[Any, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in row.items():
-        if values.get(key := column_key(str(name))) is None:
-            values[key] = value
+        if values.get(plain := column_key(str(name))) is None:
+            values[plain] = value
     return values
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ragen_tasks.data.questions.answers import answers_in, unprinted
 from ragen_tasks.data.questions.columns import Answers, Cells, ColumnSettings
-from ragen_tasks.data.tables import column_key
+from ragen_tasks.data.tables import WorkbookNumber, column_key
 from ragen_tasks.errors import InputError
 
 #: What may join answers, and the share of the rows that must hold it. Honest answers have commas, and seldom bars.
@@ -46,7 +46,7 @@ class Doubts:
         self._signs: Counter[str] = Counter()
         self._absent = set(settings.answer_columns)
 
-    def note(self, cells: Cells, question_column: str, answers: Answers, is_workbook: bool) -> None:
+    def note(self, cells: Cells, question_column: str, answers: Answers) -> None:
         """Look at a row that was read."""
         self._rows += 1
         self._absent = {name for name in self._absent if not cells.has(name)}
@@ -56,29 +56,25 @@ class Doubts:
                 self._separators[separator] += 1
                 self._examples.setdefault(separator, answers.texts[0])
         self._signs.update(self._signs_in(cells, question_column, answers))
-        if is_workbook and "answer_column" in self._open and any(_is_fraction(cells.get(n)) for n in answers.columns):
-            self._signs[_LOST_FORMAT] += 1
 
     def check(self, path: Path) -> None:
         """Refuse a file in which enough rows show a sign."""
         if self._absent:
             raise InputError(f"{path} has no column {min(self._absent)!r}. Correct env.answer_column.")
-        if found := list(self._findings(path)):
+        found = [
+            f"{path}: {count} of {self._rows} answers hold {separator!r}, as {self._examples[separator]!r:.100} does. "
+            f"If any of its parts is right, set env.answer_separator to {separator!r}. {_OR_WHOLE}"
+            for separator, count in self._separators.items()
+            if count > _SEPARATORS[separator] * self._rows
+        ]
+        found += [f"{path}: in {count} of {self._rows} rows, {sign}" for sign, count in self._signs.items()]
+        if found:
             raise InputError("\n".join(found))
-
-    def _findings(self, path: Path) -> Iterator[str]:
-        for separator, count in self._separators.items():
-            if count > _SEPARATORS[separator] * self._rows:
-                yield (
-                    f"{path}: {count} of {self._rows} answers hold {separator!r}, as "
-                    f"{self._examples[separator]!r:.100} does. If any of its parts is right, set "
-                    f"env.answer_separator to {separator!r}. {_OR_WHOLE}"
-                )
-        for sign, count in self._signs.items():
-            yield f"{path}: in {count} of {self._rows} rows, {sign}"
 
     def _signs_in(self, cells: Cells, question_column: str, answers: Answers) -> Iterator[str]:
         if "answer_column" in self._open:
+            if any(_is_fraction(cells.get(name)) for name in answers.columns):
+                yield _LOST_FORMAT
             used = {column_key(name) for name in answers.columns}
             for name, value in _answer_like(cells):
                 if column_key(name) not in used and _has_other_answers(value, answers.texts):
@@ -123,4 +119,4 @@ def _has_other_answers(value: Any, known: list[str]) -> bool:
 
 
 def _is_fraction(value: Any) -> bool:
-    return isinstance(value, float) and 0 < abs(value) < 1
+    return isinstance(value, WorkbookNumber) and abs(value) < 1

@@ -1,63 +1,55 @@
-"""Question files, and the corpora that come with them."""
+"""From a question file to its questions, or to the passages that come with them."""
 
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ragen_tasks.data.cache import file_stamp
-from ragen_tasks.data.documents import folder_corpus, is_documents
 from ragen_tasks.data.escaping import valid_unicode
-from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.findings import EmptyRowError, Findings
+from ragen_tasks.data.passages import Passage
 from ragen_tasks.data.questions.columns import (
     IDS,
+    USUAL_COLUMNS,
     Cells,
     ColumnSettings,
-    EmptyRowError,
     answers_of,
     message_of,
     question_of,
 )
 from ragen_tasks.data.questions.doubts import Doubts
-from ragen_tasks.data.tables import Rows, column_key, read_rows
-from ragen_tasks.data.text import current_encoding, plain_keys, reading
-from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages, without_passages
-from ragen_tasks.episode import Instance
+from ragen_tasks.data.questions.evidence import own_passages, supporting_passages, without_passages
+from ragen_tasks.data.questions.question import Question
+from ragen_tasks.data.tables import TableRows, column_key, read_rows
+from ragen_tasks.data.text import plain_keys, reading
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval import Corpus
-from ragen_tasks.retrieval.cache import cached_folder
-from ragen_tasks.retrieval.local import passage_chars_for
 
 MAX_BYTES = 2**31
 MAX_SKIPPED_SHARE = 0.1
 _HOPELESS = 10_000  # rows without one question, after which the rest is not read
 
-USUAL_COLUMNS = ColumnSettings()
-
 
 class QuestionFile(NamedTuple):
     """A file's questions, and how many of its rows were left out."""
 
-    questions: list[Instance]
+    questions: list[Question]
     skipped: int
 
 
-def read_questions(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> list[Instance]:
-    """Each has an `id` of its own, a `question`, its `answers` and, where labelled, `supporting` [title, text] pairs.
-
-    The text of a pair is empty where the file names only the title.
-    """
-    return read_question_file(path, columns).questions
+def read_questions(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> list[dict[str, Any]]:
+    """A file's questions as plain JSON."""
+    return [question.as_instance() for question in read_question_file(path, columns).questions]
 
 
 def read_question_file(
     path: Path, columns: ColumnSettings = USUAL_COLUMNS, settled: Collection[str] = ()
 ) -> QuestionFile:
-    """`read_questions`, with the count of rows that lack a question or an answer. Those are named in a warning.
+    """Each question gets an id of its own. Rows that lack a question or an answer are counted, and named in a warning.
 
     A file that can be read in two ways is refused, unless the setting that decides is given, or named in `settled`.
     """
-    questions: dict[str, Instance] = {}
+    questions: dict[str, Question] = {}
     findings, doubts, unanswerable = Findings(), Doubts(columns, settled), 0
     for number, (place, row) in enumerate(question_rows(path, columns, findings)):
         if row.get("format_version", 1) not in (1, "1"):
@@ -66,8 +58,11 @@ def read_question_file(
             unanswerable += 1
             continue
         cells = Cells(row)
+        name = _id(cells, number)
+        while name in questions:  # Search-R1 joins sets that each count from train_0
+            name += f"#{number}"
         try:
-            question = _as_written(row) if _is_ours(row) else _question(cells, columns, doubts, place)
+            question = _as_written(name, row) if _is_ours(row) else _question(name, cells, columns, doubts)
         except EmptyRowError as error:
             findings.skip(f"{place} {error}")
             if findings.skipped >= _HOPELESS and not questions:
@@ -76,12 +71,7 @@ def read_question_file(
         except InputError as error:
             findings.refuse(f"{place}: {error}")
             continue
-        name = _id(cells, number)
-        while name in questions:  # Search-R1 joins sets that each count from train_0
-            name += f"#{number}"
-        questions[name] = {"id": name, **question}
-        if supporting := supporting_passages(row, place):
-            questions[name]["supporting"] = [list(passage) for passage in supporting]
+        questions[name] = replace(question, supporting=supporting_passages(row, place))
     findings.check(str(path), len(questions), MAX_SKIPPED_SHARE)
     if not questions:
         raise InputError(f"{path} holds no questions.")
@@ -92,7 +82,7 @@ def read_question_file(
     return QuestionFile(list(questions.values()), findings.skipped + unanswerable)
 
 
-def question_rows(path: Path, columns: ColumnSettings, findings: Findings) -> Rows:
+def question_rows(path: Path, columns: ColumnSettings, findings: Findings) -> TableRows:
     """One row a question. SQuAD's articles, which hold paragraphs that hold questions, are taken apart."""
     with reading(path):
         if path.stat().st_size > MAX_BYTES:
@@ -108,59 +98,40 @@ def question_rows(path: Path, columns: ColumnSettings, findings: Findings) -> Ro
                 yield f"{place}, question {asked.get('id')!r}", passage | plain_keys(asked, place)
 
 
-def pooled_corpus(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Corpus:
-    """The passages that come with a file's questions, each once."""
-
-    def fill(folder: Path) -> None:
-        passages, findings = {}, Findings()
-        for place, row in question_rows(path, columns, findings):
-            own = own_passages(row, place)
-            if not own and _is_playable(row, columns):
-                raise InputError(f"{place} has no passages of its own.")
-            passages.update(dict.fromkeys(own))
-        findings.check(str(path), len(passages), MAX_SKIPPED_SHARE)
-        with (folder / "corpus.jsonl").open("w") as file:
-            file.writelines(json.dumps(passage._asdict()) + "\n" for passage in passages)
-
-    folder = cached_folder("pools-2", f"{current_encoding.get()} {file_stamp(path)}", fill)
-    return Corpus(folder / "corpus.jsonl", str(path), pooled=True)
+def pooled_rows(path: Path, columns: ColumnSettings, findings: Findings) -> TableRows:
+    """The passages that come with a file's questions, each once, as rows of a corpus."""
+    seen: set[Passage] = set()
+    for place, row in question_rows(path, columns, findings):
+        own = own_passages(row, place)
+        if not own and _is_playable(row, columns):
+            raise InputError(f"{place} has no passages of its own.")
+        yield from ((place, passage._asdict()) for passage in dict.fromkeys(own) if passage not in seen)
+        seen.update(own)
 
 
-def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None = None) -> Corpus:
-    """A folder of documents, one document, a table of passages, or a question file that carries its own.
+def open_corpus(*arguments: Any) -> Any:
+    """Until its callers import it from `ragen_tasks.retrieval`."""
+    from ragen_tasks.retrieval import open_corpus
 
-    Args:
-        path: Any of these.
-        passage_chars: The size to cut documents to.
-        index: Its index, if it has one, so that documents are cut as they were for that.
-    """
-    if is_documents(path):
-        return folder_corpus(path, passage_chars_for(passage_chars, index))
-    if passage_chars:
-        raise InputError(f"`passage_chars` cuts documents, and each row of {path} is one passage. Remove it.")
-    try:
-        return Corpus(path)
-    except InputError as error:
-        try:
-            return pooled_corpus(path)
-        except InputError:
-            raise error from None
+    return open_corpus(*arguments)
 
 
-def _question(cells: Cells, columns: ColumnSettings, doubts: Doubts, place: str) -> Instance:
+def _question(name: str, cells: Cells, columns: ColumnSettings, doubts: Doubts) -> Question:
     text, column = question_of(cells, columns)
     answers = answers_of(cells, columns)
-    doubts.note(cells, column, answers, is_workbook=", sheet " in place)
-    question: Instance = {"question": valid_unicode(text), "answers": answers.texts}
-    for role, key in (("system", "system"), ("user", "prompt")):
-        if (content := message_of(cells.get("prompt") or cells.get("messages"), role)) is not None:
-            question[key] = content
-    if cells.get("data_source"):
-        question["source"] = str(cells.get("data_source"))
-    used = {column_key(name) for name in (column, *answers.columns, *IDS, "prompt")}
-    if others := without_passages({key: value for key, value in cells.row.items() if column_key(key) not in used}):
-        question["row"] = json.loads(json.dumps(others, default=str), parse_constant=lambda _: None)
-    return question
+    doubts.note(cells, column, answers)
+    messages, source = cells.get("prompt") or cells.get("messages"), cells.get("data_source")
+    used = set(map(column_key, (column, *answers.columns, *IDS, "prompt")))
+    others = without_passages({key: value for key, value in cells.row.items() if column_key(key) not in used})
+    return Question(
+        name,
+        valid_unicode(text),
+        answers.texts,
+        row=json.loads(json.dumps(others, default=str), parse_constant=lambda _: None) or None,
+        system=message_of(messages, "system"),
+        prompt=message_of(messages, "user"),
+        source=str(source) if source else None,
+    )
 
 
 def _is_ours(row: Mapping[str, Any]) -> bool:
@@ -168,8 +139,9 @@ def _is_ours(row: Mapping[str, Any]) -> bool:
     return "format_version" in row and isinstance(row.get("question"), str) and isinstance(row.get("answers"), list)
 
 
-def _as_written(row: Mapping[str, Any]) -> Instance:
-    return {key: row[key] for key in ("question", "answers", "row", "system", "prompt", "source") if key in row}
+def _as_written(name: str, row: Mapping[str, Any]) -> Question:
+    others = {key: row[key] for key in ("row", "system", "prompt", "source") if key in row}
+    return Question(name, row["question"], row["answers"], **others)
 
 
 def _is_unanswerable(row: Mapping[str, Any]) -> bool:

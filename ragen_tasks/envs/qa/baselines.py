@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from ragen_tasks.baselines.budget import TokenCounter, fewest_tokens, mean_costs, play_in_budget
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import guesses, reader
-from ragen_tasks.envs.qa.objectives import scores_of
-from ragen_tasks.envs.qa.settings import RagSettings
-from ragen_tasks.episode import Baseline, Bounds, Instance, Task, Transcript
+from ragen_tasks.envs.qa.scores import scores_of
+from ragen_tasks.episode import Baseline, Bounds, Transcript
+
+if TYPE_CHECKING:
+    from ragen_tasks.envs.qa.task import RagTask
 
 _GUESSERS = {
     "last option": (guesses.last_option, "exact: no search; the last option of a choice, yes, or the question's names"),
@@ -16,34 +20,34 @@ _GUESSERS = {
 _READER = "sees only its context, and answers at the last turn that fits; a word or symbol counts as one token"
 
 
-def bounds(task: Task[RagSettings], instance: Instance) -> Bounds:
+def bounds(task: "RagTask", question: Question) -> Bounds:
     """The floor is the guess of the last option. Joined synthetic questions have the reader as their ceiling."""
-    floor = guesses.guessed(guesses.last_option, instance, task.spec.normalization_of(instance))["em"] == 1
-    if not ("objectives" in instance and _can_read(task, instance)):
+    floor = guesses.guessed(guesses.last_option, question, task.spec.normalization_of(question))["em"] == 1
+    if not (question.objectives and _can_read(task, question)):
         return Bounds(float(floor))
-    _, scores = read(task, instance, _loses_turns(task))
+    _, scores = read(task, question, _loses_turns(task))
     return Bounds(float(floor), float(scores["em"] == 1))
 
 
-def baselines(task: Task[RagSettings], instances: Sequence[Instance]) -> list[Baseline]:
+def baselines(task: "RagTask", questions: Sequence[Question]) -> list[Baseline]:
     """Both guessers and, on synthetic questions, the reader."""
     found = []
     for name, (rule, method) in _GUESSERS.items():
-        scores = [guesses.guessed(rule, instance, task.spec.normalization_of(instance)) for instance in instances]
+        scores = [guesses.guessed(rule, question, task.spec.normalization_of(question)) for question in questions]
         found.append(Baseline(name, _means(scores), method))
-    if all(_can_read(task, instance) for instance in instances):
-        found.append(reader_baseline(task, instances, _loses_turns(task)))
+    if all(_can_read(task, question) for question in questions):
+        found.append(reader_baseline(task, questions, _loses_turns(task)))
         if task.spec.memory == "window":
-            without = reader_baseline(task, instances, restates=False)
+            without = reader_baseline(task, questions, restates=False)
             found.append(without._replace(name="reader, no notes", method="the same, but it restates nothing"))
     return found
 
 
 def reader_baseline(
-    task: Task[RagSettings], instances: Sequence[Instance], restates: bool, count: TokenCounter = fewest_tokens
+    task: "RagTask", questions: Sequence[Question], restates: bool, count: TokenCounter = fewest_tokens
 ) -> Baseline:
     """The reader's scores and costs. With instances of several sizes, `em_nN` is its score on those of N questions."""
-    transcripts, scores = zip(*(read(task, instance, restates, count) for instance in instances), strict=True)
+    transcripts, scores = zip(*(read(task, question, restates, count) for question in questions), strict=True)
     means = mean_costs(transcripts) | _means(scores)
     for grade in dict.fromkeys(transcript.grade for transcript in transcripts if transcript.grade):
         graded = [own for transcript, own in zip(transcripts, scores, strict=True) if transcript.grade == grade]
@@ -52,21 +56,21 @@ def reader_baseline(
 
 
 def read(
-    task: Task[RagSettings], instance: Instance, restates: bool, count: TokenCounter = fewest_tokens
+    task: "RagTask", question: Question, restates: bool, count: TokenCounter = fewest_tokens
 ) -> tuple[Transcript, dict[str, float]]:
     """The reader's episode, and its scores had it concluded at the last turn that the budget allowed."""
-    episode = task.episode(instance)
+    episode = task.episode(question.as_instance())
     transcript = play_in_budget(episode, reader.replies(episode, restates), count)
     answer = reader.best_answer(transcript.context(len(transcript.turns) - 1)) if transcript.turns else None
-    return transcript, scores_of(answer, instance, task.spec.normalization_of(instance))
+    return transcript, scores_of(answer, question, task.spec.normalization_of(question))
 
 
-def _loses_turns(task: Task[RagSettings]) -> bool:
+def _loses_turns(task: "RagTask") -> bool:
     """Whether turns leave the context unasked, so that the best play is to restate the findings in every reply."""
     return task.spec.memory not in ("full", "stack")
 
 
-def _can_read(task: Task[RagSettings], instance: Instance) -> bool:
+def _can_read(task: "RagTask", question: Question) -> bool:
     """The reader knows only synthetic questions, in the built-in prompt and the format `tags`.
 
     A short prompt is for tiny models, whose tokenizers need fewer tokens than the reader counts.
@@ -74,7 +78,7 @@ def _can_read(task: Task[RagSettings], instance: Instance) -> bool:
     spec = task.spec
     is_standard = (spec.format, spec.prompt) == ("tags", "full")
     is_standard &= not (spec.agent or spec.prompt_template or spec.num_fewshot)
-    return is_standard and all("path" in question for question in instance.get("objectives", [instance]))
+    return is_standard and all(part.path for part in question.parts)
 
 
 def _means(scores: Sequence[dict[str, float]]) -> dict[str, float]:

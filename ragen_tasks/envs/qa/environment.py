@@ -3,14 +3,13 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import guesses
-from ragen_tasks.envs.qa.evidence import support_recall
-from ragen_tasks.envs.qa.objectives import scores_of
-from ragen_tasks.envs.qa.results import SearchResult, search_r1_result, search_result, shown_passages
-from ragen_tasks.envs.qa.settings import RagSettings
-from ragen_tasks.episode import Environment, Instance, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
+from ragen_tasks.envs.qa.results import SearchResult, search_r1_result, search_result, shown_passages, support_recall
+from ragen_tasks.envs.qa.scores import scores_of
+from ragen_tasks.episode import Environment, Opening, StepResult, StopReason, Tool, ToolCall, Transcript
 from ragen_tasks.episode.memory import PLAN
 from ragen_tasks.episode.parts import format_class
 from ragen_tasks.episode.transcript import Check
@@ -19,7 +18,10 @@ from ragen_tasks.retrieval import Passage
 from ragen_tasks.retrieval.base import MAX_QUERY_CHARS
 from ragen_tasks.utils.threads import gather
 
-Search = Callable[[str], Awaitable[list[Passage]]]
+if TYPE_CHECKING:
+    from ragen_tasks.envs.qa.spec import RagSpec
+
+FindPassages = Callable[[str], Awaitable[list[Passage]]]
 
 THINK = Tool("think", "reasoning", "notes a thought.", may_be_empty=True, is_note=True)
 SEARCH = Tool("search", "query", "gets passages.")
@@ -42,17 +44,18 @@ class QuestionEnvironment(Environment):
     Ending: at the conclusion. An exact match is a success, or under `outcome: contains`, a gold answer inside it.
     """
 
-    def __init__(self, spec: RagSettings, instance: Instance, search: Search | None) -> None:
-        self._spec, self._instance, self._search = spec, instance, search
+    def __init__(self, spec: "RagSpec", question: Question, search: FindPassages | None) -> None:
+        self._spec, self._question, self._search = spec, question, search
+        self._normalization = spec.normalization_of(question)
         self._given: SearchResult | None = None  # what the one search of plain RAG found
         self._waited = 0.0
 
     async def reset(self) -> Opening:
-        spec, question = self._spec, self._instance["question"]
+        spec, question = self._spec, self._question.text
         if spec.env.mode == "plain_rag":
             self._given = await self._find(question)
         asked, form = "the question", ""
-        if (count := len(self._instance.get("objectives", ()))) > 1:
+        if (count := len(self._question.objectives)) > 1:
             asked, form = f"all {count} questions", " Give the answers together, in order, separated by semicolons."
         limit = f"at most {spec.max_turns} {'steps' if format_class(spec).is_running_text else 'replies'}"
         if spec.env.mode == "agent":
@@ -82,25 +85,23 @@ class QuestionEnvironment(Environment):
         return result
 
     def finish(self, transcript: Transcript) -> None:
-        scores = self._scores(transcript.answer)
+        question, scores = self._question, self._scores(transcript.answer)
         transcript.metrics |= {
             **scores,
-            **of_source(self._instance.get("source"), {name: scores[name] for name in _BY_SOURCE if name in scores}),
+            **of_source(question.source, {name: scores[name] for name in _BY_SOURCE if name in scores}),
             "searches": float(self._searches(transcript)),
             "pops": float(sum(turn.is_pop for turn in transcript.turns)),
         }
-        if answers := self._instance.get("answers"):
-            wanted, got = " | ".join(answers), transcript.answer or ""
-            transcript.checks = [Check(name="exact match", wanted=wanted, got=got, met=scores["em"] == 1)]
+        wanted, got = " | ".join(question.answers), transcript.answer or ""
+        transcript.checks = [Check(name="exact match", wanted=wanted, got=got, met=scores["em"] == 1)]
         if transcript.grade:
             transcript.metrics |= {f"{name}_{transcript.grade}": scores[name] for name in ("em", "f1")}
-        if "passages" not in self._instance:  # nothing can be guessed of a synthetic question
-            normalization = self._spec.normalization_of(self._instance)
-            transcript.metrics["f1_floor"] = guesses.guessed(guesses.names, self._instance, normalization)["f1"]
-        if supporting := self._instance.get("supporting"):
+        if not question.is_synthetic:  # of which nothing can be guessed
+            transcript.metrics["f1_floor"] = guesses.guessed(guesses.names, question, self._normalization)["f1"]
+        if question.supporting:
             seen = [passage for turn in transcript.turns for call in turn.calls for passage in shown_passages(call)]
             seen += self._given.passages if self._given else []
-            transcript.metrics["support_recall"] = support_recall([Passage(*pair) for pair in supporting], seen)
+            transcript.metrics["support_recall"] = support_recall(question.supporting, seen)
 
     def counts(self, transcript: Transcript) -> dict[str, float]:
         searches = {} if self._search is None else {"searches": self._searches(transcript)}
@@ -116,7 +117,7 @@ class QuestionEnvironment(Environment):
         return search_result(passages, self._spec.env.max_result_chars)
 
     def _scores(self, answer: str | None) -> dict[str, float]:
-        scores = scores_of(answer, self._instance, self._spec.normalization_of(self._instance))
+        scores = scores_of(answer, self._question, self._normalization)
         return {name: score for name, score in scores.items() if name != "contains" or name == self._spec.outcome}
 
     def _searches(self, transcript: Transcript) -> int:

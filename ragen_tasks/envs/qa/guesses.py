@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 
-from ragen_tasks.envs.qa.objectives import scores_of
-from ragen_tasks.envs.qa.outcome import Normalization
-from ragen_tasks.episode import Instance
+from ragen_tasks.data.questions.question import Question
+from ragen_tasks.envs.qa.scores import Normalization, scores_of
 
 _YES_OR_NO = re.compile(r"(is|are|was|were|do|does|did|has|have|had|can|could|will|would)\b", re.IGNORECASE)
 
@@ -31,7 +30,6 @@ def last_option(question: str) -> str:
     return last.strip("? ") if has_choice else names(question)
 
 
-def guessed(rule: Callable[[str], str], instance: Instance, normalization: Normalization) -> dict[str, float]:
-    """The scores of answering each of an instance's questions by `rule`."""
-    questions = [own["question"].replace(";", " ") for own in instance.get("objectives", [instance])]
-    return scores_of("; ".join(map(rule, questions)), instance, normalization)
+def guessed(rule: Callable[[str], str], question: Question, normalization: Normalization) -> dict[str, float]:
+    """The scores of answering each part of a question by `rule`."""
+    return scores_of("; ".join(rule(part.text.replace(";", " ")) for part in question.parts), question, normalization)

@@ -1,6 +1,10 @@
-"""What the model is shown of a search."""
+"""What the model is shown of a search, and how much of the evidence that is."""
 
-from collections.abc import Sequence
+import html
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from ragen_tasks.episode import ToolCall
@@ -45,3 +49,23 @@ def shown_passages(call: ToolCall) -> list[Passage]:
     """The passages of a recorded search, as far as the model saw them."""
     pairs: list[list[str]] = call.data.get("passages", [])  # type: ignore[assignment]
     return [Passage(*pair) for pair in pairs]
+
+
+def support_recall(supporting: Sequence[Passage], found: Iterable[Passage]) -> float:
+    """The share of the supporting passages that are among those found."""
+    found = set(found)
+    return sum(any(_same(gold, passage) for passage in found) for gold in supporting) / len(supporting)
+
+
+def _same(gold: Passage, found: Passage) -> bool:
+    """An article has many passages, and each corpus cuts it in its own way. So the title must be the same, and half
+    the word pairs of the shorter text must stand in the other. Being truncated makes no text the shorter one."""
+    if _words(gold.title) != _words(found.title):
+        return False
+    wanted, shown = (set(pairwise(["", *_words(passage.text)])) for passage in (gold, found))
+    needed = len(wanted) if found.text.endswith(TRUNCATED) else min(len(wanted), len(shown))
+    return 2 * len(wanted & shown) >= needed
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", unicodedata.normalize("NFKC", html.unescape(text)).casefold())

@@ -6,15 +6,15 @@ unfinished.
 """
 
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from random import Random
 
+from ragen_tasks.data.questions.question import Hop, Question
 from ragen_tasks.envs.qa import clues
 from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH, THINK
-from ragen_tasks.envs.qa.evidence import support_recall
-from ragen_tasks.envs.qa.results import shown_passages
-from ragen_tasks.episode import Episode, Instance
+from ragen_tasks.envs.qa.results import shown_passages, support_recall
+from ragen_tasks.episode import Episode
 from ragen_tasks.episode.memory import BACKTRACK, PLAN, SUMMARY
 from ragen_tasks.retrieval import Passage
 
@@ -24,8 +24,6 @@ _CHARS_PER_TOKEN = 3  # a low estimate, so that an optional note fits in a reply
 _MAX_MISSES = 3  # searches in a row that bring nothing
 _VERDICTS = ("yes", "no")
 
-Hop = Mapping[str, str]  # one step of a synthetic question's `path`
-
 
 class _Stuck(Exception):
     """The next step needs something that is not in view, or a turn that is not left."""
@@ -34,9 +32,9 @@ class _Stuck(Exception):
 class QuestionTeacher:
     """With the probability `mistakes`, it gives a finding as the final answer."""
 
-    def __init__(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> None:
-        self._episode, self._instance, self._rng, self._mistakes = episode, instance, rng, mistakes
-        self._objectives: list[Instance] = instance.get("objectives") or [instance]
+    def __init__(self, episode: Episode, question: Question, rng: Random, mistakes: float) -> None:
+        self._episode, self._rng, self._mistakes = episode, rng, mistakes
+        self._objectives = question.parts
         self._answers: list[str] = []
         # What it has found out for each objective so far: in all, and since its last summary.
         self._known: list[str] = []
@@ -57,8 +55,8 @@ class QuestionTeacher:
             self._recent.append("")
             if not can_search:
                 answer = self._answer_in(self._episode.transcript.prompt, objective)
-            elif "path" in objective:
-                answer = yield from self._follow_path(objective["path"])
+            elif objective.path:
+                answer = yield from self._follow_path(objective.path)
             else:
                 answer = yield from self._gather_evidence(objective)
             if answer is None:
@@ -74,47 +72,46 @@ class QuestionTeacher:
     def _plan(self) -> str:
         steps = []
         for objective in self._objectives:
-            steps += [hop["relation"] for hop in objective.get("path", ())]
-            names = (clues.name_of(Passage(*passage)) for passage in objective.get("supporting", ()))
-            steps += [name for name in names if clues.mentions(objective["question"], name)]
+            steps += [hop.relation for hop in objective.path]
+            names = map(clues.name_of, objective.supporting)
+            steps += [name for name in names if clues.mentions(objective.text, name)]
         return f"Look up {', then '.join(steps) or 'what the question names'}."
 
     def _follow_path(self, path: Sequence[Hop]) -> Generator[str, None, str]:
         """A synthetic question's relations, one search each. It gives the name at the end."""
         summed_up = 0  # hops
         for done, hop in enumerate(path, 1):
-            searches_left = _least_searches({"path": path[done:]})
-            yield self._write(SEARCH.name, f"{hop['relation']} of {hop['subject']}", uses=[hop["subject"]])
-            if hop["dead_end"]:
+            searches_left = _searches_along(path[done:])
+            yield self._write(SEARCH.name, f"{hop.relation} of {hop.subject}", uses=[hop.subject])
+            if hop.dead_end:
                 yield from self._tell_apart(hop, searches_left)
             else:
                 self._need(_fact([hop]))
-                yield from self._perhaps_hurry(hop["target"])
+                yield from self._perhaps_hurry(hop.target)
             self._known[-1], self._recent[-1] = _fact(path[:done]), _fact(path[summed_up:done])
             if done < len(path):
                 yield from self._perhaps_sum_up(searches_left)
                 summed_up = summed_up if self._recent[-1] else done
-        return path[-1]["target"]
+        return path[-1].target
 
     def _tell_apart(self, hop: Hop, searches_left: int) -> Iterator[str]:
         """Of two names it checks the first, and backtracks if that is the false one."""
-        start = f"The {hop['relation']} of {hop['subject']} is either"
-        is_false = self._sees(f"{start} {hop['dead_end']}")
-        first, second = (hop["dead_end"], hop["target"]) if is_false else (hop["target"], hop["dead_end"])
+        start = f"The {hop.relation} of {hop.subject} is either"
+        is_false = self._sees(f"{start} {hop.dead_end}")
+        first, second = (hop.dead_end, hop.target) if is_false else (hop.target, hop.dead_end)
         self._need(f"{start} {first} or {second}")
         yield from self._perhaps_hurry(first)
         self._known[-1] = _joined([self._known[-1], f"{start} {first} or {second}."])
         yield self._write(SEARCH.name, first)
         verdict = f"{first} is not real" if is_false else f"{first} is real"
-        self._need(verdict, hop["target"])
+        self._need(verdict, hop.target)
         if is_false:
             yield from self._perhaps(BACKTRACK, 1, verdict, searches_left)
 
-    def _gather_evidence(self, objective: Instance) -> Generator[str, None, str | None]:
+    def _gather_evidence(self, objective: Question) -> Generator[str, None, str | None]:
         """Search until the supporting passages are found or, where none are labelled, one that has the answer."""
-        question = objective["question"]
-        supporting = [Passage(*passage) for passage in objective.get("supporting", ())]
-        phrases = [*objective["answers"], *map(clues.name_of, supporting)]
+        question, supporting = objective.text, objective.supporting
+        phrases = [*objective.answers, *map(clues.name_of, supporting)]
         missing, read = list(supporting), list[Passage]()
         tried: set[str] = set()
         misses = 0
@@ -151,10 +148,10 @@ class QuestionTeacher:
                 return query
         return None
 
-    def _answer_in(self, text: str, objective: Instance, read: Sequence[Passage] = ()) -> str | None:
+    def _answer_in(self, text: str, objective: Question, read: Sequence[Passage] = ()) -> str | None:
         """A gold answer that `text` mentions. A yes or no stands in no passage, and needs the labelled evidence."""
-        if (first := objective["answers"][0]).casefold() in _VERDICTS:
-            return first if read and objective.get("supporting") else None
+        if (first := objective.answers[0]).casefold() in _VERDICTS:
+            return first if read and objective.supporting else None
         return next(iter(_answers_in(text, objective)), None)
 
     def _perhaps_sum_up(self, searches_left: int) -> Iterator[str]:
@@ -221,20 +218,22 @@ class QuestionTeacher:
         return "\n".join(texts)
 
 
-def _least_searches(objective: Instance) -> int:
-    if "path" in objective:
-        return sum(1 + bool(hop["dead_end"]) for hop in objective["path"])
-    return max(len(objective.get("supporting", ())), 1)
+def _least_searches(objective: Question) -> int:
+    return _searches_along(objective.path) or len(objective.supporting) or 1
 
 
-def _answers_in(text: str, objective: Instance) -> list[str]:
-    return [answer for answer in objective["answers"] if clues.mentions(text, answer)]
+def _searches_along(path: Sequence[Hop]) -> int:
+    return sum(1 + bool(hop.dead_end) for hop in path)
+
+
+def _answers_in(text: str, objective: Question) -> list[str]:
+    return [answer for answer in objective.answers if clues.mentions(text, answer)]
 
 
 def _fact(hops: Sequence[Hop]) -> str:
     """Where consecutive hops lead: the rival of the mentor of Ada is Bo."""
-    relations = " of the ".join(hop["relation"] for hop in reversed(hops))
-    return f"The {relations} of {hops[0]['subject']} is {hops[-1]['target']}."
+    relations = " of the ".join(hop.relation for hop in reversed(hops))
+    return f"The {relations} of {hops[0].subject} is {hops[-1].target}."
 
 
 def _joined(texts: Sequence[str]) -> str:

@@ -1,10 +1,11 @@
-"""Made-up worlds for multi-hop questions. Each question has its own, so no answer can be known or memorised."""
+"""Synthetic multi-hop questions. Each has a world of its own, so no answer can be known or memorised."""
 
 import random
+from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from ragen_tasks.episode import Instance
+from ragen_tasks.data.questions.question import Hop, Question
 from ragen_tasks.retrieval import Passage
 
 # What can be asked of each sort of thing, and the sort of the answer.
@@ -16,7 +17,7 @@ _RELATIONS = {
 _SYLLABLES = ["".join(pair) for pair in product("bdfgklmnprtvz", "aiou")]
 
 
-def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float, names: int | None = None) -> Instance:
+def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float, names: int | None = None) -> Question:
     """A question that follows `hops` relations from a named thing, with the passages of its world.
 
     Each hop has one passage with the fact, and `distractors` with a fact that shares its subject or its relation.
@@ -49,17 +50,27 @@ def make_world(seed: str, hops: int, distractors: int, dead_end_rate: float, nam
         for number in range(distractors):
             about, asked = (subject, others.pop()) if number % 2 == 0 and others else (new_name(), relation)
             passages.append(_fact(about, asked, new_name()))
-        path.append({"subject": subject, "relation": relation, "target": target, "dead_end": dead_end})
+        path.append(Hop(subject, relation, target, dead_end))
         phrase, sort, subject = f"the {relation} of {phrase}", _RELATIONS[sort][relation], target
 
     rng.shuffle(passages)
-    return {
-        "id": seed,
-        "question": f"What is the name of {phrase}?",
-        "answers": [subject],
-        "path": path,
-        "passages": [list(passage) for passage in passages],
-    }
+    return Question(seed, f"What is the name of {phrase}?", [subject], path=path, passages=passages)
+
+
+def unrelated(worlds: Iterator[Question], number: int) -> list[Question]:
+    """The next worlds, less any in which a question's path leads through a name that another of them uses."""
+    chosen: list[Question] = []
+    all_titles: set[str] = set()
+    all_visited: set[str] = set()
+    while len(chosen) < number:
+        world = next(worlds)
+        titles = {passage.title for passage in world.passages}
+        visited = {name for hop in world.path for name in (hop.subject, hop.target, hop.dead_end) if name}
+        if visited.isdisjoint(all_titles | all_visited) and titles.isdisjoint(all_visited):
+            chosen.append(world)
+            all_titles |= titles
+            all_visited |= visited
+    return chosen
 
 
 def _name(rng: random.Random) -> str:

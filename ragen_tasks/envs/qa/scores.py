@@ -1,10 +1,13 @@
 """How an answer compares with the gold answers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
+from statistics import fmean
 from typing import Literal
 
+from ragen_tasks.data.questions.question import SEPARATOR, Question
 from ragen_tasks.envs.qa.normal_forms import squad_words, strict_words
 
 Normalization = Literal["squad", "strict"]
@@ -17,7 +20,7 @@ _READINGS: dict[Normalization, list[Callable[[str], list[str]]]] = {
 _VERDICTS = (["yes"], ["no"], ["noanswer"])
 
 
-def answer_scores(answer: str | None, gold_answers: Iterable[str], normalization: Normalization) -> dict[str, float]:
+def answer_scores(answer: str | None, gold_answers: Sequence[str], normalization: Normalization) -> dict[str, float]:
     """`em`, `f1` and `contains`, each the best over the gold answers.
 
     Args:
@@ -33,7 +36,6 @@ def answer_scores(answer: str | None, gold_answers: Iterable[str], normalization
     best = {"em": 0.0, "f1": 0.0, "contains": 0.0}
     if answer is None:
         return best
-    gold_answers = list(gold_answers)
     for words_of in _READINGS[normalization]:
         words = words_of(answer)
         for gold in gold_answers:
@@ -45,19 +47,21 @@ def answer_scores(answer: str | None, gold_answers: Iterable[str], normalization
     return best
 
 
-def normalize(answer: str) -> str:
-    """SQuAD's normal form: lower case, with no ASCII punctuation, articles or extra spaces."""
-    return " ".join(squad_words(answer))
+def scores_of(answer: str | None, question: Question, normalization: Normalization) -> dict[str, float]:
+    """`answer_scores` of a final answer. Of joined questions they are means, and `em_sum` and `f1_sum` sums.
 
-
-def exact_match(answer: str, gold_answers: Iterable[str]) -> bool:
-    """Whether `answer` equals any gold answer in SQuAD's normal form."""
-    return bool(answer_scores(answer, gold_answers, "squad")["em"])
-
-
-def token_f1(answer: str, gold_answers: Iterable[str]) -> float:
-    """The best F1 over the gold answers, between the words of their normal forms in SQuAD's sense."""
-    return answer_scores(answer, gold_answers, "squad")["f1"]
+    The answer is then split at semicolons and scored by position. A missing part scores 0, and surplus parts count as
+    part of the last.
+    """
+    if not question.objectives:
+        return answer_scores(answer, question.answers, normalization)
+    last = len(question.objectives) - 1
+    parts = [] if answer is None else SEPARATOR.split(answer)
+    if len(parts) > last:
+        parts[last:] = [" ".join(filter(None, parts[last:]))]
+    each = [answer_scores(part, own.answers, normalization) for part, own in zip_longest(parts, question.objectives)]
+    means = {name: fmean(scores[name] for scores in each) for name in each[0]}
+    return means | {f"{name}_sum": sum(scores[name] for scores in each) for name in ("em", "f1")}
 
 
 def _compare(words: list[str], gold_words: list[str]) -> dict[str, float]:

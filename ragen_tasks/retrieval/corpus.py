@@ -1,4 +1,4 @@
-"""Corpus files, read from disk by offset."""
+"""The passages that are searched, read from disk by offset."""
 
 import hashlib
 import json
@@ -8,25 +8,29 @@ import tarfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from ragen_tasks.data.cache import file_stamp
-from ragen_tasks.data.findings import Findings
-from ragen_tasks.data.passages import SCHEMA, EmptyPassageError, passage_of, unread_texts
-from ragen_tasks.data.tables import is_json_lines, is_tar, json_line, read_rows
-from ragen_tasks.data.text import GZIP, MAX_LINE_CHARS, open_text, parse_line, reading
+from ragen_tasks.data.cache import cached_folder, file_stamp
+from ragen_tasks.data.cutting import TEXT_CHARS
+from ragen_tasks.data.documents import Cutting, document_rows, is_documents, list_documents
+from ragen_tasks.data.findings import EmptyRowError, Findings
+from ragen_tasks.data.passages import MAX_SKIPPED_SHARE, SCHEMA, Passage, passage_of, unread_texts
+from ragen_tasks.data.questions.columns import USUAL_COLUMNS, ColumnSettings
+from ragen_tasks.data.questions.reading import pooled_rows
+from ragen_tasks.data.tables import TableRows, is_json_lines, is_tar, json_line, read_rows
+from ragen_tasks.data.text import GZIP, current_encoding, open_text, parse_line, placed_lines, reading
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval.base import Passage, RetrieverError
-from ragen_tasks.retrieval.cache import cached_reading
-
-#: Of a file's rows, or of a folder's documents.
-MAX_SKIPPED_SHARE = 0.5
+from ragen_tasks.migrations.indexes import recorded_cutting
+from ragen_tasks.retrieval.base import RetrieverError
+from ragen_tasks.retrieval.store import MANIFEST, Manifest
 
 _FIX = "A corpus is a table with the columns title and text, a document, or a folder of documents."
 _COPY = "corpus.jsonl"
@@ -35,27 +39,29 @@ _COPY = "corpus.jsonl"
 _Located = Iterator[tuple[int, str, dict[str, Any]]]
 
 
+class Extraction(NamedTuple):
+    """How passages are taken from something that is no table of them."""
+
+    rows: Callable[[Findings], TableRows]
+    stamp: str  # changes whenever those would
+    is_pool: bool = False  # they come with a file's questions
+    passage_chars: int | None = None  # they are cut from documents
+
+
 class Corpus(Sequence[Passage]):
-    """The passages of a table. Only their offsets are held, and processes share those.
+    """The passages of a table, or of an `extraction`. Only their offsets are held, and processes share those.
 
-    JSON Lines in UTF-8 is searched where it lies, and any other table in a cached copy. The first opening checks every
-    row. `digest` covers the titles and texts in order, and not how they were saved.
-
-    Args:
-        path: The table.
-        name: Where the passages came from, if `path` was made of something else.
-        pooled: Whether that was a question file.
+    JSON Lines in UTF-8 is searched where it lies, and all else in a cached copy. The first opening checks every row.
+    `digest` covers the titles and texts in order, and not how they were saved.
     """
 
-    #: The size that its passages were cut to, if they were cut from documents by the present rules.
-    passage_chars: int | None = None
-
-    def __init__(self, path: Path, name: str | None = None, pooled: bool = False) -> None:
-        self.name, self.pooled = name or str(path), pooled
-        stamp = file_stamp(path)
-        if not path.is_file():
-            raise InputError(f"{path} is not a file. {_FIX}")
-        table, findings = cached_reading("tables", stamp, lambda folder, findings: _scan(path, folder, findings))
+    def __init__(self, path: Path, extraction: Extraction | None = None) -> None:
+        self.name = str(path)
+        self.pooled = bool(extraction and extraction.is_pool)
+        self.passage_chars = extraction and extraction.passage_chars
+        stamp = extraction.stamp if extraction else file_stamp(path)
+        table = cached_folder("tables", f"{current_encoding.get()} {stamp}", partial(_scan, path, extraction))
+        findings = Findings(**json.loads((table / "findings.json").read_text()))  # so that every run is told
         findings.log(self.name)
         self.skipped = findings.skipped
         self.path = table / _COPY if (table / _COPY).exists() else path
@@ -99,16 +105,63 @@ class Corpus(Sequence[Passage]):
         return stat.st_size, stat.st_mtime_ns
 
 
-def _scan(path: Path, folder: Path, findings: Findings) -> None:
+def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None = None) -> Corpus:
+    """A folder of documents, one document, a table of passages, or a question file that carries its own.
+
+    Args:
+        path: Any of these.
+        passage_chars: The size to cut documents to.
+        index: Its index, if it has one, so that documents are cut as they were for that.
+    """
+    if is_documents(path):
+        return document_corpus(path, _cutting(passage_chars, index))
+    if passage_chars:
+        raise InputError(f"`passage_chars` cuts documents, and each row of {path} is one passage. Remove it.")
+    try:
+        return Corpus(path)
+    except InputError as error:
+        try:
+            return pooled_corpus(path)
+        except InputError:
+            raise error from None
+
+
+def document_corpus(source: Path, cutting: Cutting) -> Corpus:
+    """The passages of a folder's documents, or of one document."""
+    documents = list_documents(source, cutting)
+    stamp = "\n".join([f"{cutting.passage_chars} {source}", *(f"{path} {file_stamp(path)}" for path in documents)])
+    rows = partial(document_rows, source, documents, cutting)
+    return Corpus(source, Extraction(rows, stamp, passage_chars=cutting.passage_chars))
+
+
+def pooled_corpus(path: Path, columns: ColumnSettings = USUAL_COLUMNS) -> Corpus:
+    """The passages that come with a file's questions."""
+    return Corpus(path, Extraction(partial(pooled_rows, path, columns), f"pool {file_stamp(path)}", is_pool=True))
+
+
+def _cutting(asked: int | None, index: Path | None) -> Cutting:
+    if index is None or not (index / MANIFEST).is_file():
+        return Cutting.at(asked or TEXT_CHARS)
+    recorded = Manifest.read(index).passage_chars
+    if asked not in (None, recorded or TEXT_CHARS):
+        raise InputError(f"The index {index} was not built with `passage_chars` {asked}. Remove that, or index anew.")
+    return recorded_cutting(recorded)
+
+
+def _scan(path: Path, extraction: Extraction | None, folder: Path) -> None:
     """Write where each row starts, then where the last one ends."""
+    findings, span = Findings(), None if extraction else _span(path)
+    if span:
+        located = _in_place(path, *span, findings)
+    else:
+        rows = extraction.rows(findings) if extraction else read_rows(path, SCHEMA, findings)
+        located = _copied(tqdm(rows, f"Reading {path.name}", unit=" passages", delay=5), folder / _COPY)
     offsets, digest, unread = array("q"), hashlib.sha256(), Counter[str]()
     bare_titles = 0
-    with reading(path):
-        span = _span(path)
-    for offset, place, row in _in_place(path, *span, findings) if span else _copied(path, folder / _COPY, findings):
+    for offset, place, row in located:
         try:
             passage = passage_of(row, place)
-        except EmptyPassageError as error:
+        except EmptyRowError as error:
             findings.skip(str(error))
         except InputError as error:
             findings.refuse(str(error))
@@ -130,6 +183,7 @@ def _scan(path: Path, folder: Path, findings: Findings) -> None:
     offsets.append(span[1] if span else (folder / _COPY).stat().st_size)
     np.save(folder / "offsets.npy", np.frombuffer(offsets, dtype=np.int64))
     (folder / "digest").write_text(digest.hexdigest()[:16])
+    (folder / "findings.json").write_text(json.dumps(asdict(findings)))
 
 
 def _span(path: Path) -> tuple[int, int] | None:
@@ -137,7 +191,9 @@ def _span(path: Path) -> tuple[int, int] | None:
 
     Search-R1's wiki-18.jsonl is, despite its name, a tar archive of one file.
     """
-    with path.open("rb") as file:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. {_FIX}")
+    with reading(path), path.open("rb") as file:
         head = file.read(512)
     if not is_tar(head):
         if head.startswith(GZIP) or not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
@@ -157,18 +213,19 @@ def _in_place(path: Path, start: int, end: int, findings: Findings) -> _Located:
     with reading(path), path.open("rb") as raw, progress:
         raw.seek(start)
         file = TextIOWrapper(raw, encoding="latin-1", newline="")  # one character a byte, and any line ending
-        lines = iter(lambda: file.readline(min(MAX_LINE_CHARS + 1, end - start)), "")
-        for number, spelt in enumerate(lines, start=1):
-            place, line = f"{path}, line {number}", spelt.encode("latin-1").decode(errors="surrogateescape")
+        for place, padded in placed_lines(path, file):
+            if not (spelt := padded[: end - start]):  # an archive goes on after its file
+                break
+            line = spelt.encode("latin-1").decode(errors="surrogateescape")
             for row in json_line(line, place, findings):
                 yield start, place, row
             start += len(spelt)
             progress.update(len(spelt))
 
 
-def _copied(path: Path, copy: Path, findings: Findings) -> _Located:
+def _copied(rows: Iterable[tuple[str, dict[str, Any]]], copy: Path) -> _Located:
     with copy.open("wb") as file:
-        for place, row in tqdm(read_rows(path, SCHEMA, findings), f"Reading {path.name}", unit=" rows", delay=5):
+        for place, row in rows:
             offset, line = file.tell(), json.dumps(row, default=str, ensure_ascii=False)
             file.write(line.encode(errors="backslashreplace") + b"\n")  # which spells a lone surrogate as JSON does
             yield offset, place, json.loads(line)
