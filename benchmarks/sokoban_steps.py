@@ -15,7 +15,7 @@ from typing import Any
 
 import gymnasium
 
-from ragen_tasks.envs.games.instances import shipped_instances
+from ragen_tasks.envs.games.grids import shipped_instances
 from ragen_tasks.envs.games.sokoban.board import MOVES
 
 STEPS, EPISODE_STEPS, REPEATS = 20_000, 10, 9

@@ -2,14 +2,11 @@
 
 import json
 import logging
-import pickle
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ragen_tasks.episode import Episode, Instance, Reply, Script, Task, Tool, Transcript, rollout
 from ragen_tasks.episode.encoding import Prompt
@@ -18,6 +15,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.settings.spec import counted
 from ragen_tasks.spec import TaskSpec
 from ragen_tasks.user_code.processes import ending_cleanly
+from ragen_tasks.user_code.randomness import global_state
 from ragen_tasks.utils.threads import gather, run_blocking
 
 SAMPLE = 8  # instances played
@@ -131,10 +129,10 @@ class _Suite:
 
     def own_randomness(self) -> str | None:
         """Episodes leave the global random generators alone"""
-        before = _global_state()
+        before = global_state()
         for instance in self._sample:
             _play(self._task, instance, 0)
-        if self._task.uses_global_randomness or _global_state() != before:
+        if self._task.uses_global_randomness or global_state() != before:
             return "the environment uses `random` or `np.random`, which all threads share. Use its own np_random"
         return None
 
@@ -240,10 +238,6 @@ def _content(instance: Instance) -> str:
 
 def _prompt(task: Task, instance: Instance, number: int) -> str:
     return _unless_failed(preview(task.episode(instance, number))).prompt
-
-
-def _global_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _play(task: Task, instance: Instance, number: int, replies: Sequence[str] = (), seed: str = "") -> Transcript:

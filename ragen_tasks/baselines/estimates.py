@@ -39,10 +39,12 @@ class Sampler:
         rng = random.Random(derive_seed("floor", instance["id"]))
         return fmean(self._wins([(instance, n, rng.choices(self._actions, k=self._budget)) for n in range(plays)]))
 
-    def random_baseline(self, instances: Sequence[Instance]) -> Baseline:
-        return estimate("random", [self.at_random(instance) for instance in instances], f"{PLAYS} plays an instance")
+    def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
+        """Random play, and the best open-loop policy."""
+        rates = [self.at_random(instance) for instance in instances]
+        return [estimate("random", rates, f"{PLAYS} plays an instance"), self._open_loop_baseline(instances)]
 
-    def blind_baseline(self, instances: Sequence[Instance]) -> Baseline:
+    def _open_loop_baseline(self, instances: Sequence[Instance]) -> Baseline:
         """Climb from plan to plan on some rollouts, and score the last on others, so that it gains nothing by luck."""
         rng, budget = random.Random(0), self._budget
         trials = [(instance, PLAYS + n) for instance in instances for n in range(max(TRIALS // len(instances), 1))]

@@ -3,7 +3,7 @@ from itertools import pairwise
 import gymnasium
 import pytest
 
-from ragen_tasks.envs.games.instances import shipped_instances
+from ragen_tasks.envs.games.grids import shipped_instances
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import recordings, reference_rows

@@ -1,6 +1,8 @@
 import hashlib
+import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -8,11 +10,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ragen_tasks.envs.games.instances import shipped_instances, shipped_sets
-from ragen_tasks.envs.games.sokoban.generator import BoardGenerator, hard_boards, shape
+from ragen_tasks.envs.games.grids import shipped_instances, shipped_sets
+from ragen_tasks.envs.games.sokoban.board import Board, Room
+from ragen_tasks.envs.games.sokoban.generator import BoardGenerator
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support.policies import shortest_plan
+
+shape = BoardGenerator.form
 
 
 def all_turns_and_mirrors(rows):
@@ -64,14 +69,29 @@ def test_instances_are_the_same_in_every_process():
 @pytest.mark.parametrize("settings", [{}, {"size": 7, "boxes": 2, "min_moves": 7, "max_moves": 9}])
 def test_boards_have_the_lengths_asked_for(settings):
     generator = BoardGenerator(**settings)
-    boards = generator.boards(0)
-    lengths = {optimal_moves(next(boards)[1]) for _ in range(200 if not settings else 30)}
+    boards = generator.instances(0)
+    lengths = {optimal_moves(next(boards)["board"]) for _ in range(200 if not settings else 30)}
     assert lengths == set(range(generator.min_moves, generator.max_moves + 1))
 
 
 def test_training_maps_can_be_crossed():
     task = load_spec("ragen_frozenlake_noslip", {"train_size": 200}).open()
     assert {pair.ceiling for pair in task.bounds(task.instances("train"))} == {1}
+
+
+def hard_boards():
+    """How data/sokoban_hard.jsonl was made. Every four in a row hold one board of each grade, in a shuffled order."""
+    rng, seeds, taken = random.Random(0), itertools.count(), set()
+    for _ in range(64):
+        for least, most in rng.sample([(18, 22), (23, 27), (28, 32), (33, 45)], 4):
+            generator = BoardGenerator(size=8, boxes=2, min_moves=least, max_moves=most)
+            boards = ((seed, generator.generate(seed)) for seed in seeds)
+            seed, rows = next((seed, rows) for seed, rows in boards if rows and generator.form(rows) not in taken)
+            taken.add(generator.form(rows))
+            board = Board.from_xsb(rows)
+            room = Room(board.floor, board.targets)
+            moves = next(n for n, layer in enumerate(room.layers(), start=1) if room.position(board) in layer)
+            yield {"seed": seed, "board": rows, "optimal_moves": moves, "grade": f"{least}_to_{most}_moves"}
 
 
 def test_the_hard_set_is_the_generators_and_is_graded():

@@ -3,7 +3,7 @@ import re
 import gymnasium
 import pytest
 
-from ragen_tasks.envs.games.instances import shipped_instances
+from ragen_tasks.envs.games.grids import shipped_instances
 from ragen_tasks.errors import InputError
 from support import recordings, reference_rows
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from random import Random
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
 from ragen_tasks.baselines.estimates import estimate
-from ragen_tasks.envs.adapters.library import LibraryEnvironment, LibraryGame, LibrarySpec, LibraryTask
-from ragen_tasks.envs.adapters.native import Intro, Move
-from ragen_tasks.envs.adapters.own_generators import OwnGenerators
+from ragen_tasks.envs.adapters.library import LibraryGame, LibrarySpec, LibraryTask
+from ragen_tasks.envs.adapters.native import Intro, Move, NativeEnvironment
 from ragen_tasks.envs.games.environment import MOVE
 from ragen_tasks.episode import Baseline, Episode, Instance, Script, rollout
 from ragen_tasks.errors import InputError
+from ragen_tasks.user_code.randomness import OwnRandomness
 from ragen_tasks.utils.threads import run_blocking
 
 RANDOM_PLAYS = 8  # of each instance, for a baseline
@@ -47,17 +47,13 @@ class GemSpec(LibrarySpec):
 class GemGame(LibraryGame):
     """The first observation holds the rules, and `info["suffix"]` the state."""
 
-    def __init__(self, spec: GemSpec) -> None:
-        self._spec = spec
-        self.env: Any = None
-
     def reset(self, seed: int) -> Intro:
         import gem
 
         self.env = gem.make(self._spec.env_id, **self._spec.env)
         rules, info = self.env.reset(seed=seed)
         self.max_turns = getattr(self.env, "max_turns", None)
-        return Intro(rules.strip(), state=info.get("suffix", "").strip())
+        return Intro(rules.strip(), state=info.get("suffix", "").strip() or None)
 
     def step(self, text: str) -> Move:
         from gem.utils.constants import LanguageGameReward
@@ -82,9 +78,7 @@ class GemTask(LibraryTask[GemSpec]):
     """Its teacher and its baseline play the game's own random moves."""
 
     package, distribution = "gem", "gem-llm"
-
-    def new_game(self) -> GemGame:
-        return GemGame(self.spec)
+    game = GemGame
 
     def teacher(self, episode: Episode, instance: Instance, rng: Random, mistakes: float) -> Iterator[str]:
         if mistakes < 1:
@@ -108,7 +102,9 @@ class GemTask(LibraryTask[GemSpec]):
         return [estimate("random", rates, f"GEM's random moves, {RANDOM_PLAYS} plays an instance")]
 
     def _random_replies(self, episode: Episode, rng: Random) -> Iterator[str]:
-        environment, generators = episode.environment, OwnGenerators(rng.getrandbits(31))
-        assert isinstance(environment, LibraryEnvironment) and isinstance(environment.game, GemGame)
+        environment, randomness = episode.environment, OwnRandomness(rng.getrandbits(31))
+        assert isinstance(environment, NativeEnvironment)
         while True:
-            yield episode.format.write(MOVE, generators.call(environment.game.env.sample_random_action))
+            with randomness.in_use():
+                move = environment.env.env.sample_random_action()
+            yield episode.format.write(MOVE, move)

@@ -11,7 +11,7 @@ import gymnasium
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from ragen_tasks.data.text import plain_keys, read_jsonl
-from ragen_tasks.envs.adapters.seeds import MAX_SEEDS
+from ragen_tasks.envs.adapters.base import MAX_SEEDS
 from ragen_tasks.episode import Instance
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.seeds import derive_seed

@@ -8,25 +8,22 @@ import logging
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import field_validator
 
-from ragen_tasks.envs.adapters.native import AdapterEnvironment, AdapterSpec, AdapterTask, Intro, Move
-from ragen_tasks.envs.adapters.own_generators import OwnGenerators, redirect
+from ragen_tasks.envs.adapters.native import Intro, Move, NativeEnvironment, NativeSpec, NativeTask
 from ragen_tasks.episode import Instance
 from ragen_tasks.errors import InputError, suggest
-from ragen_tasks.user_code.lanes import Lane, TookTooLong, try_once
-from ragen_tasks.utils.seeds import rollout_seed
-
-T = TypeVar("T")
+from ragen_tasks.user_code.lanes import TookTooLong
+from ragen_tasks.user_code.randomness import OwnRandomness, redirect
 
 logger = logging.getLogger(__name__)
 
 
-class LibrarySpec(AdapterSpec):
+class LibrarySpec(NativeSpec):
     """`env_id` is one of the library's, and `env` holds arguments for its game."""
 
     @classmethod
@@ -51,6 +48,9 @@ class LibraryGame(ABC):
     #: How many moves it allows, from the reset on. None if it does not say.
     max_turns: int | None = None
 
+    def __init__(self, spec: LibrarySpec) -> None:
+        self._spec = spec
+
     @abstractmethod
     def reset(self, seed: int) -> Intro:
         """Make the library's environment, and deal."""
@@ -59,57 +59,31 @@ class LibraryGame(ABC):
     def step(self, text: str) -> Move:
         """Give it a reply."""
 
-
-class LibraryEnvironment(AdapterEnvironment):
-    """Runs its game on a thread and with generators of its own."""
-
-    def __init__(self, spec: AdapterSpec, game: LibraryGame, seed: int, rollout: int) -> None:
-        super().__init__(spec)
-        self.game, self._seed, self._rollout = game, seed, rollout
-        self._thread, self._generators = Lane(), OwnGenerators(seed)
-
-    async def start(self) -> Intro:
-        intro = await self._run(partial(self.game.reset, self._seed))
-        if self._rollout:  # all rollouts start alike, and then meet randomness of their own
-            self._generators = OwnGenerators(rollout_seed(self._seed, self._rollout))
-        return intro
-
-    async def play(self, text: str) -> Move:
-        return await self._run(partial(self.game.step, text))
-
-    async def close(self) -> None:
-        self._thread.stop()
-
-    async def _run(self, call: Callable[[], T]) -> T:
-        return await self._thread.run(partial(self._generators.call, call))
+    def close(self) -> None:  # noqa: B027 (neither library has anything to free)
+        pass
 
 
-class LibraryTask(AdapterTask[S]):
+class LibraryTask(NativeTask[S]):
     """Opening it loads the library, and refuses a game that cannot be played safely."""
 
     #: The library's names in Python and on PyPI.
     package: ClassVar[str]
     distribution: ClassVar[str]
+    game: ClassVar[type[LibraryGame]]
     #: How many moves past their own `max_turns` its games may take to end.
     extra_moves: ClassVar[int] = 0
 
-    max_open_episodes = 1024  # each has a thread
     max_running_calls = 8  # they share one interpreter
 
     def __init__(self, spec: S) -> None:
         super().__init__(spec)
-        try:
+        with self._naming_the_task():
             self._vet(game_class := self._game_class(self._registry()))
             self._fit_the_games_limit(game_class)
-        except InputError as error:
-            raise InputError(f"{spec.task}: {error}") from error
 
-    @abstractmethod
-    def new_game(self) -> LibraryGame:
-        """A game that is not reset yet."""
-
-    def new_environment(self, instance: Instance, rollout: int) -> LibraryEnvironment:
-        return LibraryEnvironment(self.spec, self.new_game(), instance["seed"], rollout)
+    def new_environment(self, instance: Instance, rollout: int) -> NativeEnvironment:
+        randomness = OwnRandomness(instance["seed"])
+        return NativeEnvironment(self.spec, partial(self.game, self.spec), instance, rollout, randomness)
 
     def resources(self) -> dict[str, Any]:
         return {self.distribution: importlib.metadata.version(self.distribution)}
@@ -166,10 +140,10 @@ class LibraryTask(AdapterTask[S]):
 
     def _try_a_reset(self) -> int:
         """How many moves the game allows. 0 if it does not say."""
-        spec, game = self.spec, self.new_game()
+        spec, game = self.spec, self.game(self.spec)
         seed = spec.seeds("validation")[0]
         try:
-            try_once(partial(OwnGenerators(seed).call, partial(game.reset, seed)), spec.step_timeout)
+            self._trial(OwnRandomness(seed).in_use()(partial(game.reset, seed)))
         except TookTooLong as error:
             raise InputError(f"the reset of {spec.env_id} {error}. Check `env` and `step_timeout`.") from None
         except Exception as error:

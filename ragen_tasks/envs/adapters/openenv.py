@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, Literal
 
-import httpx
 from pydantic import PositiveInt, field_validator
+from yarl import URL
 
-from ragen_tasks.envs.adapters.native import AdapterEnvironment, AdapterSpec, AdapterTask, Intro, Move
-from ragen_tasks.envs.adapters.observations import Describer
-from ragen_tasks.envs.adapters.openenv_actions import ActionSchema
+from ragen_tasks.envs.adapters.base import Describer
+from ragen_tasks.envs.adapters.native import Intro, Move, NativeEnvironment, NativeSpec, NativeTask
 from ragen_tasks.envs.adapters.openenv_client import InvalidAction, Session, fetch_schema
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.rollout import preview
@@ -19,7 +19,7 @@ from ragen_tasks.settings.keys import Trait, key
 SEEDS_TRIED = 3
 
 
-class OpenEnvSpec(AdapterSpec):
+class OpenEnvSpec(NativeSpec):
     """`env_id` is the server's URL, and `env` holds arguments for its `reset`."""
 
     observation: str | None = key("A template or function that gives the state's text", Trait.CODE, default=None)
@@ -33,13 +33,13 @@ class OpenEnvSpec(AdapterSpec):
     @classmethod
     def _be_a_url(cls, env_id: str) -> str:
         try:
-            url = httpx.URL(env_id)
-        except httpx.InvalidURL:
-            url = httpx.URL()
+            url = URL(env_id)
+        except ValueError:
+            url = URL()
         scheme = {"ws": "http", "wss": "https"}.get(url.scheme, url.scheme)
-        if scheme not in ("http", "https") or not url.host or url.query or url.userinfo:
+        if scheme not in ("http", "https") or not url.host or url.query_string or url.user or url.password:
             raise ValueError("give the URL of a running server, with no query or password: http://127.0.0.1:8000")
-        return str(url.copy_with(scheme=scheme)).rstrip("/").removesuffix("/ws")
+        return str(url.with_scheme(scheme)).rstrip("/").removesuffix("/ws")
 
     @field_validator("env")
     @classmethod
@@ -52,27 +52,76 @@ class OpenEnvSpec(AdapterSpec):
         return OpenEnvTask(self)
 
 
-class OpenEnvEnvironment(AdapterEnvironment):
+class ActionSchema:
+    """An action with a single field of text or a number is the reply itself. Any other is a JSON object."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
+        self._definitions = schema.get("$defs", {})
+        self._required = schema.get("required", [])
+        #: Whether the environment is a set of MCP tools.
+        self.calls_tools = {"type", "tool_name", "arguments"} == set(self._fields)
+
+    def explain(self) -> str:
+        """What the prompt says of actions."""
+        if self.calls_tools:
+            return 'An action is one JSON object: {"tool_name": NAME, "arguments": {...}}.'
+        if (name := self._only_field()) is None:
+            schema = {"properties": self._fields, "required": self._required, "$defs": self._definitions}
+            shown = json.dumps({key: part for key, part in schema.items() if part}, ensure_ascii=False)
+            return f"An action is one JSON object with this schema: {shown}"
+        field = self._resolved(name)
+        choices = f" It is one of: {', '.join(map(str, field['enum']))}." if "enum" in field else ""
+        about = f" {field['description']}" if "description" in field else ""
+        return f"An action is the {name} ({field['type']}) and nothing else.{choices}{about}"
+
+    def read(self, text: str) -> dict[str, Any]:
+        """The action in a reply. The server checks it against the schema."""
+        if not text:
+            raise InvalidAction("the reply held none.")
+        if name := self._only_field():
+            return {name: text if self._resolved(name)["type"] == "string" else _parsed(text)}
+        action = _parsed(text[text.find("{") : text.rfind("}") + 1])  # prose or a code fence may surround it
+        return {**action, "type": "call_tool"} if self.calls_tools else action
+
+    def _only_field(self) -> str | None:
+        if len(self._fields) != 1:
+            return None
+        [name] = self._fields
+        return name if self._resolved(name).get("type") in ("string", "integer", "number", "boolean") else None
+
+    def _resolved(self, name: str) -> dict[str, Any]:
+        """A field's schema, with that of its enum where it names one."""
+        field = self._fields[name]
+        return {**self._definitions.get(field.get("$ref", "").rpartition("/")[2], {}), **field}
+
+
+def _parsed(text: str) -> Any:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # the server cannot echo NaN or a surrogate
+    except (ValueError, RecursionError):
+        raise InvalidAction("it must be valid JSON of the form that the rules give.") from None
+    return value
+
+
+class OpenEnvGame:
     """The first observation may pose the task, so it stays in the prompt. Each later one is the state."""
 
-    def __init__(self, spec: OpenEnvSpec, actions: ActionSchema, describe: Callable[[Any], str], seed: int) -> None:
-        super().__init__(spec)
-        self._actions, self._text, self._seed = actions, describe, seed
+    def __init__(self, spec: OpenEnvSpec, actions: ActionSchema, describe: Callable[[Any], str]) -> None:
+        self._spec, self._actions, self._text = spec, actions, describe
         self._session = Session(spec.env_id, spec.max_open_envs, spec.step_timeout)
 
-    async def start(self) -> Intro:
-        first = await self._session.reset({**self._spec.env, "seed": self._seed})
+    async def reset(self, seed: int) -> Intro:
+        first = await self._session.reset({**self._spec.env, "seed": seed})
         rules = self._actions.explain()
         if self._actions.calls_tools:
             listed = await self._session.step({"type": "list_tools"})
             tools = [json.dumps(tool, ensure_ascii=False) for tool in listed["observation"]["tools"]]
             return Intro("\n".join([rules, "The tools:", *tools]), _fields_as_text(first["observation"]))
-        return Intro(rules, self._text(first["observation"]))
+        return Intro(rules, self._text(first["observation"]), state="")
 
-    def has_state(self) -> bool:
-        return not self._actions.calls_tools
-
-    async def play(self, text: str) -> Move:
+    async def step(self, text: str) -> Move:
         try:
             action = self._actions.read(text)
             result = await self._session.step(action)
@@ -83,8 +132,8 @@ class OpenEnvEnvironment(AdapterEnvironment):
         return Move(
             action=json.dumps(action, ensure_ascii=False, sort_keys=True),
             is_valid=True,
-            feedback="" if self.has_state() else shown,
-            state=shown if self.has_state() else None,
+            feedback=shown if self._actions.calls_tools else "",
+            state=None if self._actions.calls_tools else shown,
             reward=float(result["reward"] or 0),
             is_over=bool(result["done"]),
             info={**(observation.get("metadata") or {}), **observation},
@@ -105,20 +154,19 @@ def _fields_as_text(observation: Mapping[str, Any]) -> str:
     return "\n".join(text if len(fields) == 1 else f"{name}: {text}" for name, text in texts.items())
 
 
-class OpenEnvTask(AdapterTask[OpenEnvSpec]):
+class OpenEnvTask(NativeTask[OpenEnvSpec]):
     """Each episode is one session on the server's WebSocket."""
 
     def __init__(self, spec: OpenEnvSpec) -> None:
         super().__init__(spec)
-        try:
+        with self._naming_the_task():
             self._describe = Describer(spec.observation).text if spec.observation else _fields_as_text
             self._schema = fetch_schema(spec.env_id)
-        except InputError as error:
-            raise InputError(f"{spec.task}: {error}") from error
         self._actions = ActionSchema(self._schema["action"])
 
-    def new_environment(self, instance: Instance, rollout: int) -> OpenEnvEnvironment:
-        return OpenEnvEnvironment(self.spec, self._actions, self._describe, instance["seed"])
+    def new_environment(self, instance: Instance, rollout: int) -> NativeEnvironment:
+        make_game = partial(OpenEnvGame, self.spec, self._actions, self._describe)
+        return NativeEnvironment(self.spec, make_game, instance, rollout)
 
     def prepare(self, cache: MutableMapping[str, str] | None) -> None:
         instances = self.instances("validation")[:SEEDS_TRIED] if self.spec.check_server else []

@@ -3,63 +3,56 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 from tqdm import tqdm
 
 from ragen_tasks.baselines.estimates import Sampler
-from ragen_tasks.envs.adapters.environment import ThreadedEnvironment
+from ragen_tasks.envs.adapters.base import OPEN_ENVS, AdapterSpec, AdapterTask, Describer
 from ragen_tasks.envs.adapters.instance_files import content, ignores_options, read_instance_file
-from ragen_tasks.envs.adapters.loading import Wrapper, env_maker, load_wrapper
-from ragen_tasks.envs.adapters.observations import Describer
-from ragen_tasks.envs.adapters.randomness import GlobalRandomness, uses_global_randomness
-from ragen_tasks.envs.adapters.seeds import SeedSettings
-from ragen_tasks.envs.adapters.success import SuccessRule
-from ragen_tasks.envs.adapters.text import TextAdapter
-from ragen_tasks.envs.games.spaces import Words
-from ragen_tasks.envs.games.spec import GameSpec
+from ragen_tasks.envs.adapters.text import TextAdapter, Wrapper, env_maker, load_wrapper
+from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.envs.games.task import GameTask
+from ragen_tasks.envs.games.words import Words
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Trait, key
-from ragen_tasks.user_code.lanes import Lane, TookTooLong, try_once
+from ragen_tasks.user_code.blame import in_words
+from ragen_tasks.user_code.randomness import OwnRandomness, global_state
 from ragen_tasks.user_code.shared_state import must_run_alone
 
-#: The defaults of `max_open_envs`. Each open environment has a thread, and those that run share the time limit's cores.
-OPEN_ENVS, RUNNING_ENVS = 1024, 64
+#: How many games step at once by default. They share the cores within their time limit.
+RUNNING_ENVS = 64
 #: An environment whose episodes take longer is not played for a floor.
 SLOW_EPISODE_SECONDS = 0.02
 
 logger = logging.getLogger(__name__)
 
 
-class CustomSpec(SeedSettings, GameSpec):
+class CustomSpec(AdapterSpec, GameSpec):
     """The keys of a Gymnasium task."""
 
     is_built_in = False
 
-    env_id: str = key("A Gymnasium id, or `file.py:Class`", Trait.CODE)
-    env: dict[str, Any] = Field(default_factory=dict)
-    wrappers: list[Wrapper] = key("The innermost first", Trait.CODE, default_factory=list)
-    actions: dict[str, Any] | None = Field(None, min_length=1)  # each word, and what the environment is given for it
-    observation: str | None = key("A template or function that gives the state's text", Trait.CODE, default=None)
-    success: str = "info.success"
-    validation_instances: Path | None = key("A JSON Lines file", Trait.PATH, default=None)
-    train_instances: Path | None = key("A JSON Lines file", Trait.PATH, default=None)
+    env_id: str = key("A registered id, `module:Id-v0`, `module:Class` or `file.py:Class`", Trait.CODE)
+    wrappers: list[Wrapper] = key("Names or `{NAME: {KEY: VALUE}}`, innermost first", Trait.CODE, default_factory=list)
+    actions: dict[str, Any] | None = key("Words, or each with the value that it stands for", default=None, min_length=1)
+    observation: str | None = key("`render`, a template or `file.py:function`", Trait.CODE, default=None)
+    validation_instances: Path | None = key("A JSON Lines file, in place of the seeds", Trait.PATH, default=None)
+    train_instances: Path | None = key("Another such file", Trait.PATH, default=None)
 
     kind: Literal["game"]
+    instructions: str
     version: PositiveInt = 2
     rollouts: PositiveInt = 16
-    temperature: NonNegativeFloat = 0.5
     max_turns: PositiveInt = 5
     max_actions_per_turn: PositiveInt = 1
-    max_tokens: PositiveInt = 400
     max_context_tokens: PositiveInt = 4096
 
     @field_validator("wrappers", mode="before")
@@ -79,7 +72,7 @@ class CustomSpec(SeedSettings, GameSpec):
         if self.train_instances and not self.validation_instances:
             raise ValueError("train_instances needs validation_instances, a file of other instances")
         for name in ("validation_seeds", "train_seeds"):
-            if self.validation_instances and getattr(self, name) != SeedSettings.model_fields[name].default:
+            if self.validation_instances and getattr(self, name) != AdapterSpec.model_fields[name].default:
                 raise ValueError(f"the instances come from files, so remove {name}. A line may have a `seed`")
         return self
 
@@ -96,17 +89,11 @@ class CustomSpec(SeedSettings, GameSpec):
         words = Words(map(str, actions)).words
         return dict(zip(words, actions.values() if isinstance(actions, dict) else actions, strict=True))
 
-    @field_validator("success")
-    @classmethod
-    def _be_a_rule(cls, rule: str) -> str:
-        SuccessRule(rule)
-        return rule
-
     def open(self) -> "CustomTask":
         return CustomTask(self)
 
 
-class CustomTask(GameTask[CustomSpec]):
+class CustomTask(AdapterTask[CustomSpec], GameTask[CustomSpec]):
     """An instance is a seed, or a line of a file."""
 
     def __init__(self, spec: CustomSpec) -> None:
@@ -122,8 +109,8 @@ class CustomTask(GameTask[CustomSpec]):
         self._sampler = Sampler(self.make_env, words, spec.action_budget) if words else None
         self._episode_seconds: deque[float] = deque(maxlen=256)
         file = spec.validation_instances
-        self._validation = self.read_instances(file) if file else spec.seeded_instances("validation")
-        self.uses_global_randomness = uses_global_randomness(self._reset_once, spec.step_timeout)
+        self._validation = self.read_instances(file) if file else super().instances("validation")
+        self.uses_global_randomness = self._resets_with_global_randomness(self._validation[0])
         if self.uses_global_randomness:
             logger.warning(
                 "%s uses the global generator of `random` or NumPy, so its steps run one at a time to stay repeatable. "
@@ -135,20 +122,22 @@ class CustomTask(GameTask[CustomSpec]):
         self.max_open_episodes = 1 if runs_alone else OPEN_ENVS
         self.max_running_calls = 1 if self.uses_global_randomness else spec.max_open_envs or RUNNING_ENVS
 
-    def _reset_once(self) -> None:
-        with self.make_env() as env:
-            env.reset(seed=self._validation[0]["seed"], options={"instance": self._validation[0]})
+    def _resets_with_global_randomness(self, instance: Instance) -> bool:
+        """Whether it seeds a global generator or draws from one, before it returns, raises or runs out of time."""
 
-    def new_environment(self, instance: Instance, rollout: int) -> ThreadedEnvironment:
-        return ThreadedEnvironment(
-            self.spec,
-            self.make_env,
-            instance,
-            rollout,
-            owns_randomness=self.uses_global_randomness,
-            needs_thread=self.spec.step_timeout is not None or self.spec.max_open_envs != 1,
-            on_close=self._episode_seconds.append,
-        )
+        def reset() -> None:
+            with self.make_env() as env:
+                env.reset(seed=instance["seed"], options={"instance": instance})
+
+        with OwnRandomness(2**31 - 1, is_global=True).in_use():
+            before = global_state()
+            with suppress(Exception):  # the episodes will report that
+                self._trial(reset)
+            return global_state() != before
+
+    def new_environment(self, instance: Instance, rollout: int) -> GymEnvironment:
+        randomness = OwnRandomness(instance["seed"], self.uses_global_randomness)
+        return GymEnvironment(self.spec, self.make_env, instance, rollout, randomness, self._episode_seconds.append)
 
     def make_env(self) -> TextAdapter:
         with self._naming_the_task():
@@ -156,24 +145,17 @@ class CustomTask(GameTask[CustomSpec]):
             try:
                 for wrap in self._wrappers:
                     env = wrap(env)
-                return TextAdapter(env, self.spec.actions, self._describer, SuccessRule(self.spec.success))
+                return TextAdapter(env, self.spec.actions, self._describer, self.spec.success)
             except InputError:
                 env.close()
                 raise
-
-    @contextmanager
-    def _naming_the_task(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.spec.task}: {error}") from error
 
     def instances(self, split: Split) -> list[Instance]:
         spec = self.spec
         if split == "validation":
             return list(self._validation)
         if not spec.validation_instances:
-            return spec.seeded_instances(split)
+            return super().instances(split)
         if not spec.train_instances:
             raise InputError(f"{spec.task} has no training instances. Set `train_instances` to a file of them.")
         training, held_out = self.read_instances(spec.train_instances), set(map(content, self._validation))
@@ -193,8 +175,8 @@ class CustomTask(GameTask[CustomSpec]):
                 return ignores_options(env.env, instance)
 
         ignores = False
-        with GlobalRandomness(instance["seed"]).in_place(), suppress(Exception):  # the episodes will report that
-            ignores = try_once(probe, self.spec.step_timeout)
+        with OwnRandomness(instance["seed"], is_global=True).in_use(), suppress(Exception):  # the episodes report that
+            ignores = self._trial(probe)
         if ignores:
             raise InputError(
                 f"{path}: {self.spec.env_id} ignores the `options` of its reset, so the keys "
@@ -210,32 +192,21 @@ class CustomTask(GameTask[CustomSpec]):
         """Asked for after the episodes, which have shown how slow the environment is."""
         if self._sampler is None or self.spec.max_open_envs:
             return super().bounds(instances)
-        try:
-            return [Bounds(floor) for floor in self._floors(self._sampler, instances)]
-        except Exception as error:
-            logger.warning("%s has no floor: %s. `ragen-tasks baselines` plays for one.", self.spec.task, error)
-            return super().bounds(instances)
-
-    def _floors(self, sampler: Sampler, instances: Sequence[Instance]) -> list[float]:
         if self._episode_seconds and median(self._episode_seconds) > SLOW_EPISODE_SECONDS:
-            raise TimeoutError("its environment is slow")
-        lane, floors = Lane(), []
-        try:
-            for instance in tqdm(instances, f"{self.spec.task}: random play", delay=1, leave=False):
-                floors.append(lane.wait_for(partial(sampler.at_random, instance), self.spec.step_timeout))
-        except TookTooLong:
-            raise TimeoutError(f"random play hung on instance {instance['id']!r}") from None
-        except Exception as error:
-            raise RuntimeError(f"random play on instance {instance['id']!r} raised {error!r}") from error
-        finally:
-            lane.stop()
-        return floors
+            return self._no_bounds(instances, "its environment is slow")
+        bounds = []
+        for instance in tqdm(instances, f"{self.spec.task}: random play", delay=1, leave=False):
+            try:
+                bounds.append(Bounds(floor=self._trial(partial(self._sampler.at_random, instance))))
+            except Exception as error:
+                return self._no_bounds(instances, in_words(f"random play on instance {instance['id']!r}", error))
+        return bounds
+
+    def _no_bounds(self, instances: Sequence[Instance], reason: str) -> list[Bounds]:
+        logger.warning("%s has no floor: %s. `ragen-tasks baselines` plays for one.", self.spec.task, reason)
+        return super().bounds(instances)
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
-        if (sampler := self._sampler) is None:
+        if self._sampler is None:
             return [Baseline("random", {}, "not computed: the task lists no `actions` to choose from")]
-        return [
-            sampler.random_baseline(instances),
-            sampler.blind_baseline(instances),
-            sampler.hindsight_baseline(instances),
-        ]
+        return [*self._sampler.baselines(instances), self._sampler.hindsight_baseline(instances)]

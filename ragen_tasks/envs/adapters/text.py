@@ -1,17 +1,84 @@
-"""Anyone's Gymnasium environment, made to look like ours."""
+"""Making anyone's Gymnasium environment from a task's keys, so that it looks like ours."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
-from ragen_tasks.envs.adapters.observations import Describer
-from ragen_tasks.envs.adapters.success import SuccessRule
-from ragen_tasks.envs.games.spaces import Words
-from ragen_tasks.errors import InputError
+from ragen_tasks.envs.adapters.base import Describer, SuccessRule
+from ragen_tasks.envs.games.words import Words
+from ragen_tasks.errors import InputError, suggest
+from ragen_tasks.user_code.loading import import_module, load_object
+
+Wrapper = dict[str, dict[str, Any]]  # one name, and its arguments
+
+
+def env_maker(env_id: str, settings: Mapping[str, Any]) -> Callable[[], gymnasium.Env]:
+    """What makes the environment. `env_id` is a registered id, or MODULE:NAME.
+
+    MODULE is an import path or a .py file. NAME is a class or function in it, or an id that importing it registers.
+    """
+    where, _, name = env_id.rpartition(":")
+    module = import_module(where, "env_id") if where else None
+    if maker := getattr(module, name, None):
+        _check_keys(maker, settings)
+        return lambda: _checked(maker(**settings), f"env_id: {env_id}")
+    if name not in gymnasium.registry:
+        own = [key for key, value in vars(module).items() if isinstance(value, type)] if module else []
+        raise InputError(f"env_id: there is no environment {name!r}. {suggest(name, [*own, *gymnasium.registry])}")
+    return partial(_make_registered, name, settings)
+
+
+def load_wrapper(wrapper: Wrapper) -> Callable[[gymnasium.Env], gymnasium.Env]:
+    """What wraps an environment. A name without a module is one of `gymnasium.wrappers`."""
+    [(name, arguments)] = wrapper.items()
+    if ":" not in name and name not in gymnasium.wrappers.__all__:
+        raise InputError(f"wrappers: Gymnasium has no {name!r}. {suggest(name, gymnasium.wrappers.__all__)}")
+    wrapper_class = load_object(name if ":" in name else f"gymnasium.wrappers:{name}", "wrappers")
+    try:
+        inspect.signature(wrapper_class).bind("env", **arguments)
+    except TypeError as error:
+        raise InputError(f"wrappers: {name}: {error}. Give its arguments as {{NAME: {{KEY: VALUE}}}}.") from None
+
+    def wrap(env: gymnasium.Env) -> gymnasium.Env:
+        try:
+            wrapped = wrapper_class(env, **arguments)
+        except Exception as error:
+            raise InputError(f"wrappers: {name} cannot wrap this environment: {error!r}") from error
+        return _checked(wrapped, f"wrappers: {name}")
+
+    return wrap
+
+
+def _make_registered(name: str, settings: Mapping[str, Any]) -> gymnasium.Env:
+    entry_point = gymnasium.spec(name).entry_point
+    own_settings = {key: value for key, value in settings.items() if key != "max_episode_steps"}
+    try:
+        _check_keys(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point, own_settings)
+        return gymnasium.make(name, disable_env_checker=True, **settings)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"env_id: cannot make {name}. {error}") from error
+
+
+def _checked(env: Any, source: str) -> gymnasium.Env:
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"{source} gave a {type(env).__name__}. It must be a gymnasium.Env.")
+    return env
+
+
+def _check_keys(maker: Callable[..., Any] | None, settings: Mapping[str, Any]) -> None:
+    signature = inspect.signature(maker) if maker else inspect.Signature()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        return
+    for key in settings:
+        if key not in signature.parameters:
+            raise InputError(f"env: unknown key {key!r}. {suggest(key, signature.parameters)}")
 
 
 class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
@@ -22,10 +89,10 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
     """
 
     def __init__(
-        self, env: gymnasium.Env, actions: Mapping[str, Any] | None, describer: Describer | None, success: SuccessRule
+        self, env: gymnasium.Env, actions: Mapping[str, Any] | None, describer: Describer | None, success: str
     ) -> None:
         super().__init__(env)
-        self._actions, self._describer, self._success = actions, describer, success
+        self._actions, self._describer, self._rule = actions, describer, success
         space = getattr(env, "action_space", None)
         if actions:
             # Text spaces are often declared loosely, with no room for a space or a capital.
@@ -45,15 +112,14 @@ class TextAdapter(gymnasium.Wrapper[str, str, Any, Any]):
         observation, info = self.env.reset(seed=instance["seed"], **own)
         if seed != instance["seed"]:
             self.env.unwrapped.np_random = np.random.default_rng(seed)
-        self._reward = 0.0
+        self._success = SuccessRule(self._rule)
         return self._text(observation, info), _understood(info)
 
     def step(self, action: str) -> tuple[str, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(
             self._actions[action] if self._actions else action
         )
-        self._reward = round(self._reward + float(reward), 10)
-        success = self._success.holds(self._reward, bool(terminated), info)
+        success = self._success.after_step(float(reward), bool(terminated), info)
         text = self._text(observation, info)
         return text, reward, terminated, truncated, {**_understood(info), "success": success}
 

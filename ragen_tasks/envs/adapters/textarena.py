@@ -35,11 +35,7 @@ class TextArenaSpec(LibrarySpec):
 class TextArenaGame(LibraryGame):
     """Moves pass through the game's wrappers. Messages are read beneath them, since they repeat the whole history."""
 
-    def __init__(self, spec: TextArenaSpec) -> None:
-        self._spec = spec
-        self._wrapped: Any = None
-        self._env: Any = None
-        self._draws_boards = False
+    _draws_boards = False
 
     def reset(self, seed: int) -> Intro:
         import textarena
@@ -50,7 +46,7 @@ class TextArenaGame(LibraryGame):
         self._wrapped.reset(num_players=1, seed=seed)
         self.max_turns = self._env.state.max_turns
         rules, news, board = self._messages()
-        return Intro(rules, news, board or "")
+        return Intro(rules, news, board or None)
 
     def step(self, text: str) -> Move:
         errors = self._env.state.error_count
@@ -103,9 +99,7 @@ class TextArenaTask(LibraryTask[TextArenaSpec]):
 
     package = distribution = "textarena"
     extra_moves = 1  # most look at their limit before they count the move
-
-    def new_game(self) -> TextArenaGame:
-        return TextArenaGame(self.spec)
+    game = TextArenaGame
 
     def _vet(self, game_class: type) -> None:
         super()._vet(game_class)

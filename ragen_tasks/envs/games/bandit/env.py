@@ -3,21 +3,20 @@
 from typing import Any
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from ragen_tasks.envs.games.spaces import Words
-from ragen_tasks.envs.games.word_env import WordEnv
+from ragen_tasks.envs.games.words import WordEnv, Words
 from ragen_tasks.errors import InputError
-from ragen_tasks.settings.keys import Settings
+from ragen_tasks.settings.keys import Settings, key
 
 LOW_REWARD, HIGH_REWARD, HIGH_CHANCE = 0.1, 1.0, 0.25
 
 
 class Arms(Settings):
-    """The names of the arm that pays little for certain, and of the one that pays more on average."""
+    """The keys under `env`."""
 
-    low_arm: str = Field("Phoenix", min_length=1, max_length=100)
-    high_arm: str = Field("Dragon", min_length=1, max_length=100)
+    low_arm: str = key("The arm that gives 0.1 for certain", default="Phoenix", min_length=1, max_length=100)
+    high_arm: str = key("The one that gives 0.25 on average", default="Dragon", min_length=1, max_length=100)
 
     @model_validator(mode="after")
     def _be_two_words(self) -> "Arms":

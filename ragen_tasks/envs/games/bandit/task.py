@@ -5,9 +5,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ragen_tasks.baselines.table import LOST, WON, Table
 from ragen_tasks.envs.games.bandit.env import Arms, BanditEnv
-from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED, FIRST_VALIDATION_SEED, VALIDATION_SIZE
-from ragen_tasks.envs.games.spec import GameSpec
-from ragen_tasks.envs.games.tabular_task import TabularTask
+from ragen_tasks.envs.games.gym import GameSpec
+from ragen_tasks.envs.games.task import FIRST_TRAIN_SEED, FIRST_VALIDATION_SEED, VALIDATION_SIZE, TabularTask
 from ragen_tasks.episode import Instance, Split
 from ragen_tasks.settings.keys import Trait, key
 
@@ -17,7 +16,7 @@ class BanditSpec(GameSpec):
 
     env: Arms
     generator: Arms | None = key("The names in training, if not those under `env`", Trait.UNRANKED, default=None)
-    first_seed: NonNegativeInt = FIRST_VALIDATION_SEED
+    first_seed: NonNegativeInt = key("Of the validation instances", default=FIRST_VALIDATION_SEED)
     train_size: PositiveInt = key("How many training instances there are", Trait.UNRANKED, default=4096)
 
     def open(self) -> "BanditTask":

@@ -1,22 +1,16 @@
 """FrozenLake, with the rules and symbols of the RAGEN benchmark."""
 
-import itertools
 import random
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic import Field
-
-from ragen_tasks.envs.games.grids import Cell, canonical, reachable, with_coordinates
-from ragen_tasks.envs.games.instances import Rows, fresh_grids, shipped_instances, shipped_sets
-from ragen_tasks.envs.games.word_env import WordEnv
+from ragen_tasks.envs.games.grids import MAX_SIDE, Cell, Grid, GridGenerator, reachable, with_coordinates
+from ragen_tasks.envs.games.words import WordEnv
 from ragen_tasks.errors import InputError
-from ragen_tasks.settings.keys import Settings
+from ragen_tasks.settings.keys import Settings, key
 
 #: In cyclic order: a slip carries out the action before or after the chosen one.
 MOVES = {"Left": (0, -1), "Down": (1, 0), "Right": (0, 1), "Up": (-1, 0)}
-MAX_SIDE = 100
 
 _SYMBOLS = {"S": "_", "F": "_", "H": "O", "G": "G"}
 _PLAYER_ON = {"S": "P", "F": "P", "H": "X", "G": "√"}
@@ -45,9 +39,9 @@ class Lake:
 
 
 class LakeRules(Settings):
-    slippery: bool = True
-    grip: float = Field(1 / 3, ge=0, le=1)  # on slippery ice, the chance of moving as intended
-    coordinates: bool = False
+    slippery: bool = key("A move may go to either side of the intended one", default=True)
+    grip: float = key("On slippery ice, the probability of moving as intended", default=1 / 3, ge=0, le=1)
+    coordinates: bool = key("Also list where things are", default=False)
 
     @property
     def slip(self) -> float:
@@ -84,8 +78,8 @@ class FrozenLakeEnv(WordEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         draw = self.np_random.random()  # the reference spends its first draw on the start cell, of which there is one
-        instance = self._instance(options, "map")
-        self.lake = Lake(instance["map"] if instance else next(MapGenerator().maps(int(draw * 2**53)))[1])
+        instance = self._instance(options, "map") or next(MapGenerator().instances(int(draw * 2**53)))
+        self.lake = Lake(instance["map"])
         self.position = self.lake.start
         return self.render(), {"success": False, "legend": _LEGEND, "rules": self._rules.in_words()}
 
@@ -109,13 +103,15 @@ class FrozenLakeEnv(WordEnv):
         return with_coordinates(grid, places)
 
 
-class MapGenerator(Settings):
+class MapGenerator(GridGenerator):
     """Square maps with a way from the start to the goal."""
 
-    size: int = Field(default=4, ge=2, le=MAX_SIDE)
-    ice: float = Field(default=0.8, gt=0, le=1)  # the chance that a cell is no hole
+    game, grid_key = "frozenlake", "map"
 
-    def generate(self, seed: int) -> Rows | None:
+    size: int = key("Cells a side", default=4, ge=2, le=MAX_SIDE)
+    ice: float = key("The probability that a cell is no hole", default=0.8, gt=0, le=1)
+
+    def generate(self, seed: int) -> Grid | None:
         """The seed's map, unless holes cut its goal off."""
         rng, size = random.Random(seed), self.size
         marks = ["F" if rng.random() < self.ice else "H" for _ in range(size**2)]
@@ -123,13 +119,3 @@ class MapGenerator(Settings):
         marks[start], marks[goal] = "S", "G"
         lake = Lake(["".join(marks[at : at + size]) for at in range(0, size**2, size)])
         return list(lake.rows) if divmod(goal, size) in reachable([lake.start], set(lake.where("FG"))) else None
-
-    def maps(self, first_seed: int, avoid: Iterable[Rows] = ()) -> Iterator[tuple[int, Rows]]:
-        """Seeds and their maps. None is a shipped map or one in `avoid`, even turned or mirrored."""
-        taken = _shipped_forms() | set(map(canonical, avoid))
-        return fresh_grids(self.generate, itertools.count(first_seed), canonical, taken)
-
-
-@cache
-def _shipped_forms() -> set[Hashable]:
-    return {canonical(row["map"]) for name in shipped_sets("frozenlake") for row in shipped_instances(name)}

@@ -1,24 +1,19 @@
 """Tasks of kind `frozenlake`."""
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 
 from ragen_tasks.baselines.table import LOST, WON, Table, tabulate
 from ragen_tasks.envs.games.frozenlake.env import MOVES, FrozenLakeEnv, Lake, LakeRules, MapGenerator
-from ragen_tasks.envs.games.grid_task import GridSpec, GridTask
-from ragen_tasks.envs.games.grids import Cell
-from ragen_tasks.envs.games.instances import Rows
-from ragen_tasks.envs.games.tabular_task import MAX_STATES
+from ragen_tasks.envs.games.grids import Cell, GridSpec, GridTask
+from ragen_tasks.envs.games.task import MAX_STATES
 from ragen_tasks.episode import Instance
-from ragen_tasks.settings.keys import Trait, key
 
 
 class FrozenLakeSpec(GridSpec):
     loss_label = "Fell into a hole"
 
     env: LakeRules
-    generator: MapGenerator = key("Makes the training instances", Trait.UNRANKED, default=MapGenerator())
+    generator: MapGenerator = MapGenerator()
 
     def open(self) -> "FrozenLakeTask":
         return FrozenLakeTask(self)
@@ -26,13 +21,9 @@ class FrozenLakeSpec(GridSpec):
 
 class FrozenLakeTask(GridTask[FrozenLakeSpec]):
     actions = tuple(MOVES)
-    grid_key = "map"
 
     def make_env(self) -> FrozenLakeEnv:
         return FrozenLakeEnv(**dict(self.spec.env))
-
-    def _generate(self, first_seed: int, avoid: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
-        return self.spec.generator.maps(first_seed, avoid)
 
     def as_it_stands(self, instance: Instance, env: FrozenLakeEnv) -> Instance:
         rows = [list(row.replace("S", "F")) for row in instance["map"]]

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from ragen_tasks.envs.games.grids import with_coordinates
 from ragen_tasks.envs.games.sokoban.board import MOVES, XSB, Board
 from ragen_tasks.envs.games.sokoban.generator import BoardGenerator
-from ragen_tasks.envs.games.word_env import WordEnv
+from ragen_tasks.envs.games.words import WordEnv
 from ragen_tasks.settings.keys import Settings
 
 _MEANINGS = ("wall", "floor", "target", "box", "box on a target", "you", "you on a target")
@@ -67,9 +67,9 @@ class SokobanEnv(WordEnv):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        instance = self._instance(options, "board") or {}
-        rows = instance["board"] if instance else next(BoardGenerator().boards(int(self.np_random.integers(2**53))))[1]
-        self.board = Board.from_xsb(rows)
+        instance = self._instance(options, "board")
+        instance = instance or next(BoardGenerator().instances(int(self.np_random.integers(2**53))))
+        self.board = Board.from_xsb(instance["board"])
         return self.render(), {"success": False, "legend": self._legend}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:

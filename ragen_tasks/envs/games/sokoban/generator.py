@@ -2,20 +2,13 @@
 
 import itertools
 import random
-from collections.abc import Hashable, Iterable, Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Hashable
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
-from ragen_tasks.envs.games.grids import Cell, canonical
-from ragen_tasks.envs.games.instances import VALIDATION_SIZE, Rows, fresh_grids, shipped_instances, shipped_sets
-from ragen_tasks.envs.games.sokoban.board import MOVES, Board
-from ragen_tasks.envs.games.sokoban.search import Room
-from ragen_tasks.settings.keys import Settings
-
-#: The shortest and longest optimal solution in each grade of `sokoban_hard`.
-HARD_GRADES = ((18, 22), (23, 27), (28, 32), (33, 45))
+from ragen_tasks.envs.games.grids import Cell, Grid, GridGenerator
+from ragen_tasks.envs.games.sokoban.board import MOVES, Board, Room
+from ragen_tasks.settings.keys import key
 
 _MAX_POSITIONS = 200_000  # a room's search ends here, with the lengths that it has reached
 # The floor that one step of the walk clears, around its cell.
@@ -28,13 +21,15 @@ _BRUSHES = (
 )
 
 
-class BoardGenerator(Settings):
+class BoardGenerator(GridGenerator):
     """A random walk carves a room. The boxes are pulled off random targets to a random one of the lengths allowed."""
 
-    size: int = Field(default=6, ge=5, le=12)  # with the outer wall
-    boxes: int = Field(default=1, ge=1, le=4)
-    min_moves: PositiveInt = 1
-    max_moves: PositiveInt = 10
+    game, grid_key = "sokoban", "board"
+
+    size: int = key("Cells a side, with the outer wall: 5 to 12", default=6, ge=5, le=12)
+    boxes: int = key("1 to 4", default=1, ge=1, le=4)
+    min_moves: PositiveInt = key("Of the shortest solution", default=1)
+    max_moves: PositiveInt = key("Of the shortest solution", default=10)
 
     @model_validator(mode="after")
     def _have_a_range(self) -> "BoardGenerator":
@@ -42,7 +37,7 @@ class BoardGenerator(Settings):
             raise ValueError(f"min_moves ({self.min_moves}) is above max_moves ({self.max_moves})")
         return self
 
-    def generate(self, seed: int) -> Rows | None:
+    def generate(self, seed: int) -> Grid | None:
         """The seed's board, unless its room has none. No box starts on a target."""
         rng = random.Random(seed)
         floor = self._carve(rng)
@@ -72,36 +67,11 @@ class BoardGenerator(Settings):
             floor.update((r + down, c + right) for down, right in rng.choice(_BRUSHES))
         return frozenset(cell for cell in floor if cell[0] in inside and cell[1] in inside)
 
-    def boards(self, first_seed: int, avoid: Iterable[Rows] = ()) -> Iterator[tuple[int, Rows]]:
-        """Seeds and their boards. None is a shipped board or one in `avoid`, even turned, mirrored or shifted."""
-        return fresh_grids(
-            self.generate, itertools.count(first_seed), shape, _shipped_shapes() | set(map(shape, avoid))
-        )
-
-
-def shape(rows: Rows) -> Hashable:
-    """What stays of a board when it is turned, mirrored or shifted within its walls."""
-    width = max(map(len, rows))
-    for _ in range(4):  # turn it, and peel the solid wall off each side
-        rows = list(itertools.dropwhile(lambda row: not row.strip("#"), (row.ljust(width, "#") for row in rows)))
-        rows, width = ["".join(column) for column in zip(*reversed(rows), strict=True)], len(rows)
-    return canonical(rows)
-
-
-@cache
-def _shipped_shapes() -> set[Hashable]:
-    return {shape(row["board"]) for name in shipped_sets("sokoban") for row in shipped_instances(name)}
-
-
-def hard_boards() -> Iterator[dict[str, Any]]:
-    """The rows of data/sokoban_hard.jsonl. Every four in a row hold one board of each grade, in a shuffled order."""
-    rng, seeds, taken = random.Random(0), itertools.count(), set[Hashable]()
-    for _ in range(VALIDATION_SIZE // len(HARD_GRADES)):
-        for least, most in rng.sample(HARD_GRADES, len(HARD_GRADES)):
-            generator = BoardGenerator(size=8, boxes=2, min_moves=least, max_moves=most)
-            seed, rows = next(fresh_grids(generator.generate, seeds, shape, taken))
-            taken.add(shape(rows))
-            board = Board.from_xsb(rows)
-            room = Room(board.floor, board.targets)
-            moves = next(n for n, layer in enumerate(room.layers(), start=1) if room.position(board) in layer)
-            yield {"seed": seed, "board": rows, "optimal_moves": moves, "grade": f"{least}_to_{most}_moves"}
+    @staticmethod
+    def form(rows: Grid) -> Hashable:
+        """What stays of a board when it is turned, mirrored or shifted within its walls."""
+        width = max(map(len, rows))
+        for _ in range(4):  # turn it, and peel the solid wall off each side
+            rows = list(itertools.dropwhile(lambda row: not row.strip("#"), (row.ljust(width, "#") for row in rows)))
+            rows, width = ["".join(column) for column in zip(*reversed(rows), strict=True)], len(rows)
+        return GridGenerator.form(rows)

@@ -1,19 +1,16 @@
 """Tasks of kind `sokoban`."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ragen_tasks.baselines.table import LOST, WON, Table, tabulate
-from ragen_tasks.envs.games.grid_task import GridSpec, GridTask
-from ragen_tasks.envs.games.instances import Rows
-from ragen_tasks.envs.games.sokoban.board import MOVES, Board
+from ragen_tasks.envs.games.grids import GridSpec, GridTask
+from ragen_tasks.envs.games.sokoban.board import MOVES, Board, Position, Room
 from ragen_tasks.envs.games.sokoban.env import SokobanEnv, Symbols
 from ragen_tasks.envs.games.sokoban.generator import BoardGenerator
-from ragen_tasks.envs.games.sokoban.search import Position, Room
 from ragen_tasks.envs.games.sokoban.xsb import read_levels
-from ragen_tasks.envs.games.tabular_task import MAX_STATES
+from ragen_tasks.envs.games.task import MAX_STATES
 from ragen_tasks.episode import Instance, Split
 from ragen_tasks.settings.keys import Settings, Trait, key
 
@@ -22,13 +19,13 @@ class SokobanSettings(Settings):
     """The keys under `env`."""
 
     levels: Path | None = key("An XSB or .slc file, in place of `instances`", Trait.PATH, Trait.RESUMABLE, default=None)
-    symbols: Symbols = Symbols()
-    coordinates: bool = False
+    symbols: Symbols = key("The character of each kind of cell", default=Symbols())
+    coordinates: bool = key("Also list where things are", default=False)
 
 
 class SokobanSpec(GridSpec):
     env: SokobanSettings
-    generator: BoardGenerator = key("Makes the training instances", Trait.UNRANKED, default=BoardGenerator())
+    generator: BoardGenerator = BoardGenerator()
 
     def open(self) -> "SokobanTask":
         return SokobanTask(self)
@@ -39,7 +36,6 @@ class SokobanSpec(GridSpec):
 
 class SokobanTask(GridTask[SokobanSpec]):
     actions = tuple(MOVES)
-    grid_key = "board"
 
     def make_env(self) -> SokobanEnv:
         return SokobanEnv(dict(self.spec.env.symbols), self.spec.env.coordinates)
@@ -54,9 +50,6 @@ class SokobanTask(GridTask[SokobanSpec]):
     def read_instances(self, path: Path) -> list[Instance]:
         numbered = enumerate(read_levels(path), start=1)
         return [{"id": f"{path.stem}-{number}", "seed": number, "board": rows} for number, rows in numbered]
-
-    def _generate(self, first_seed: int, avoid: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
-        return self.spec.generator.boards(first_seed, avoid)
 
     def as_it_stands(self, instance: Instance, env: SokobanEnv) -> Instance:
         return {**instance, "board": env.board.to_xsb()}

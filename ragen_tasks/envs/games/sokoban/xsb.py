@@ -9,9 +9,8 @@ from xml.etree import ElementTree
 
 from ragen_tasks.data.findings import Findings
 from ragen_tasks.data.text import open_text
-from ragen_tasks.envs.games.grids import reachable
-from ragen_tasks.envs.games.instances import Rows
-from ragen_tasks.envs.games.sokoban.board import MAX_SIDE, Board
+from ragen_tasks.envs.games.grids import MAX_SIDE, Grid, reachable
+from ragen_tasks.envs.games.sokoban.board import Board
 from ragen_tasks.errors import InputError
 
 MAX_FILE_BYTES = 20_000_000
@@ -24,7 +23,7 @@ _PLAYER_ROW = re.compile(r"#[ .$*]*[@+][ .$*]*#|^ *([^ .$*@+])(?:\1|[ .$*])*@(?:
 _COMMENT_BLOCK = re.compile(r"(?ims)^comment: *$(?:(?!^comment:).)*?^comment[-_]end:")
 
 
-def read_levels(path: Path) -> list[Rows]:
+def read_levels(path: Path) -> list[Grid]:
     """Every level of a file, as a rectangle in which all that lies outside the walls is wall.
 
     In XSB, whatever is not a row of a level, such as a title, a comment or a blank line, separates levels.
@@ -46,7 +45,7 @@ def read_levels(path: Path) -> list[Rows]:
     return levels
 
 
-def _collection(path: Path, text: str) -> Iterator[tuple[str, Rows]]:
+def _collection(path: Path, text: str) -> Iterator[tuple[str, Grid]]:
     try:
         root = ElementTree.fromstring(text.lstrip())
     except ElementTree.ParseError as error:
@@ -56,7 +55,7 @@ def _collection(path: Path, text: str) -> Iterator[tuple[str, Rows]]:
         yield f"level {number} (Id {level.get('Id')!r})", rows
 
 
-def _blocks(path: Path, text: str, findings: Findings) -> Iterator[tuple[str, Rows]]:
+def _blocks(path: Path, text: str, findings: Findings) -> Iterator[tuple[str, Grid]]:
     lines = _COMMENT_BLOCK.sub(lambda block: "\n" * block[0].count("\n"), text).split("\n")
     spelt = [line.lstrip("\ufeff").partition(";")[0].translate(_SPELLINGS).rstrip() for line in lines]
     cells = [re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(), row) for row in spelt]
@@ -94,7 +93,7 @@ def _stray(row: str) -> str | None:
     return stray and f"{stray[0]!r} in column {stray.start() + 1} is not one of XSB's '# .$*@+', '-' and '_'."
 
 
-def _level(rows: Rows) -> Rows:
+def _level(rows: Grid) -> Grid:
     if stray := next(filter(None, map(_stray, rows)), None):
         raise InputError(stray)
     height, width = len(rows), max(map(len, rows), default=0)

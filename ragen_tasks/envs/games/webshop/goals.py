@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from ragen_tasks.envs.games.instances import FIRST_VALIDATION_SEED, VALIDATION_SIZE
+from ragen_tasks.envs.games.task import FIRST_VALIDATION_SEED, VALIDATION_SIZE
 from ragen_tasks.envs.games.webshop.arrays import map_array
 from ragen_tasks.envs.games.webshop.catalogue import Catalogue
 from ragen_tasks.envs.games.webshop.records import Product, read_human_instructions

@@ -11,10 +11,8 @@ from pydantic import PositiveInt
 from tqdm import tqdm
 
 from ragen_tasks.baselines.budget import mean_costs, play_in_budget
-from ragen_tasks.envs.games.environment import GameEnvironment
-from ragen_tasks.envs.games.instances import FIRST_TRAIN_SEED
-from ragen_tasks.envs.games.spec import GameSpec
-from ragen_tasks.envs.games.task import GameTask
+from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
+from ragen_tasks.envs.games.task import FIRST_TRAIN_SEED, GameTask
 from ragen_tasks.envs.games.webshop import browsing
 from ragen_tasks.envs.games.webshop.env import WebShopEnv, parse_goal
 from ragen_tasks.envs.games.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
@@ -99,7 +97,7 @@ class WebShopTask(GameTask[WebShopSpec]):
                 raise InputError(f"{spec.task}: none of its {len(goals)} goals needs browsing. Remove `browsing`.")
         return dict(itertools.islice(numbers.items(), spec.validation_size))
 
-    def plan(self, game: GameEnvironment, instance: Instance) -> list[str]:
+    def plan(self, game: GymEnvironment, instance: Instance) -> list[str]:
         actions = reader(self._shop, parse_goal(instance))
         return actions[game.actions_played :] if len(actions) <= self.spec.action_budget else []
 
