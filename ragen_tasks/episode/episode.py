@@ -149,7 +149,7 @@ class Episode:
 
     def record(self, reply: Reply, **fields: Any) -> None:
         """Begin a turn. `fields` are those of `Turn` that say how the reply was read."""
-        fields |= {name: getattr(reply, name) for name in ("prompt_tokens", "reply_tokens", "cut", "entropy")}
+        fields |= {name: getattr(reply, name) for name in ("prompt_tokens", "reply_tokens", "cut", "entropy", "native")}
         if len(self.transcript.turns) > self.replies:  # it holds the calls that an agent made before any request
             self.transcript.amend(-1, reply=valid_unicode(reply.text), **fields)
         else:

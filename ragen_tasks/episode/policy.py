@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.transcript import Message, ToolSchema
@@ -25,6 +25,7 @@ class Reply(NamedTuple):
     imposed: dict[str, str] | None = None  # what became of each parameter that the server refused
     server_context: str | None = None  # with `overflow`: the server's words, unless the task's own limit was passed
     model: str | None = None  # the name under which the server answered
+    native: dict[str, Any] | None = None  # what an API needs back with this message: see `with_native`
 
 
 class Policy(ABC):
@@ -32,6 +33,8 @@ class Policy(ABC):
 
     #: The most tokens that it holds, where that may be less than the task allows.
     context_limit: int | None = None
+    #: Whether it heeds `Prompt.options`.
+    takes_options = False
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
         """The prompt for a context. With token ids, a context that is too long is never sent."""

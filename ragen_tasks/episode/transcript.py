@@ -88,6 +88,7 @@ class Turn(BaseModel, frozen=True):
     reward: float = 0.0
     penalty: float = 0.0  # hidden from the model
     invalid_actions: int = 0  # how many were refused, beside those carried out
+    native: dict[str, Any] | None = None  # what an API sent with its calls: ids, reasoning and signatures
     process_rewards: dict[str, float] = {}  # by kind; only training rates actions
 
     # What the driver knows of the call. None where its backend does not say.
@@ -124,13 +125,19 @@ class Turn(BaseModel, frozen=True):
         """The turn as it stands in a context. `number` is its own, and names its calls."""
         if not self.written_calls:
             reply = self.kept if self.kept.strip() else "(no reply)"  # some chat APIs refuse an empty message
-            return [{"role": "assistant", "content": reply}, {"role": "user", "content": self.observation}]
-        calls, results = [], []
-        for place, call in enumerate(self.written_calls):
-            name = f"c{number:04d}{place:04d}"  # Mistral's ids have nine letters or digits
-            calls.append({"id": name, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
-            results.append({"role": "tool", "tool_call_id": name, "content": call.result})
-        return [{"role": "assistant", "content": self.kept, "tool_calls": calls}, *results]
+            said = with_native({"role": "assistant", "content": reply}, self.native)
+            return [said, {"role": "user", "content": self.observation}]
+        calls = [  # Mistral's ids have nine letters or digits
+            {
+                "id": f"c{number:04d}{place:04d}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for place, call in enumerate(self.written_calls)
+        ]
+        said = with_native({"role": "assistant", "content": self.kept, "tool_calls": calls}, self.native)
+        answered = zip(said["tool_calls"], self.written_calls, strict=True)
+        return [said, *({"role": "tool", "tool_call_id": call["id"], "content": own.result} for call, own in answered)]
 
 
 class Check(BaseModel):
@@ -264,6 +271,18 @@ class Transcript(BaseModel):
         for call in reversed(calls):
             messages[call.shared :] = [*call.messages, call.answer]
         return messages
+
+
+def with_native(message: Message, native: dict[str, Any] | None) -> Message:
+    """An assistant message with the ids that its API gave the calls, and under "native" all else that must go back."""
+    if not native:
+        return message
+    calls, unused = [], list(native["calls"])
+    for call in message.get("tool_calls", ()):
+        own = next((own for own in unused if own["name"] == call["function"]["name"] and own["id"]), call)
+        unused = [other for other in unused if other["id"] != own["id"]]
+        calls.append({**call, "id": own["id"]})
+    return {**message, **({"tool_calls": calls} if calls else {}), "native": native}
 
 
 def unfolded(context: Sequence[Message]) -> list[Message]:

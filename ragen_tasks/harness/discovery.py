@@ -7,14 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks.harness.secrecy import filter_the_log
+from ragen_tasks.harness.settings import YAML_PATH, indexed_names
+from ragen_tasks.harness.task import MultiTurnTask
 from ragen_tasks.spec import TASK_CONFIGS
 from ragen_tasks.utils.flashinfer import sampler_variables
-
-#: Every task name that lm-eval has indexed in this process.
-indexed_names: set[str] = set()
-
-#: The key under which a task's config learns the file that it came from.
-YAML_PATH = "yaml_path"
 
 
 def register() -> None:
@@ -55,8 +51,6 @@ def _mark_our_yamls() -> None:
     stock_load = _yaml_loader.load_yaml
 
     def load_yaml(path: str | Path, *, resolve_func: bool = True, **options: Any) -> dict[str, Any]:
-        from ragen_tasks.harness.task import MultiTurnTask  # importing it may be what led to `register`
-
         config = stock_load(path, resolve_func=resolve_func, **options)
         implied = MultiTurnTask if "task" in config and {"extends", "env_id"} & set(config) else None
         if resolve_func and config.get("class", implied) is MultiTurnTask:

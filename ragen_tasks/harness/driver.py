@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 
@@ -14,12 +13,13 @@ from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.room import estimate_tokens
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.harness import secrecy
-from ragen_tasks.harness.backends import Backend
+from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
+from ragen_tasks.harness.cache import PendingCall
 from ragen_tasks.harness.preflight import advise_on_length, prepare
 from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
-from ragen_tasks.harness.schedules import PendingCall, Schedule, open_schedule
+from ragen_tasks.harness.schedules import InRounds, OneByOne, Schedule
 from ragen_tasks.harness.summary import announce, task_lines
 from ragen_tasks.harness.watch import Watch, logger
 from ragen_tasks.metrics import TokenTotals, standardised
@@ -40,14 +40,15 @@ class _Play(Policy):
     def __init__(self, request: EpisodeRequest, place: int, backend: Backend, schedule: Schedule, watch: Watch) -> None:
         self.request, self.episode = request, request.episode()
         self.context_limit = backend.context_limit
+        self.takes_options = isinstance(backend, ApiBackend) and backend.takes_options
         self.calls = 0
         self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
         self.played: list[PlayedTurn] = []  # for `collapse`
         self._place, self._backend, self._schedule, self._watch = place, backend, schedule, watch
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
-        self._call = self._backend.call(messages, 0, tools)  # `reply` follows at once, and gives it its seed
-        return Prompt(messages, ids=self._call.prompt_ids, tools=tools)
+        call = self._backend.call(messages, 0, tools)
+        return Prompt(messages, call.prompt, call.prompt_ids, tools)
 
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         return self._backend.as_history(reply, needs_reasoning)
@@ -59,11 +60,11 @@ class _Play(Policy):
         so_far = episode.transcript
         number = len(so_far.turns) if prompt.key is None else None
         seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, prompt.key or number)
-        call = self._call._replace(seed=seed, stops=episode.format.stops)
+        call = Call(prompt.text, prompt.ids, seed, prompt.tools, episode.format.stops)
         reply = await self._schedule.ask(PendingCall(self._place, so_far, number, call))
         self.calls += 1
         if reply.prompt_tokens is None and prompt.ids is None and not (reply.failure or reply.overflow):
-            self._watch.findings.counts["estimated"] += 1
+            self._watch.counts["estimated"] += 1
             reply = reply._replace(overflow=self._backend.overflows(estimate_tokens(prompt.messages, prompt.tools)))
         if self.request.run.spec.grad_norm:
             self.sampled.append((prompt.ids or [], reply.ids or []))
@@ -106,7 +107,10 @@ def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) ->
     usual = OPEN_PER_REQUEST * backend.concurrency if isinstance(backend, ApiBackend) else len(requests)
     callers = min(run.task.open_episodes or usual, run.spec.max_open_envs or usual, len(requests))
     watch = Watch(run, backend, len(requests))
-    schedule = open_schedule(backend, watch, None if run.spec.agent else callers)
+    if isinstance(backend, ApiBackend):
+        schedule: Schedule = OneByOne(backend, watch)
+    else:
+        schedule = InRounds(backend, watch, None if run.spec.agent else callers)
     waiting, plays, ended = enumerate(requests), [], []
 
     async def play_one_after_another() -> None:
@@ -121,14 +125,11 @@ def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) ->
                 await _check_tools_are_shown(backend, watch, ended)
         schedule.leave()
 
-    with watch.bar, closing(schedule):
+    with watch.bar:
         run_blocking(gather(play_one_after_another() for _ in range(callers)))
         schedule.finish()
     run.task.check_for_bugs()
-    watch.sum_up()
-    for warning in watch.findings.record(run, backend.lm, _transcripts_by_instance(plays)):
-        if backend.lm.rank == 0:
-            logger.warning("%s: %s", run.spec.task, warning)
+    watch.sum_up(_transcripts_by_instance(plays))
     return plays
 
 

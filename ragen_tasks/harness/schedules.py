@@ -4,27 +4,16 @@ import asyncio
 from abc import ABC, abstractmethod
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
 
-from ragen_tasks.episode import Reply, Transcript
+from ragen_tasks.episode import Reply
 from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
 from ragen_tasks.harness.backends.base import SAVE_EVERY
+from ragen_tasks.harness.cache import CallCache, PendingCall, SpotChecks
 from ragen_tasks.harness.ranks import from_all_ranks
-from ragen_tasks.harness.redeployment import SpotChecks
-from ragen_tasks.harness.resume import CallCache
 from ragen_tasks.harness.watch import Watch
 from ragen_tasks.utils.batcher import Batcher
-from ragen_tasks.utils.threads import on_calling_thread, run_blocking
-
-
-class PendingCall(NamedTuple):
-    """A call, and whose it is."""
-
-    place: int  # of its episode among the run's
-    transcript: Transcript
-    number: int | None  # of its turn. That of an agent's call depends on timing, so it has none
-    call: Call
+from ragen_tasks.utils.threads import on_calling_thread
 
 
 class Schedule(ABC):
@@ -43,19 +32,8 @@ class Schedule(ABC):
     def finish(self) -> None:  # noqa: B027 (optional)
         """Wait for whatever else shares the model, once all episodes have ended."""
 
-    def close(self) -> None:  # noqa: B027 (optional)
-        """Free what it holds, however the run ended."""
-
-    def _cached(self, pending: PendingCall) -> Reply | None:
-        if reply := self._stored(pending):
-            self._watch.replied(reply, is_cached=True)
-        return reply
-
-    def _stored(self, pending: PendingCall) -> Reply | None:
-        return self._cache.get(pending.transcript, pending.number, pending.call)
-
     def _keep(self, pending: PendingCall, reply: Reply) -> Reply:
-        self._cache.put(pending.transcript, pending.number, pending.call, reply)
+        self._cache.put(pending, reply)
         self._watch.replied(reply)
         return reply
 
@@ -71,7 +49,8 @@ class OneByOne(Schedule):
         self._spot_checks, self._checking = SpotChecks(), asyncio.Lock()
 
     async def ask(self, pending: PendingCall) -> Reply:
-        if reply := self._cached(pending):
+        if (stored := self._cache.get(pending)) and (reply := self._backend.from_cache(stored)):
+            self._watch.replied(reply, is_cached=True)
             if self._watch.checks_server:
                 async with self._checking:
                     await self._spot_checks.check(reply, partial(self._ask_again, pending.call))
@@ -88,13 +67,6 @@ class OneByOne(Schedule):
     async def _ask_again(self, call: Call) -> Reply | None:
         async with self._room:
             return await self._backend.ask_once(call)
-
-    def _stored(self, pending: PendingCall) -> Reply | None:
-        reply = super()._stored(pending)
-        return reply and self._backend.from_cache(reply)
-
-    def close(self) -> None:
-        run_blocking(self._backend.transport.close())
 
 
 class InRounds(Schedule):
@@ -131,14 +103,11 @@ class InRounds(Schedule):
     def _answer(self, calls: list[PendingCall]) -> list[Reply]:
         from_all_ranks(self._backend.lm, True)  # see `finish`
         in_order = sorted(range(len(calls)), key=lambda at: calls[at].place)
-        replies = {at: reply for at in in_order if (reply := self._cached(calls[at]))}
+        replies = {at: reply for at in in_order if (reply := self._cache.get(calls[at]))}
+        for reply in replies.values():
+            self._watch.replied(reply, is_cached=True)
         new = [at for at in in_order if at not in replies]
         with closing(self._backend.generate([calls[at].call for at in new])) as arriving:
             for index, reply in arriving:
                 replies[new[index]] = self._keep(calls[new[index]], reply)
         return [replies[at] for at in range(len(calls))]
-
-
-def open_schedule(backend: Backend, watch: Watch, callers: int | None) -> Schedule:
-    """The schedule that suits a backend, for so many coroutines that each play one episode at a time."""
-    return OneByOne(backend, watch) if isinstance(backend, ApiBackend) else InRounds(backend, watch, callers)

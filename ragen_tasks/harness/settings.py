@@ -6,16 +6,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lm_eval.tasks._yaml_loader import load_yaml
-
 from ragen_tasks.data.yaml_files import read_yaml
 from ragen_tasks.errors import InputError
-from ragen_tasks.harness.discovery import YAML_PATH, indexed_names
 from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
 from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.settings.layers import MERGED_KEYS, file_of
 from ragen_tasks.spec import HOST_KEYS, TaskSpec, build_spec, shipped_groups
 from ragen_tasks.user_code.loading import code_files
+
+#: Every task name that lm-eval has indexed in this process.
+indexed_names: set[str] = set()
+#: The key under which a task's config learns the file that it came from.
+YAML_PATH = "yaml_path"
 
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
 
@@ -29,6 +31,8 @@ def specs_of(config: Mapping[str, Any]) -> tuple[TaskSpec, TaskSpec]:
     # Our reader refuses a repeated key, and lm-eval's follows `include:`.
     own = config if path is None else read_yaml(path)
     if path and "include" in own:
+        from lm_eval.tasks._yaml_loader import load_yaml  # its package calls `register`, which imports this module
+
         own = load_yaml(path, resolve_func=False)
     # lm-eval lets a group's keys replace its members', where an `env` should be laid over theirs.
     from_group = {key: value for key, value in config.items() if key not in _NO_SETTINGS and own.get(key) != value}

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
 
@@ -10,10 +11,10 @@ from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.backends import Backend, Reply
 from ragen_tasks.harness.backends.api import ApiBackend
-from ragen_tasks.harness.findings import Findings
+from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import Run
 from ragen_tasks.remote.completions import DROPPED
-from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, marks
+from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, group_signs, marks
 from ragen_tasks.spec import shipped_tasks
 
 logger = logging.getLogger("lm_eval.ragen")  # under lm-eval's handler and --verbosity
@@ -26,13 +27,15 @@ class Watch:
     """Follows one task's episodes on one rank."""
 
     def __init__(self, run: Run, backend: Backend, episodes: int) -> None:
-        self._spec, self._backend, self._episodes = (spec := run.spec), backend, episodes
+        self._run, self._spec, self._backend, self._episodes = run, (spec := run.spec), backend, episodes
         self.checks_server, self._has_own_temperature = spec.check_server, "temperature" in run.record["departures"]
         self._ends: Counter[StopReason | None] = Counter()
         self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
         self._failed: list[Transcript] = []
-        self.findings = Findings()
+        self._imposed: dict[str, str] = {}
+        self._server_context: str | None = None  # the first sign that the server's context is the smaller one
+        self.counts = Counter[str]()  # the signs of `marks`, and the calls that were "cached" or "estimated"
         self.bar = tqdm(desc=spec.task, total=episodes * spec.max_turns, unit="call", disable=backend.lm.rank != 0)
 
     def replied(self, reply: Reply, is_cached: bool = False) -> None:
@@ -44,7 +47,9 @@ class Watch:
             )
         if self._has_own_temperature and (reply.imposed or {}).get("temperature") == DROPPED:
             raise InputError(f"{self._spec.task}: the server takes no temperature. Remove the one that you set.")
-        self.findings.add(reply, is_cached)
+        self._imposed |= reply.imposed or {}
+        self._server_context = self._server_context or reply.server_context
+        self.counts["cached"] += is_cached
         if reply.failure:
             self._failed_calls += 1
             if self._failed_calls >= HOPELESS_CALLS and not self._replies:
@@ -61,7 +66,8 @@ class Watch:
             raise ServerError(f"{self._spec.task}: {finding} To score it as it is, set `check_server: false`.")
 
     def ended(self, episode: Transcript, calls: int) -> None:
-        found = marks(episode_signs(episode, self._spec.max_tokens), 0, self._spec.max_tokens)
+        self.counts.update(signs := episode_signs(episode, self._spec.max_tokens))
+        found = marks(signs, 0, self._spec.max_tokens)
         for mark in (mark for mark in GRAVE if mark in found):
             self.distrust(f"{found[mark]}, at instance {episode.instance!r}. {ADVICE[mark]}")
         limit, is_api = self._backend.context_limit, isinstance(self._backend, ApiBackend)
@@ -81,7 +87,8 @@ class Watch:
                 f"the next run.\n{failures_in_words(self._failed)}"
             )
 
-    def sum_up(self) -> None:
+    def sum_up(self, groups: Iterable[Sequence[Transcript]]) -> None:
+        """Warn of what lowered the score, and record what all ranks saw, given each instance's rollouts."""
         spec, limit = self._spec, self._backend.context_limit
         self._warn_of_cuts()
         if overflows := self._ends[StopReason.CONTEXT_OVERFLOW]:
@@ -96,6 +103,23 @@ class Watch:
                 "%s: %d of %d episodes met an infrastructure error and are left out of the scores.\n%s",
                 *(spec.task, failed, self._episodes, failures_in_words(self._failed)),
             )
+        self._record(sum(map(group_signs, groups), self.counts))
+
+    def _record(self, own: Counter[str]) -> None:
+        run, spec, lm = self._run, self._spec, self._backend.lm
+        counted, imposed, contexts = zip(*from_all_ranks(lm, (own, self._imposed, self._server_context)), strict=True)
+        counts, warnings = sum(counted, Counter[str]()), []
+        for name, change in sorted({pair for of_rank in imposed for pair in of_rank.items()}):
+            run.depart(f"imposed.{name}", None, change)
+            warnings.append(f"{name} was {change}, which the results record as imposed by the backend.")
+        if evidence := next(filter(None, contexts), None):
+            run.depart("server_context", spec.max_context_tokens, evidence)
+        run.record["marks"] = marks(counts, spec.temperature, spec.max_tokens)
+        run.record["cached_calls"] = counts["cached"]
+        run.record["context_tokens"] = "estimated" if counts["estimated"] else "counted"
+        warnings += [f"{words}. {ADVICE[name]}" for name, words in run.record["marks"].items()]
+        for warning in warnings if lm.rank == 0 else ():
+            logger.warning("%s: %s", spec.task, warning)
 
     def _warn_of_cuts(self) -> None:
         if self._warned_of_cuts or self._cut <= MANY_CUT * self._replies:

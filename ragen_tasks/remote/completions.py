@@ -44,7 +44,8 @@ _VAGUE = re.compile(r"bad request|parameter|argument|validation|field|propert", 
 _OTHER_NAME = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 #: What every request holds unasked, with the ways in which servers name it. What shapes a reply least comes first.
 _ALWAYS_SENT = {"seed": r"\w*seed", "stop": r"stop\w*", "stop_sequences": r"stop\w*", "temperature": "temperature"}
-_CONTENT = ("model", "messages", "prompt", "system", "tools")
+_ALWAYS_SENT |= {name: name for name in ("skip_special_tokens", "spaces_between_special_tokens")}  # with tools
+_CONTENT = ("model", "messages", "prompt", "input", "system", "tools")
 _FOR_METRICS = ("logprobs", "top_logprobs")
 #: For whatever a request leaves out, vLLM and SGLang take the checkpoint's own value, and llama.cpp one of its own.
 _NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -94,6 +95,13 @@ def only_choice(body: Mapping[str, Any]) -> dict[str, Any]:
     return choice
 
 
+def text_of(content: Any) -> str:
+    """A message's content. Null is an empty reply, and blocks that are not text, such as thinking, are left out."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(block["text"] for block in content if block.get("type", "text") == "text")
+
+
 class Endpoint:
     """A server's completion API. It learns which parameters the server refuses, from its answers alone.
 
@@ -137,7 +145,9 @@ class Endpoint:
         if response.status < 300 or is_unfinished(response):
             self._adopt(imposed, first, unasked)
         elif own := _refused_of_the_users(payload, response, unasked):
-            raise SetupError(f"it does not take {own}. Remove that from --gen_kwargs. {self.server.cause(response)}")
+            raise SetupError(
+                f"it does not take {own}. Remove that from --gen_kwargs or your agent. {self.server.cause(response)}"
+            )
         return response, {name: change for name, change in imposed.items() if name not in unasked}
 
     def _adopt(self, imposed: Imposed, refusal: Response, unasked: Collection[str]) -> None:
@@ -183,7 +193,7 @@ def _remedies(
 
 
 def _refused_of_the_users(payload: Mapping[str, Any], response: Response, unasked: Collection[str]) -> str | None:
-    ours = (*_ALWAYS_SENT, *_CONTENT, *_OTHER_NAME, *unasked)
+    ours = (*_ALWAYS_SENT, *_CONTENT, *_OTHER_NAME, "max_output_tokens", *unasked)
     named = (name for name in payload if name not in ours and _names(response, re.escape(name)))
     return next(named, None) if _is_about_parameters(response) and _UNSUPPORTED.search(response.text) else None
 

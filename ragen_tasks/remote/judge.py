@@ -1,16 +1,19 @@
-"""A client for a model behind an OpenAI-compatible API, such as a judge."""
+"""A client for a judge: a model behind an OpenAI-compatible API."""
 
-import asyncio
 import json
+import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import httpx
-from tenacity import AsyncRetrying
+from pydantic import PositiveFloat, PositiveInt
+from yarl import URL
 
 from ragen_tasks.errors import ServerError
-from ragen_tasks.remote.completions import Endpoint, is_unfinished, neutral_sampling, only_choice
-from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
+from ragen_tasks.remote.completions import Endpoint, is_unfinished, neutral_sampling, only_choice, text_of
+from ragen_tasks.remote.retries import Server, SetupError, TransientError
+from ragen_tasks.remote.transport import Transport
+from ragen_tasks.settings.keys import Settings, Trait, key
 from ragen_tasks.utils.secrets import variables_in, with_variables
 from ragen_tasks.utils.threads import Slots
 
@@ -18,42 +21,32 @@ ATTEMPTS = 3
 FIRST_PAUSE = 1.0  # seconds; each later one is twice as long
 
 
+class JudgeSettings(Settings):
+    """Which model judges. The API key is read from JUDGE_API_KEY, and from none of OpenAI's variables."""
+
+    url: str = key("Of an OpenAI-compatible API, such as http://localhost:8000/v1", Trait.SECRET, pattern=r"^https?://")
+    model: str = key("The name that the server knows")
+    timeout: PositiveFloat = key("Seconds for each attempt", default=60)
+    max_tokens: PositiveInt = key("Of a reply", default=1024)
+    concurrency: PositiveInt = key("How many requests a process has in flight", default=16)
+
+
 class NoAnswer(ServerError):
     """The server kept failing, as against refusing one request or truncating its reply."""
 
 
-class ChatClient:
-    """Asks for greedy replies, from any event loop, under the policy of `ragen_tasks.remote.retries`.
+class JudgeClient:
+    """Asks for greedy replies, from any event loop. Messages put `section` before the names of its settings."""
 
-    Args:
-        base_url: Such as http://localhost:8000/v1.
-        model: The name that the server knows.
-        timeout: For the whole of each attempt, in seconds.
-        max_tokens: The limit of a reply.
-        concurrency: How many requests one event loop may have in flight.
-        api_key: The only one that is sent. None of OpenAI's environment variables is read.
-        settings: What messages put before "timeout" and "max_tokens" to name the user's settings.
-    """
-
-    def __init__(
-        self,
-        base_url: str,
-        model: str,
-        *,
-        timeout: float = 60,
-        max_tokens: int = 1024,
-        concurrency: int = 16,
-        api_key: str = "",
-        settings: str = "",
-    ) -> None:
-        url = httpx.URL(with_variables(base_url))
-        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
-        self._model, self._timeout, self._max_tokens = model, timeout, max_tokens
-        self._api_key, self._settings = api_key.strip(), settings
-        self._server = Server(str(url), [self._api_key, *variables_in(base_url)])
+    def __init__(self, settings: JudgeSettings, section: str = "judge.") -> None:
+        base = URL(with_variables(settings.url))
+        path = base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        url, api_key = base.with_path(path, keep_query=True), os.environ.get("JUDGE_API_KEY", "").strip()
+        self._settings, self._section = settings, section
+        self._server = Server(str(url), [api_key, *variables_in(settings.url)])
         self._endpoint = Endpoint(self._server, neutral_sampling(str(url)))
-        self._slots = Slots(concurrency)
-        self._tls = httpx.create_ssl_context()  # slow to make
+        transport = Transport(settings.timeout, f"{section}timeout", {"Authorization": f"Bearer {api_key or 'EMPTY'}"})
+        self._post, self._slots = partial(transport.send, url), Slots(settings.concurrency)
 
     async def ask(self, messages: Sequence[Mapping[str, str]]) -> str:
         """The text of the complete reply.
@@ -61,11 +54,14 @@ class ChatClient:
         It raises `ServerError` when it gives up, with the address and the cause: `SetupError` for a wrong key, account,
         address or model, and `NoAnswer` when attempts or patience have run out.
         """
-        payload = {"model": self._model, "messages": list(messages), "temperature": 0, "max_tokens": self._max_tokens}
-        retrying = AsyncRetrying(**self._server.retry_policy(ATTEMPTS, FIRST_PAUSE))
+        payload = {
+            "messages": list(messages),
+            "temperature": 0,
+            **self._settings.model_dump(include={"model", "max_tokens"}),
+        }
         try:
             async with self._slots:
-                return await retrying(self._try, payload)
+                return await self._server.patiently(partial(self._try, payload), ATTEMPTS, FIRST_PAUSE)
         except (ServerError, TransientError) as error:
             kind = NoAnswer if isinstance(error, TransientError) else type(error)
             verb = "refuses this run" if kind is SetupError else "failed"
@@ -73,32 +69,23 @@ class ChatClient:
 
     async def _try(self, payload: dict[str, Any]) -> str:
         response, _ = await self._endpoint.complete(payload, self._post)
-        truncated = ServerError(f"its reply was truncated at {self._max_tokens} tokens ({self._settings}max_tokens)")
+        truncated = ServerError(
+            f"its reply was truncated at {payload['max_tokens']} tokens ({self._section}max_tokens)"
+        )
         if is_unfinished(response):
             raise truncated
         if response.status >= 300:
             raise ServerError(self._server.cause(response))
         try:
             choice = only_choice(json.loads(response.text))
-            text = choice["message"].get("content") or ""
-            if isinstance(text, list):
-                text = "".join(block["text"] for block in text if block.get("type") == "text")
+            text = text_of(choice["message"].get("content"))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise TransientError(self._server.shown(f"its answer is no chat completion: {response.text}")) from None
         if choice.get("finish_reason") == "length":  # "Score: 1" may be the start of "Score: 10"
             raise truncated
-        return str(text)
+        return text
 
-    async def _post(self, payload: dict[str, Any]) -> Response:
-        headers = {} if self._url.userinfo else {"Authorization": f"Bearer {self._api_key or 'EMPTY'}"}
-        # Connections belong to one event loop, so each request has its own. The library's timeout starts again with
-        # every byte that arrives.
-        options: Any = {"verify": self._tls, "trust_env": may_use_proxy(self._url), "follow_redirects": True}
-        async with httpx.AsyncClient(headers=headers, timeout=None, **options) as client:
-            try:
-                response = await asyncio.wait_for(client.post(self._url, json=payload), self._timeout)
-            except asyncio.TimeoutError:
-                raise TransientError(f"no answer in {self._timeout:g} s ({self._settings}timeout)") from None
-            except httpx.HTTPError as error:
-                raise TransientError(self._server.shown(f"{type(error).__name__}: {error}"), Trouble.OUTAGE) from None
-            return Response(response.status_code, response.text, response.headers.get("Retry-After"))
+
+class ChatClient(JudgeClient):  # goes once its two callers use JudgeClient
+    def __init__(self, url: str, model: str, *, api_key: str = "", settings: str = "", **limits: Any) -> None:
+        super().__init__(JudgeSettings.model_construct(url=url, model=model, **limits), settings)

@@ -4,17 +4,19 @@ import logging
 import random
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
-import httpx
-from tenacity import RetryCallState, retry_if_exception_type
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.utils.secrets import hide, public_url, secrets_in
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +84,10 @@ def is_congested(response: Response) -> bool:
     return response.status >= 500 and response.says(_CONGESTED)
 
 
-def may_use_proxy(url: httpx.URL) -> bool:
+def may_use_proxy(url: str) -> bool:
     """No proxy can reach this machine's loopback."""
-    return not (url.host in ("localhost", "::1") or url.host.startswith("127."))
+    host = urlsplit(str(url)).hostname or ""
+    return not (host in ("localhost", "::1") or host.startswith("127."))
 
 
 class Server:
@@ -129,6 +132,10 @@ class Server:
             self.has_answered()
             return response
         raise TransientError(self.cause(response), trouble, _seconds(response.retry_after))
+
+    async def patiently(self, attempt: Callable[[], Awaitable[T]], *policy: Any) -> T:
+        """Make attempts under `retry_policy`."""
+        return await AsyncRetrying(**self.retry_policy(*policy))(attempt)
 
     def retry_policy(self, attempts: int, first_pause: float, busy_patience: float | None = None) -> dict[str, Any]:
         """tenacity's arguments for one request. A `TransientError` is retried, and the last one is raised as it is.

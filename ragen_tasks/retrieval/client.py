@@ -2,24 +2,22 @@
 
 import json
 import re
-import time
 from collections.abc import Sequence
 from typing import Any
 
-import httpx
-from tenacity import Retrying
+from yarl import URL
 
-from ragen_tasks.data.passages import passage_of
+from ragen_tasks.data.passages import Passage, passage_of
 from ragen_tasks.errors import InputError, ServerError
-from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError, Trouble, may_use_proxy
-from ragen_tasks.retrieval.base import Passage, RetrieverError
-from ragen_tasks.retrieval.cache import QueryCache
+from ragen_tasks.remote.retries import Server, SetupError, TransientError
+from ragen_tasks.remote.transport import Transport
+from ragen_tasks.retrieval.base import QueryCache, RetrieverError
 from ragen_tasks.retrieval.settings import UNIX
 from ragen_tasks.utils.secrets import variables_in, with_variables
+from ragen_tasks.utils.threads import run_blocking
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # seconds; each later one is twice as long
-MAX_ANSWER_BYTES = 256 * 2**20
 _QUERIES_A_REQUEST = 128  # even at their longest, these fit the limits of `verl-ext serve`
 
 
@@ -31,13 +29,11 @@ class HttpRetriever:
     """`timeout` bounds each attempt, in seconds."""
 
     def __init__(self, url: str, timeout: float = 60) -> None:
-        is_socket = url.startswith(UNIX)
-        address = httpx.URL("http://localhost" if is_socket else with_variables(url))
-        transport = httpx.HTTPTransport(uds=url.removeprefix(UNIX)) if is_socket else None
-        self.url = address.copy_with(path=address.path.rstrip("/") or "/retrieve")
+        socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+        address = URL("http://localhost" if socket else with_variables(url))
+        self.url = address.with_path(address.path.rstrip("/") or "/retrieve", keep_query=True)
         self._server = Server(str(self.url), variables_in(url))
-        self._timeout = timeout
-        self._client = httpx.Client(timeout=timeout, trust_env=may_use_proxy(address), transport=transport)
+        self._transport = Transport(timeout, "env.timeout", socket=socket)
         self._cache = QueryCache(self._search)
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
@@ -48,7 +44,7 @@ class HttpRetriever:
         """What `verl-ext serve` says of itself. Other servers name no corpus."""
         url = self._server.public_url
         try:
-            info = self._call("GET", self.url.join("info").copy_with(query=self.url.query or None))
+            info = run_blocking(self._call(self.url.with_name("info", keep_query=True)))
             return {"corpus": dict(info["corpus"]), "retriever": {**info["retriever"], "url": url}}
         except (ServerError, TransientError, LookupError, TypeError, ValueError):
             return {"corpus": {"name": "not named by the server"}, "retriever": {"name": "http", "url": url}}
@@ -56,41 +52,27 @@ class HttpRetriever:
     def _search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         # Always with scores: Search-R1's server cannot answer without.
         request = {"queries": queries, "topk": top_k, "return_scores": True}
-        retrying = Retrying(**self._server.retry_policy(ATTEMPTS, FIRST_PAUSE))
+
+        async def attempt() -> list[list[Passage]]:
+            return _passages(await self._call(self.url, request), len(queries), top_k)
+
         try:
-            return retrying(lambda: _passages(self._call("POST", self.url, request), len(queries), top_k))
+            return run_blocking(self._server.patiently(attempt, ATTEMPTS, FIRST_PAUSE))
         except (ServerError, TransientError) as error:
             kind = RetrieverSetupError if isinstance(error, SetupError) else RetrieverError
             cause = re.sub(r"^HTTP (\d+):", r"answered \1", self._server.shown(str(error)))
-            attempts = f", in the last of {retrying.statistics['attempt_number']} attempts"
-            ending = attempts if isinstance(error, TransientError) else ""
+            ending = ", in the last of its attempts" if isinstance(error, TransientError) else ""
             raise kind(f"The retriever at {self._server.public_url} {cause}{ending}.") from None
 
-    def _call(self, method: str, url: httpx.URL, request: Any = None) -> Any:
-        deadline, body = time.monotonic() + self._timeout, bytearray()
+    async def _call(self, url: URL, request: Any = None) -> Any:
+        response = await self._transport.send(url, request)
+        start = self._server.check(response._replace(text=repr(response.text[:4096]), sent=str(request)))
+        if start.status != 200:
+            raise RetrieverError(self._server.cause(start))
         try:
-            with self._client.stream(method, url, json=request) as response:
-                for chunk in response.iter_bytes():
-                    body += chunk
-                    if time.monotonic() > deadline:  # httpx times each read, which a trickle never exceeds
-                        raise httpx.ReadTimeout("")
-                    if len(body) > MAX_ANSWER_BYTES:
-                        raise RetrieverError(f"answered with over {MAX_ANSWER_BYTES:,} bytes")
-        except httpx.TimeoutException:
-            raise TransientError(f"gave no answer within env.timeout ({self._timeout:g} s)") from None
-        except httpx.HTTPError as error:
-            cause = self._server.shown(f"could not be reached ({type(error).__name__}: {error})")
-            raise TransientError(cause, Trouble.OUTAGE) from None
-
-        start = repr(body[:4096].decode(errors="replace"))
-        retry_after = response.headers.get("Retry-After")
-        answer = self._server.check(Response(response.status_code, start, retry_after, sent=str(request)))
-        if answer.status != 200:
-            raise RetrieverError(self._server.cause(answer))
-        try:
-            return json.loads(body)
+            return json.loads(response.text.removeprefix("\ufeff"))
         except (ValueError, RecursionError):
-            raise TransientError(f"answered {self._server.shown(start)[:200]}, which is not JSON") from None
+            raise TransientError(f"answered {self._server.shown(start.text)[:200]}, which is not JSON") from None
 
 
 def _passages(answer: Any, queries: int, top_k: int) -> list[list[Passage]]:

@@ -2,14 +2,13 @@
 
 import json
 import socket
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
+from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from ragen_tasks.data.escaping import valid_unicode
@@ -18,6 +17,7 @@ from ragen_tasks.retrieval.base import MAX_QUERY_CHARS, RetrieverError
 from ragen_tasks.retrieval.local import LocalRetriever
 from ragen_tasks.retrieval.settings import UNIX
 from ragen_tasks.utils.batcher import Batcher
+from ragen_tasks.utils.threads import run_blocking
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_TOP_K = 100
@@ -31,8 +31,8 @@ class _Search(BaseModel):
     return_scores: bool = False
 
 
-def make_app(retriever: LocalRetriever, default_top_k: int = 3) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def make_app(retriever: LocalRetriever, default_top_k: int = 3) -> web.Application:
+    """POST /retrieve, and GET /info."""
 
     def answer(searches: list[_Search]) -> list[str]:
         hits = {}
@@ -51,36 +51,38 @@ def make_app(retriever: LocalRetriever, default_top_k: int = 3) -> FastAPI:
 
     batcher = Batcher(answer, max_size=64)
 
-    @app.post("/retrieve")
-    async def retrieve(request: Request) -> Response:
+    async def retrieve(request: web.Request) -> web.Response:
         search = await _read(request, default_top_k)
         try:
-            return Response(await batcher.submit(search), media_type="application/json")
+            return web.json_response(text=await batcher.submit(search))
         except RetrieverError as error:
-            raise HTTPException(500, str(error)) from None
+            raise _error(web.HTTPInternalServerError, str(error)) from None
 
-    @app.get("/info")
-    async def info() -> dict[str, Any]:
-        return {"format_version": 1, **retriever.describe()}
+    async def info(request: web.Request) -> web.Response:
+        return web.json_response({"format_version": 1, **retriever.describe()})
 
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes([web.post("/retrieve", retrieve), web.get("/info", info)])
     return app
 
 
-async def _read(request: Request, default_top_k: int) -> _Search:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(413, f"A request may have {MAX_REQUEST_BYTES:,} bytes. Send fewer queries.")
+def _error(kind: Callable[..., web.HTTPError], message: str) -> web.HTTPError:
+    return kind(text=json.dumps({"detail": message}), content_type="application/json")
+
+
+async def _read(request: web.Request, default_top_k: int) -> _Search:
+    too_large, unreadable = partial(web.HTTPRequestEntityTooLarge, 0, 0), web.HTTPUnprocessableEntity
     try:
-        search = _Search.model_validate(json.loads(body))
+        search = _Search.model_validate(json.loads(await request.read()))
+    except web.HTTPRequestEntityTooLarge:
+        raise _error(too_large, f"A request may have {MAX_REQUEST_BYTES:,} bytes. Send fewer queries.") from None
     except ValidationError as error:
         problem = error.errors()[0]
-        raise HTTPException(422, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. {_EXAMPLE}") from None
+        raise _error(unreadable, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. {_EXAMPLE}") from None
     except (ValueError, RecursionError):
-        raise HTTPException(422, f"The body is not JSON. {_EXAMPLE}") from None
+        raise _error(unreadable, f"The body is not JSON. {_EXAMPLE}") from None
     if len(search.queries) * (search.topk or default_top_k) > MAX_HITS:
-        raise HTTPException(413, f"Queries times topk may be {MAX_HITS:,} at most. Send fewer queries.")
+        raise _error(too_large, f"Queries times topk may be {MAX_HITS:,} at most. Send fewer queries.")
     search.queries = [valid_unicode(query[:MAX_QUERY_CHARS]) for query in search.queries]
     return search
 
@@ -92,26 +94,27 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on {host}:{port} ({error}). Give another --host or --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small answer waits 40 ms for an ACK
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/retrieve"
 
 
-def make_server(retriever: LocalRetriever, default_top_k: int = 3) -> uvicorn.Server:
-    app = make_app(retriever, default_top_k)
-    return uvicorn.Server(uvicorn.Config(app, loop="asyncio", lifespan="off", log_config=None, log_level="warning"))
+def serve(retriever: LocalRetriever, listener: socket.socket, default_top_k: int) -> None:
+    """Answer requests until the program is interrupted."""
+    web.run_app(make_app(retriever, default_top_k), sock=listener, access_log=None, print=None)
 
 
 @contextmanager
 def serving(retriever: LocalRetriever) -> Iterator[str]:
-    """Serve this user's processes alone, from a thread, on a socket in a private folder. Yields its address."""
-    with TemporaryDirectory(prefix="ragen_") as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(path := f"{folder}/retriever")
-        listener.listen(1024)
-        server = make_server(retriever)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
+    """Serve this user's processes alone, on a socket in a private folder. Yields its address."""
+
+    async def start(path: str) -> web.AppRunner:
+        runner = web.AppRunner(make_app(retriever), access_log=None)
+        await runner.setup()
+        await web.UnixSite(runner, path, backlog=1024).start()
+        return runner
+
+    with TemporaryDirectory(prefix="ragen_") as folder:
+        runner = run_blocking(start(f"{folder}/retriever"))
         try:
-            yield UNIX + path
+            yield f"{UNIX}{folder}/retriever"
         finally:
-            server.should_exit = True
-            thread.join()
+            run_blocking(runner.cleanup())

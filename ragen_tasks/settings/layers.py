@@ -17,7 +17,7 @@ Resolve = Callable[[str], Path]
 
 
 def laid_over(kind: type[TaskSpec], inherited: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
-    """All keys so far. Those that belong to a memory or an outcome which `keys` replace are not inherited."""
+    """All keys so far. Those that belong to a part which `keys` replace are not inherited."""
     for name in MERGED_KEYS:
         if not isinstance(keys.get(name), Mapping | None):
             raise ValueError(f"`{name}` must hold keys and values, not {keys[name]!r}.")
@@ -29,6 +29,8 @@ def laid_over(kind: type[TaskSpec], inherited: Mapping[str, Any], keys: Mapping[
     own = with_current_keys(own, inherited["kind"], lambda keys: kind.memory_of(_merged(inherited, keys)))
 
     obsolete = ["judge"] if own.get("outcome", "judge") != "judge" else []
+    if own.get("agent"):
+        obsolete += ["show_room"]
     if kind.memory_of(_merged(inherited, own)) != kind.memory_of(inherited):
         obsolete += ["history", "pop_rule"]
     return _merged({name: value for name, value in inherited.items() if name not in obsolete}, own)

@@ -28,6 +28,8 @@ class TaskSpec(Settings):
     #: What reports call an episode that finished unsuccessfully, and the players behind the floor and the ceiling.
     loss_label: ClassVar[str] = "Lost"
     bound_labels: ClassVar[tuple[str, str]] = ("random play", "optimal play")
+    #: For a leaderboard: what the model does, and what counts as a success.
+    about: ClassVar[str] = ""
 
     task: str = key("Its name", *_A_LABEL)
     version: PositiveInt = key("Rises when its scores would change", *_A_LABEL)
@@ -112,6 +114,10 @@ class TaskSpec(Settings):
 
     def is_self_contained(self) -> bool:
         """Whether anyone can replay its episodes with this package, and no code or questions from elsewhere."""
+        return False
+
+    def needs_catalogue(self) -> bool:
+        """Whether it shows other people's product text, which the package does not hold and no site may show."""
         return False
 
     def brings_validation_set(self) -> bool:

@@ -45,7 +45,7 @@ def with_variables(url: str) -> str:
         record.msg, record.args = hide(record.getMessage(), secrets_in("", variables_in(url))), ()
         return True
 
-    for client in ("httpx", "httpx2", "mcp.client.streamable_http") if variables_in(url) else ():
+    for client in ("httpx2", "mcp.client.streamable_http") if variables_in(url) else ():
         logging.getLogger(client).addFilter(mask)  # they log each request's address
     return _VARIABLE.sub(value, url)
 

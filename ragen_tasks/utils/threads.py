@@ -50,11 +50,11 @@ class Worker:
         """The result of `call`."""
         return await asyncio.wrap_future(self.submit(call))
 
-    def interrupt(self) -> None:
+    def interrupt(self, error: type[BaseException] = SystemExit) -> None:
         """End the running call. A loop in Python ends at once, and a blocked call when it wakes."""
         if self._is_busy:
             thread_id = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(error))
 
     def stack(self) -> traceback.StackSummary | None:
         """Where the running call is."""
@@ -148,6 +148,8 @@ def has_main_thread() -> bool:
 
 async def on_background_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on the one event loop that lasts as long as the process, for a connection that does too."""
+    if asyncio.get_running_loop() is _background_loop():
+        return await coroutine
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _background_loop()))
 
 

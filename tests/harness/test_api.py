@@ -182,7 +182,7 @@ def test_a_server_that_keeps_failing_stops_the_run_with_the_cause(response, limi
 def test_a_server_that_is_not_there_stops_the_run():
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
-        with pytest.raises(ServerError, match=r"no response \(ClientConnectorError\)"):
+        with pytest.raises(ServerError, match=r"could not be reached \(ClientConnectorError\)"):
             evaluate("local-chat-completions", model_args=f"base_url=http://127.0.0.1:{unanswered.getsockname()[1]}")
 
 

@@ -10,7 +10,7 @@ from ragen_tasks.errors import ServerError
 from ragen_tasks.remote import judge as chat
 from ragen_tasks.remote import retries as remote
 from ragen_tasks.remote.completions import neutral_sampling
-from ragen_tasks.remote.judge import ChatClient, NoAnswer
+from ragen_tasks.remote.judge import JudgeClient, JudgeSettings, NoAnswer
 from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError
 from ragen_tasks.utils.secrets import hide, secrets_in
 from support.chat_server import Raw, serve
@@ -20,6 +20,10 @@ from support.chat_server import Raw, serve
 def short_waits(monkeypatch):
     monkeypatch.setattr(chat, "FIRST_PAUSE", 0)
     monkeypatch.setattr(remote, "_SHORTEST_WAIT", 0.001)
+
+
+def judge_at(url, **settings):
+    return JudgeClient(JudgeSettings(url=url, model="m", **settings))
 
 
 def ask(client):
@@ -44,20 +48,20 @@ def in_turn(*replies):
 )
 def test_a_busy_or_restarting_server_is_waited_out_on_any_event_loop(response):
     with serve(in_turn("first", *[response] * 5, "second")) as server:
-        client = ChatClient(server.url, "m")
+        client = judge_at(server.url)
         assert [ask(client), ask(client)] == ["first", "second"]
 
 
 def test_a_server_that_never_answered_gets_only_its_attempts():
     with serve(lambda body: Raw(503, "")) as server, pytest.raises(NoAnswer, match="HTTP 503"):
-        ask(ChatClient(server.url, "m"))
+        ask(judge_at(server.url))
     assert len(server.bodies) == chat.ATTEMPTS
 
 
 def test_all_requests_share_the_wait_for_an_outage(monkeypatch):
     monkeypatch.setattr(remote, "PATIENCE", 0.3)
     with serve(lambda body: Raw(503, "") if server.bodies[1:] else "up") as server:
-        client = ChatClient(server.url, "m")
+        client = judge_at(server.url)
         ask(client)
         with pytest.raises(NoAnswer):
             ask(client)
@@ -78,7 +82,7 @@ def test_all_requests_share_the_wait_for_an_outage(monkeypatch):
 )
 def test_a_wrong_setup_is_not_retried(response):
     with serve(lambda body: response) as server, pytest.raises(SetupError, match="refuses this run"):
-        ask(ChatClient(server.url, "m"))
+        ask(judge_at(server.url))
     assert len(server.bodies) == 1
 
 
@@ -97,7 +101,7 @@ def test_a_reasoning_model_gets_the_parameters_that_it_takes(caplog):
         return Raw(400, "'temperature' does not support 0 with this model.") if "temperature" in body else "7"
 
     with serve(policy) as server:
-        client = ChatClient(server.url, "m", max_tokens=9)
+        client = judge_at(server.url, max_tokens=9)
         assert [ask(client), ask(client)] == ["7", "7"]
     assert len(server.bodies) == 3 + 1
     assert {key: server.bodies[-1][key] for key in server.bodies[-1].keys() - {"messages", *neutral_sampling("")}} == {
@@ -109,7 +113,7 @@ def test_a_reasoning_model_gets_the_parameters_that_it_takes(caplog):
 
 def test_a_change_that_does_not_help_is_not_kept():
     with serve(in_turn(*[Raw(400, "Flagged: a question on body temperature.")] * 2, "fine")) as server:
-        client = ChatClient(server.url, "m")
+        client = judge_at(server.url)
         with pytest.raises(ServerError, match="Flagged"):
             ask(client)
         ask(client)
@@ -117,11 +121,16 @@ def test_a_change_that_does_not_help_is_not_kept():
 
 
 def test_no_error_shows_a_key(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "in-header")
+    monkeypatch.setenv("QUERY", "in/query")
     with serve(lambda body: Raw(400, "Bad: /v1?key=in%2Fquery in/query in-header")) as server:
-        client = ChatClient(f"{server.url}?key=in%2Fquery", "m", api_key="in-header")
+        client = judge_at(f"{server.url}?key=$QUERY")
         with pytest.raises(ServerError) as raised:
             ask(client)
-    assert str(raised.value) == f"The model at {server.url}?key=*** failed: HTTP 400: Bad: /v1?key=*** *** ***"
+    assert (
+        str(raised.value)
+        == f"The model at {server.url}/chat/completions?key=*** failed: HTTP 400: Bad: /v1?key=*** *** ***"
+    )
 
 
 def test_addresses_lose_their_user_and_query_values():

@@ -35,7 +35,6 @@ def test_a_call_that_the_server_cannot_read_is_a_malformed_turn(response):
     "response",
     [
         choice("stop", content=None, refusal="I cannot help."),
-        Raw(200, {"content": [], "stop_reason": "refusal"}),
         choice("content_filter", content="<answer>Up"),
         Raw(400, {"error": {"code": "content_filter"}}),
     ],
@@ -43,6 +42,13 @@ def test_a_call_that_the_server_cannot_read_is_a_malformed_turn(response):
 def test_a_refusal_is_a_malformed_turn(response):
     scores, *_ = over_http(lambda body: response, ragen=ONCE)
     assert (scores["success_rate"], scores["malformed_rate"], scores["failure_rate"]) == (0, 1, 0)
+
+
+def test_a_refusal_of_anthropics_is_a_malformed_turn(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+    response = Raw(200, {"content": [{"type": "text", "text": "<answer>Up</answer>"}], "stop_reason": "refusal"})
+    scores, *_ = over_http(lambda body: response, "anthropic-chat-completions", ragen=ONCE)
+    assert (scores["malformed_rate"], scores["failure_rate"]) == (1, 0)
 
 
 @pytest.mark.parametrize("words", ["insufficient funds", "context length", "tool_use_failed"])

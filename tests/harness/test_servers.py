@@ -281,7 +281,7 @@ def test_bytes_that_keep_a_connection_alive_do_not_defeat_the_timeout():
     with ThreadingTCPServer(("127.0.0.1", 0), Trickle) as server:
         threading.Thread(target=server.handle_request).start()
         arguments = f"base_url=http://127.0.0.1:{server.server_address[1]},timeout=1,max_retries=1"
-        with pytest.raises(ServerError, match="no response in 1 s"):
+        with pytest.raises(ServerError, match="gave no answer in 1 s"):
             evaluate("local-chat-completions", model_args=arguments, ragen=ONCE, limit=1)
 
 

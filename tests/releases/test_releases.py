@@ -6,9 +6,9 @@ from pkgutil import resolve_name
 
 import pytest
 
-from ragen_tasks.data.questions.reading import open_corpus, read_questions
+from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.report.runs import read_runs
-from ragen_tasks.retrieval import RetrieverSettings, open_local
+from ragen_tasks.retrieval import RetrieverSettings, open_corpus, open_local
 from ragen_tasks.spec import load_spec
 from support import read_rows
 from support.evaluation import Recorder, evaluate

@@ -23,8 +23,8 @@ FAULTS = {
     "answered 1 results for 2 queries": (200, {"result": [[]]}),
     "no list of lists": (200, {"error": "busy"}),
     'has no "contents"': (200, {"result": [[{"document": {"id": "1"}}], []]}),
-    "no answer within env.timeout": "silence",
-    "gave no answer within": "trickle",
+    "no answer in 0.1 s (env.timeout)": "silence",
+    "gave no answer in": "trickle",
     "could not be reached": "hang up",
 }
 

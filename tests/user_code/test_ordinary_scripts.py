@@ -12,8 +12,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.harness.settings import run_digest
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.user_code.blame import Bug
-from ragen_tasks.user_code.lanes import try_once
-from ragen_tasks.utils.threads import gather, run_blocking
+from ragen_tasks.utils.threads import Worker, gather, run_blocking
 from support.evaluation import over_http
 from support.own_code import QUESTION, own_task, own_yaml, played
 
@@ -59,7 +58,7 @@ def test_calls_that_share_state_give_their_own_results(tmp_path, name, has_main_
     def play():
         return results(run_blocking(at_once(tool_task(tmp_path, *SCRIPTS[name], tool_timeout=0.5), texts)))
 
-    assert (play() if has_main_thread else try_once(play, 60)) == texts
+    assert (play() if has_main_thread else Worker().submit(play).result(60)) == texts
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 """OpenEnv's wire protocol. Over HTTP each request gets a new environment, so an episode needs the WebSocket."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import aiohttp
-import httpx
+from yarl import URL
 
 from ragen_tasks.errors import InputError, ServerError
-from ragen_tasks.remote.retries import may_use_proxy
+from ragen_tasks.remote.retries import TransientError
+from ragen_tasks.remote.transport import Transport, route
 from ragen_tasks.user_code.blame import BadResult
+from ragen_tasks.utils.threads import run_blocking
 
 SCHEMA_SECONDS = 30
 #: How long to pause before asking a full server for a session again.
@@ -28,13 +31,13 @@ class _Full(Exception):
 def fetch_schema(url: str) -> dict[str, Any]:
     """The JSON schemas of the server's `action` and `observation`."""
     try:
-        response = httpx.get(f"{url}/schema", timeout=SCHEMA_SECONDS, trust_env=may_use_proxy(httpx.URL(url)))
-    except httpx.HTTPError as error:
-        raise InputError(f"env_id: {url} does not answer ({error}). Start the OpenEnv server first.") from None
+        response = run_blocking(Transport(SCHEMA_SECONDS, "for its schema").send(URL(url) / "schema"))
+    except TransientError as error:
+        raise InputError(f"env_id: {url} does not answer: it {error}. Start the OpenEnv server first.") from None
     with suppress(ValueError, KeyError, TypeError):
-        if isinstance(response.json()["action"], dict):
-            return response.json()
-    raise InputError(f"env_id: {url} is no OpenEnv server: /schema gave HTTP {response.status_code} and no schema.")
+        if isinstance((schema := json.loads(response.text))["action"], dict):
+            return schema
+    raise InputError(f"env_id: {url} is no OpenEnv server: /schema gave HTTP {response.status} and no schema.")
 
 
 class Session:
@@ -55,12 +58,12 @@ class Session:
 
     async def reset(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Connect, and give the first `observation`, `reward` and `done`."""
-        self._http = aiohttp.ClientSession(trust_env=may_use_proxy(httpx.URL(self._url)))
+        self._http = aiohttp.ClientSession()
         clock = asyncio.get_running_loop().time
         started = clock()
         while True:
             try:
-                self._socket = await self._http.ws_connect(f"{self._url}/ws")
+                self._socket = await self._http.ws_connect(f"{self._url}/ws", **route(URL(self._url).origin()))
                 self._listen()
                 return await self._ask("reset", arguments)
             except (aiohttp.ClientError, OSError) as error:

@@ -2,22 +2,23 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import requests
 from lm_eval.api.model import LM
-from tenacity import AsyncRetrying
+from yarl import URL
 
-from ragen_tasks.episode.transcript import Message, ToolSchema
+from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.episode.transcript import map_texts
+from ragen_tasks.errors import InputError
 from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
-from ragen_tasks.harness.backends.protocols import is_short, read_response, unreadable_call
-from ragen_tasks.harness.backends.tool_calls import anthropic_keys, openai_keys
-from ragen_tasks.harness.backends.transport import open_transport
+from ragen_tasks.harness.backends.dialects import ANTHROPIC, CHAT, RESPONSES, count, unreadable_call
 from ragen_tasks.harness.secrecy import secrets
+from ragen_tasks.migrations.call_caches import current_reply
 from ragen_tasks.remote.completions import (
-    DROPPED,
     Endpoint,
     is_bad_call,
     is_filtered,
@@ -27,13 +28,13 @@ from ragen_tasks.remote.completions import (
     neutral_sampling,
 )
 from ragen_tasks.remote.retries import Response, Server, SetupError, TransientError
+from ragen_tasks.remote.transport import Transport
+from ragen_tasks.results.marks import count_slack
 from ragen_tasks.utils.seeds import derive_seed
+from ragen_tasks.utils.threads import Worker
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
 _SHORTEST_KEY = 16  # a shorter one could be a word of a reply
-
-#: A model whose name holds one of these gets temperature 1 and no `stop` from lm-eval's `OpenAIChatCompletion`.
-_REASONING_NAMES = ("o1", "o3", "o4", "5")
 
 _endpoints: WeakKeyDictionary[LM, Endpoint] = WeakKeyDictionary()  # the tasks of a run share what is known of it
 
@@ -50,15 +51,20 @@ class ApiBackend(Backend):
         self._goes_by_name = author(lm, "_create_payload") == "OpenAIChatCompletion"
         self._keys = [key for key in secrets() if len(key) >= _SHORTEST_KEY]
         self._task_limit = max_context_tokens
-        self.transport = open_transport(self._client)
-        self._takes_seed = "AnthropicChat" not in families(lm)
-        is_direct = self._takes_seed and author(lm, "model_call") == "TemplateAPI"
+        self._url, self._has_own_client = URL(lm.base_url or ""), author(lm, "model_call") != "TemplateAPI"
+        verify = lm.verify_certificate and (lm.ca_cert_path or True)
+        self._transport = Transport(lm.timeout, "timeout in --model_args", lm.header, verify)
+        is_anthropic = "AnthropicChat" in families(lm)
+        self._dialect = ANTHROPIC if is_anthropic else RESPONSES if self._url.name == "responses" else CHAT
+        if self._dialect is RESPONSES and self.prompt_format != "messages":
+            raise InputError("A Responses API takes messages. Use --model local-chat-completions.")
+        self.takes_options = self.prompt_format == "messages" and not is_anthropic
+        sampling = {} if is_anthropic or self._has_own_client else neutral_sampling(lm.base_url)
         server = Server(lm.base_url or "", map(str, lm.header.values()))
-        endpoint = Endpoint(server, neutral_sampling(lm.base_url) if is_direct else None)
-        self._endpoint = _endpoints.setdefault(lm, endpoint)
+        self._endpoint = _endpoints.setdefault(lm, Endpoint(server, {**sampling, **self._dialect.defaults}))
         self._server = self._endpoint.server
         # Given no stops, lm-eval sends [] or [null], which servers may refuse. These are its defaults.
-        self.kwargs["until"] = self.kwargs["until"] or ["<|endoftext|>" if self._takes_seed else "\n\nHuman:"]
+        self.kwargs["until"] = self.kwargs["until"] or ["\n\nHuman:" if is_anthropic else "<|endoftext|>"]
 
     def identity(self) -> dict[str, Any]:
         return {"class": type(self.lm).__name__, "url": self.lm.base_url, "model": self.lm.model, "seed": self.lm._seed}
@@ -77,21 +83,15 @@ class ApiBackend(Backend):
         return max(self.lm._concurrent, 1)
 
     def from_cache(self, reply: Reply) -> Reply | None:
-        """A stored reply, if it stands. Release 0.1.0 recorded nothing as imposed, and kept what a server cut early."""
-        if reply.imposed is not None:
-            return reply
-        if reply.cut and reply.reply_tokens and is_short(reply.reply_tokens, self.max_tokens):
-            return None
-        if self._goes_by_name and any(part in self.lm.model for part in _REASONING_NAMES):
-            temperature = {} if self.kwargs["temperature"] == 1 else {"temperature": "set to 1"}
-            return reply._replace(imposed={**temperature, "stop": DROPPED})
-        return reply
+        """A stored reply, if it stands."""
+        name = self.lm.model if self._goes_by_name else ""
+        return current_reply(reply, self.max_tokens, self.kwargs["temperature"], name)
 
     async def ask(self, call: Call) -> Reply:
         """Try `max_retries` times. A busy server is waited for without counting, up to `timeout` seconds in all."""
-        policy = self._server.retry_policy(self.lm.max_retries, FIRST_WAIT, busy_patience=self.lm.timeout)
         try:
-            return await AsyncRetrying(**policy)(self._try, call)
+            attempt = partial(self._try, call)
+            return await self._server.patiently(attempt, self.lm.max_retries, FIRST_WAIT, self.lm.timeout)
         except TransientError as error:
             return Reply(failure=str(error))
         except SetupError as error:
@@ -119,19 +119,29 @@ class ApiBackend(Backend):
 
     async def _try(self, call: Call) -> Reply:
         lm = self._client
-        seed = {"seed": derive_seed(lm._seed, call.seed)} if self._takes_seed else {}
+        seed = {} if self._dialect is ANTHROPIC else {"seed": derive_seed(lm._seed, call.seed)}
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
-        payload = self._payload(lm.create_message([prompt]), {**self.kwargs, **seed})
+        payload = self._payload(message := lm.create_message([prompt]), {**self.kwargs, **seed})
         if self.prompt_format == "messages":
-            payload |= self._tool_keys(lm.create_message([prompt]), call.tools)
-        response, imposed = await self._endpoint.complete(payload, partial(self.transport.send, prompt))
+            options = getattr(call, "options", None) or {}
+            is_plain = not (
+                call.tools
+                or options
+                or any(own.keys() & {"tool_calls", "native", "name"} or own["role"] == "system" for own in message[1:])
+            )
+            # lm-eval's own payload serves a plain conversation, and a subclass may have shaped it.
+            if self._dialect is RESPONSES or not is_plain:
+                payload = self._dialect.write(payload, message, call.tools, options)
+        elif call.tools:  # vLLM would strip the special tokens that open a call
+            payload = {"skip_special_tokens": False, "spaces_between_special_tokens": False, **payload}
+        response, imposed = await self._endpoint.complete(payload, partial(self._send, prompt))
         if is_bad_call(response) or is_filtered(response):
             return Reply(unreadable_call(response.text) if is_bad_call(response) else "", cut=False, imposed=imposed)
         if is_overflow(response):
             # Where the server names no number, ours is an estimate, so it gets the benefit of the doubt.
             size = len(call.prompt_ids or ()) or len(response.sent.encode(errors="replace")) // 2
-            count = largest_token_count(response) or size + self.max_tokens
-            return self._overflow(count >= self._task_limit, self._server.cause(response))
+            tokens = largest_token_count(response) or size + self.max_tokens
+            return self._overflow(tokens >= self._task_limit, self._server.cause(response))
         if response.status >= 400 and not is_unfinished(response):
             return Reply(failure=self._server.cause(response))
 
@@ -145,22 +155,48 @@ class ApiBackend(Backend):
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
         text = self._whole_reply(call, reply.text, reply.cut)
+        text, native = map_texts([text, reply.native if call.tools else None], self._without_keys)
+        return reply._replace(text=text, native=native, prompt_tokens=prompt_tokens, imposed=imposed)
+
+    def _without_keys(self, text: str) -> str:
         for key in self._keys:  # a server may echo them
             text = text.replace(key, "***")
-        return reply._replace(text=text, prompt_tokens=prompt_tokens, imposed=imposed)
+        return valid_unicode(text)
 
-    def _tool_keys(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> dict[str, Any]:
-        """lm-eval's payloads have no place for native calls."""
-        if not tools and not any("tool_calls" in message for message in messages):
-            return {}
-        return (anthropic_keys if "AnthropicChat" in families(self.lm) else openai_keys)(messages, tools)
+    async def _send(self, prompt: Any, payload: dict[str, Any]) -> Response:
+        if self._has_own_client:
+            return await self._transport.in_time(self._send_by_own_client(prompt, payload))
+        return await self._transport.send(self._url, payload)
+
+    async def _send_by_own_client(self, prompt: Any, payload: dict[str, Any]) -> Response:
+        """For a model with a `model_call` of its own, such as `litellm`. That blocks, so each call gets a thread."""
+        client, worker = copy.copy(self._client), Worker()
+        client._create_payload = lambda *args, **kwargs: dict(payload)
+        try:
+            body = await worker.run(lambda: client.model_call([prompt], generate=True, gen_kwargs={}))
+        except requests.HTTPError as error:
+            return Response(error.response.status_code, error.response.text, error.response.headers.get("Retry-After"))
+        except Exception as error:
+            if not isinstance(status := getattr(error, "status_code", None), int):
+                raise
+            return Response(status, str(error))
+        finally:
+            worker.stop()
+        return Response(200, json.dumps(body, default=str))
 
     def _read(self, response: Response) -> Reply:
+        """A reply that the server truncated short of `max_tokens` is an overflow."""
         try:
-            return read_response(json.loads(response.text), self.max_tokens)
+            reply = self._dialect.read(body := json.loads(response.text))
+            total = count((body.get("usage") or {}).get("total_tokens"))
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             fault = "is not JSON" if isinstance(error, json.JSONDecodeError) else "holds no reply"
             raise TransientError(self._server.shown(f"the response {fault}: {response.text}")) from None
+        # Gemini's hidden reasoning counts towards the limit, and shows only in the total.
+        generated = max(reply.reply_tokens or 0, total - reply.prompt_tokens if total and reply.prompt_tokens else 0)
+        is_counted = generated or (reply.reply_tokens == 0 and reply.prompt_tokens and not reply.text)
+        is_short = bool(reply.cut and is_counted) and generated < self.max_tokens - count_slack(self.max_tokens)
+        return reply._replace(overflow=is_short, model=body["model"] if isinstance(body.get("model"), str) else None)
 
     @staticmethod
     def _overflow(is_past_the_tasks_limit: bool, words: str) -> Reply:
