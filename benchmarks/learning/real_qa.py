@@ -16,7 +16,7 @@ from ragen_tasks import load_task
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.qa import guesses
-from ragen_tasks.envs.qa.normal_forms import squad_words
+from ragen_tasks.envs.qa.scores import squad_words
 from ragen_tasks.episode import Instance
 from verl_ext.warmup import lessons
 

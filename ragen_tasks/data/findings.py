@@ -54,10 +54,8 @@ class Findings:
 
     def log(self, source: str) -> None:
         """Tell the user."""
-        for message in self.warnings[:SHOWN]:
+        for message in self.warnings:
             logger.warning("%s", message)
-        if len(self.warnings) > SHOWN:
-            logger.warning("%s has %d more warnings.", source, len(self.warnings) - SHOWN)
         if self.skipped:
             more = ["..."] if self.skipped > SHOWN else []
             logger.warning("Skipped %d in %s:\n%s", self.skipped, source, "\n".join(self.first_skipped + more))

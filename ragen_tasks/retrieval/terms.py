@@ -10,9 +10,15 @@ from typing import Literal
 import regex
 import Stemmer
 
-from ragen_tasks.data.scripts import INVISIBLE, UNSPACED
-
 Terms = Literal["english", "any_script"]
+
+#: A letter of a script that puts no spaces between words, as a class in the `regex` package's V1 syntax.
+UNSPACED = (
+    r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}"
+    r"\p{Tai_Tham}\p{Tai_Le}\p{New_Tai_Lue}\p{Javanese}\p{Balinese}]&&[\p{L}\p{Nl}]]"
+)
+#: Zero-width spaces and joiners, soft hyphens, direction marks, variation selectors and byte-order marks.
+INVISIBLE = r"\p{Default_Ignorable_Code_Point}"
 
 _PAIRED = rf"[{UNSPACED}\p{{Hangul}}]"  # Korean has spaces, but its particles are part of the word
 _TOKEN = regex.compile(rf"(?P<run>(?:{_PAIRED}\p{{M}}*+)++)|[[\p{{L}}\p{{M}}\p{{N}}_]--{_PAIRED}]++", regex.V1)

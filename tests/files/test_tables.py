@@ -128,6 +128,11 @@ def test_a_workbooks_values_and_what_they_have_lost(tmp_path):
     }
 
 
+def test_only_a_workbook_can_have_lost_a_percentage(tmp_path):
+    path = write_rows(tmp_path / "from excel, sheet 1.jsonl", [{"question": "Q?", "answer": 0.25}])
+    assert read_questions(path)[0]["answers"] == ["0.25"]
+
+
 def test_two_sheets_of_questions_are_refused(tmp_path):
     with xlsxwriter.Workbook(tmp_path / "q") as book:
         for sheet in map(book.add_worksheet, ("train", "test")):

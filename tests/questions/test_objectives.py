@@ -1,5 +1,7 @@
 """Several questions as one instance, and files that mix data sets."""
 
+import json
+
 import pytest
 
 from ragen_tasks.data.questions.question import Question, joined
@@ -71,3 +73,22 @@ def test_a_mixed_file_gets_a_score_for_each_data_set_and_their_mean(tmp_path):
     assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
     in_training = mean_scores([transcript] for transcript in transcripts)
     assert {name: in_training[name] for name in wanted} == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("objectives", [None, 2])
+def test_an_instance_is_plain_json_and_loses_nothing_as_a_record(tmp_path, objectives):
+    row = {"question": "Q?", "answer": "a", "data_source": "nq", "level": None, "supporting_facts": [["T", 0]]}
+    path = write_rows(tmp_path / "q", [row | {"context": [["T", ["Text."]]]}] * 2)
+    own, synthetic = (
+        load_task("agentic_rag_mini", env={**env, "objectives": objectives}).instances("validation")[0]
+        for env in ({"questions": path}, {"validation_size": 1, "dead_end_rate": 0})
+    )
+    for instance in (own, synthetic):
+        assert Question.of(instance).as_instance() == instance == json.loads(json.dumps(instance))
+    assert own.get("objectives", [own])[0] == {
+        "row": {"data_source": "nq", "level": None},
+        **{"id": "0", "question": "Q?", "answers": ["a"], "source": "nq"},
+        **{"supporting": [["T", "Text."]], "pool": str(path)},
+    }
+    assert synthetic.keys() == {"id", "question", "answers", "passages", "objectives" if objectives else "path"}
+    assert synthetic.get("objectives", [synthetic])[0]["path"][0]["dead_end"] is None

@@ -171,6 +171,7 @@ def test_a_cell_keeps_its_spelling_unless_it_is_a_printed_list(tmp_path, cell, a
         (b"```csv\nquestion,answer\nQ?,a\n```", "code fence"),
         (b'{"question": "Q?", "answer": "a", "context": [["T"]]}', "line 1: its passages"),
         (b'{"question": "Q?", "answer": "a", "format_version": 2}', "line 1 has format 2"),
+        (b'{"question": "Q?", "answers": [], "format_version": 1}', "line 1 has no answer"),
         (b'[\n{"question": "Q?", "answer": "a"},\n\n{"question": "Q?"}]', "line 4, entry 2 has no answer"),
         (b'[\n{"question": "Q?", "answer": "a"}\n', "line 3, entry 1 is not valid JSON"),
         (b'[["Q?"]]', "line 1, entry 1 holds a list"),

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
 
 from ragen_tasks.data.passages import Passage
 
@@ -12,7 +14,8 @@ SEPARATOR = re.compile("[;\uff1b]")
 _QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 
 
-class Hop(NamedTuple):
+@dataclass(frozen=True)
+class Hop:
     """One step from a synthetic question towards its answer."""
 
     subject: str
@@ -25,10 +28,11 @@ class Hop(NamedTuple):
 class Question:
     """What a question task's instance holds. It is stored, hashed and shown to users' code `as_instance`."""
 
+    row: dict[str, Any] | None = field(default=None, kw_only=True)  # its file's other columns
     id: str
-    text: str
+    text: Annotated[str, Field(alias="question")]
     answers: list[str]  # any of them is right
-    row: dict[str, Any] | None = None  # its file's other columns
+    objectives: list["Question"] = field(default_factory=list)  # the questions that it joins
     system: str | None = None  # the messages of a verl file
     prompt: str | None = None
     source: str | None = None  # its data set, in a file that mixes several
@@ -36,38 +40,14 @@ class Question:
     pool: str | None = None  # the question file whose passages are its corpus
     path: list[Hop] = field(default_factory=list)  # of a synthetic question
     passages: list[Passage] = field(default_factory=list)  # the corpus of a synthetic question
-    objectives: list["Question"] = field(default_factory=list)  # the questions that it joins
 
-    @classmethod
-    def of(cls, instance: Mapping[str, Any]) -> "Question":
-        return cls(
-            instance["id"],
-            instance["question"],
-            instance["answers"],
-            **{name: instance.get(name) for name in ("row", "system", "prompt", "source", "pool")},
-            supporting=[Passage(*pair) for pair in instance.get("supporting", ())],
-            path=[Hop(**hop) for hop in instance.get("path", ())],
-            passages=[Passage(*pair) for pair in instance.get("passages", ())],
-            objectives=[cls.of(objective) for objective in instance.get("objectives", ())],
-        )
+    @staticmethod
+    def of(instance: Mapping[str, Any]) -> "Question":
+        return _JSON.validate_python(instance)
 
     def as_instance(self) -> dict[str, Any]:
         """Plain JSON, without the keys that do not apply."""
-        keys = {
-            "row": self.row,
-            "id": self.id,
-            "question": self.text,
-            "answers": self.answers,
-            "objectives": [objective.as_instance() for objective in self.objectives] or None,
-            "system": self.system,
-            "prompt": self.prompt,
-            "source": self.source,
-            "supporting": [list(passage) for passage in self.supporting] or None,
-            "pool": self.pool,
-            "path": [hop._asdict() for hop in self.path] or None,
-            "passages": [list(passage) for passage in self.passages] or None,
-        }
-        return {name: value for name, value in keys.items() if value is not None}
+        return _JSON.dump_python(self, mode="json", by_alias=True, exclude_defaults=True)
 
     @property
     def is_synthetic(self) -> bool:
@@ -77,6 +57,9 @@ class Question:
     def parts(self) -> list["Question"]:
         """The questions that it joins, or itself alone."""
         return self.objectives or [self]
+
+
+_JSON = TypeAdapter(Question)
 
 
 def joined(questions: Sequence[Question]) -> Question:

@@ -136,7 +136,9 @@ def _question(name: str, cells: Cells, columns: ColumnSettings, doubts: Doubts) 
 
 def _is_ours(row: Mapping[str, Any]) -> bool:
     """Whether `verl-ext filter` wrote it. Its columns are settled."""
-    return "format_version" in row and isinstance(row.get("question"), str) and isinstance(row.get("answers"), list)
+    answers = row.get("answers")
+    is_filled = "format_version" in row and isinstance(answers, list) and bool(answers)
+    return is_filled and all(isinstance(text, str) for text in [row.get("question"), *row["answers"]])
 
 
 def _as_written(name: str, row: Mapping[str, Any]) -> Question:

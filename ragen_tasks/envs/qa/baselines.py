@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ragen_tasks.baselines.budget import TokenCounter, fewest_tokens, mean_costs, play_in_budget
+from ragen_tasks.baselines.budget import mean_costs, play_in_budget
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import guesses, reader
 from ragen_tasks.envs.qa.scores import scores_of
@@ -36,18 +36,16 @@ def baselines(task: "RagTask", questions: Sequence[Question]) -> list[Baseline]:
         scores = [guesses.guessed(rule, question, task.spec.normalization_of(question)) for question in questions]
         found.append(Baseline(name, _means(scores), method))
     if all(_can_read(task, question) for question in questions):
-        found.append(reader_baseline(task, questions, _loses_turns(task)))
+        found.append(_reader_baseline(task, questions, _loses_turns(task)))
         if task.spec.memory == "window":
-            without = reader_baseline(task, questions, restates=False)
+            without = _reader_baseline(task, questions, restates=False)
             found.append(without._replace(name="reader, no notes", method="the same, but it restates nothing"))
     return found
 
 
-def reader_baseline(
-    task: "RagTask", questions: Sequence[Question], restates: bool, count: TokenCounter = fewest_tokens
-) -> Baseline:
+def _reader_baseline(task: "RagTask", questions: Sequence[Question], restates: bool) -> Baseline:
     """The reader's scores and costs. With instances of several sizes, `em_nN` is its score on those of N questions."""
-    transcripts, scores = zip(*(read(task, question, restates, count) for question in questions), strict=True)
+    transcripts, scores = zip(*(read(task, question, restates) for question in questions), strict=True)
     means = mean_costs(transcripts) | _means(scores)
     for grade in dict.fromkeys(transcript.grade for transcript in transcripts if transcript.grade):
         graded = [own for transcript, own in zip(transcripts, scores, strict=True) if transcript.grade == grade]
@@ -55,12 +53,10 @@ def reader_baseline(
     return Baseline("reader", means, _READER)
 
 
-def read(
-    task: "RagTask", question: Question, restates: bool, count: TokenCounter = fewest_tokens
-) -> tuple[Transcript, dict[str, float]]:
+def read(task: "RagTask", question: Question, restates: bool) -> tuple[Transcript, dict[str, float]]:
     """The reader's episode, and its scores had it concluded at the last turn that the budget allowed."""
     episode = task.episode(question.as_instance())
-    transcript = play_in_budget(episode, reader.replies(episode, restates), count)
+    transcript = play_in_budget(episode, reader.replies(episode, restates))
     answer = reader.best_answer(transcript.context(len(transcript.turns) - 1)) if transcript.turns else None
     return transcript, scores_of(answer, question, task.spec.normalization_of(question))
 

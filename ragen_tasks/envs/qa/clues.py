@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 
-from ragen_tasks.data.scripts import UNSPACED
-from ragen_tasks.envs.qa.normal_forms import strict_words
+from ragen_tasks.envs.qa.scores import strict_words
 from ragen_tasks.retrieval import Passage
+from ragen_tasks.retrieval.terms import UNSPACED
 
 _TWO_LETTERS = regex.compile(rf"[\w--{UNSPACED}]{{2}}", regex.V1)
 # An initial or a title such as "Dr." ends no sentence.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -79,6 +79,9 @@ class RagEnv(RetrieverSettings, ColumnSettings):
 class RagSpec(TaskSpec):
     """A question task's keys. Unless it is a baseline, its memory is the stack."""
 
+    about: ClassVar[str] = (
+        "The model searches passages to answer synthetic multi-hop questions. Success is an exact match."
+    )
     loss_label = "Wrong answer"
     bound_labels = ("guessing from the question", "a scripted reader")
     built_in_outcomes = ("em", "f1", "contains", "judge")
