@@ -1,17 +1,20 @@
-"""A small game as a table of moves, from which chances of winning follow exactly."""
+"""A small game as a table of moves, from which the chances of random, open-loop and optimal play follow."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-State = TypeVar("State", bound=Hashable)
+Node = TypeVar("Node", bound=Hashable)
 
 WON, LOST, START = 0, 1, 2
 MAX_PLAN_CELLS = 50_000_000  # how many (state, plan) pairs `optimal` will weigh for one turn
+BEAM_CELLS = 500_000  # plans in the beam, times the plays that each is followed through
+PLAYS_WITH_SLIPS = 16
 _PATIENCE = 0.999  # of two equally safe ways, the shorter one wins
 
 
@@ -38,7 +41,7 @@ class Table(NamedTuple):
 
 
 def tabulate(
-    start: State, successors: Callable[[State], Sequence[State | int]], slips: Floats, depth: int, max_states: int
+    start: Node, successors: Callable[[Node], Sequence[Node | int]], slips: Floats, depth: int, max_states: int
 ) -> Table | None:
     """The states within `depth` actions of `start`, or None if there are more than `max_states`.
 
@@ -153,3 +156,40 @@ class _Plans:
         plan, state = np.nonzero(bounds > best + 1e-12)
         np.maximum.at(best, state, (firsts[plan, state] @ seconds.T).max(axis=1))
         return best
+
+
+def best_blind(tables: Sequence[Table], actions: int) -> tuple[list[int], float]:
+    """The one plan for all tables that wins most often, as far as beam search finds, and its exact mean chance."""
+    sizes = [len(table.moves) for table in tables]
+    offsets = np.cumsum([0, *sizes[:-1]])
+    joined = Table(np.concatenate([t.moves + at for t, at in zip(tables, offsets, strict=True)]), tables[0].slips)
+    won = np.concatenate([table.won for table in tables])
+    starts = np.repeat(offsets + START, 1 if joined.certain else PLAYS_WITH_SLIPS)
+
+    # A plan so far is ranked by what the rest could win: as a random player, or as a seeing one who tires quickly.
+    plans = [_beam(joined, starts, _outlooks(joined, won, actions, focus)) for focus in (None, 0.5, 0.7, 0.85)]
+    chances = [fmean(by_plan(table, plan) for table in tables) for plan in plans]
+    return plans[int(np.argmax(chances))], max(chances)
+
+
+def _outlooks(table: Table, won: Floats, actions: int, focus: float | None) -> list[Floats]:
+    """For each action of a plan, a value for the states that it leads to."""
+    values = [won]
+    for _ in range(actions - 1):
+        ahead = table.backed_up(values[-1])
+        values.append(ahead.mean(axis=1) if focus is None else np.maximum(won, focus * ahead.max(axis=1)))
+    return values[::-1]
+
+
+def _beam(table: Table, starts: np.ndarray, outlooks: Sequence[Floats]) -> list[int]:
+    rng, choices = np.random.default_rng(0), len(table.slips)
+    plans, states = np.zeros((1, 0), dtype=int), starts[None]  # states[plan, play]
+    for outlook in outlooks:
+        carried_out = np.array([rng.choice(choices, len(starts), p=chances) for chances in table.slips])
+        states = table.moves[states[:, None], carried_out].reshape(-1, len(starts))
+        plans = np.column_stack([np.repeat(plans, choices, axis=0), np.tile(np.arange(choices), len(plans))])
+        # Plans of equal worth have nearly always led to equal states, and one of them is enough.
+        _, ranked = np.unique(-outlook[states].sum(axis=1), return_index=True)
+        kept = ranked[: max(BEAM_CELLS // len(starts), 16)]
+        plans, states = plans[kept], states[kept]
+    return [int(action) for action in plans[0]]

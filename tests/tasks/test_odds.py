@@ -13,6 +13,12 @@ from support import reference_path, reference_rows
 from support.policies import reply_with, step_together
 
 
+def table_of(task, instance):
+    env = task.make_env()
+    env.reset(options={"instance": instance})
+    return task.table(env)
+
+
 def baselines(name, limit=None, **changes):
     task = load_spec(name, changes).open()
     return task, {baseline.name: baseline for baseline in task.baselines(task.instances("validation")[:limit])}
@@ -27,7 +33,7 @@ def test_each_maps_chances_equal_the_references(name, file):
     floors, ceilings = zip(*task.bounds(rows), strict=True)
     assert floors == pytest.approx([row["p_random_10"] for row in rows], abs=1e-8)
     assert ceilings == pytest.approx([row["p_5turns_5per_10total"] for row in rows], abs=1e-8)
-    closed_loop = [optimal(task.table(row), turns=10, per_turn=1, actions=10) for row in rows]
+    closed_loop = [optimal(table_of(task, row), turns=10, per_turn=1, actions=10) for row in rows]
     assert closed_loop == pytest.approx([row["p_closed_loop_10"] for row in rows], abs=1e-8)
 
 
@@ -35,7 +41,7 @@ def test_each_maps_chances_equal_the_references(name, file):
 def test_a_board_can_be_won_just_from_its_optimal_length(name):
     task = load_spec("ragen_sokoban", {"max_turns": 12, "max_actions_per_turn": 1}).open()
     for row in reference_rows(f"ragen/{name}.jsonl"):
-        table, moves = task.table(row), row["optimal_moves"]
+        table, moves = table_of(task, row), row["optimal_moves"]
         assert (optimal(table, moves, 1, moves - 1), optimal(table, moves, 1, moves)) == (0, 1)
 
 

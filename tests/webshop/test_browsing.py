@@ -1,8 +1,8 @@
 """`browsing: true`, and the shopper who opens one result after another."""
 
 from ragen_tasks import load_task
-from ragen_tasks.envs.games.webshop import browsing
 from ragen_tasks.envs.games.webshop.env import parse_goal
+from ragen_tasks.envs.games.webshop.players import browsed
 
 
 def test_only_the_order_of_the_first_page_changes():
@@ -15,7 +15,7 @@ def test_only_the_order_of_the_first_page_changes():
 
 def test_every_goal_needs_a_second_look():
     task = load_task("memory_shop_full")
-    opened = [browsing.opened(task._shop, parse_goal(instance)) for instance in task.instances("validation")]
+    opened = [browsed(task._shop, parse_goal(instance)) for instance in task.instances("validation")]
     assert len(opened) == 64 and min(map(len, opened)) == 2
 
 

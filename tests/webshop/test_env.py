@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ragen_tasks.data.escaping import as_text
-from ragen_tasks.envs.games.webshop.labels import label_key, shown
+from ragen_tasks.envs.games.webshop.words import label_key, shown
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support.policies import reply_with

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragen_tasks.envs.games.webshop import stream
+from ragen_tasks.envs.games.webshop.records import read_list
 from ragen_tasks.envs.games.webshop.shop import open_shop
 from ragen_tasks.envs.games.webshop.sources import MINI, ShopSettings, locate
 from ragen_tasks.errors import InputError
@@ -130,10 +130,10 @@ def test_a_small_window_reads_what_json_does_and_notices_any_cut(tmp_path_factor
     content = json.dumps(values, indent=indent, ensure_ascii=False).encode(encoding)
     with patch("ragen_tasks.data.json_stream.MAX_MEMBER_CHARS", 50):
         path.write_bytes(content)
-        assert [value for _, value in stream.read_list(path)] == values
+        assert [value for _, value in read_list(path)] == values
         path.write_bytes(content[: data.draw(st.integers(0, len(content) - 1))])
         with pytest.raises(InputError):
-            list(stream.read_list(path))
+            list(read_list(path))
 
 
 def test_data_dir_comes_before_the_variable_and_mini_ignores_the_variable(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from ragen_tasks.envs.games.webshop import store
+from ragen_tasks.envs.games.webshop import shop as store
 from ragen_tasks.envs.games.webshop.shop import open_shop
 from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from ragen_tasks.errors import InputError

@@ -11,8 +11,7 @@ import gymnasium
 from tqdm import tqdm
 
 from ragen_tasks.baselines.estimates import Sampler
-from ragen_tasks.baselines.open_loop import best_blind
-from ragen_tasks.baselines.table import Table, at_random, greedy_plan, optimal
+from ragen_tasks.baselines.table import Table, at_random, best_blind, greedy_plan, optimal
 from ragen_tasks.envs.games.environment import MOVE
 from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.episode import Baseline, Bounds, Episode, Format, Instance, Task, Tool
@@ -89,15 +88,11 @@ class TabularTask(GameTask[S]):
     actions: Sequence[str]
 
     @abstractmethod
-    def table(self, instance: Instance) -> Table | None:
-        """The instance's moves, for `actions` in order. None if it has more than `MAX_STATES` states."""
-
-    def as_it_stands(self, instance: Instance, env: Any) -> Instance:
-        """An instance that starts where this environment is now."""
-        return instance
+    def table(self, env: Any) -> Table | None:
+        """The moves from where the game stands, for `actions` in order. None if it has over `MAX_STATES` states."""
 
     def plan(self, game: GymEnvironment, instance: Instance) -> list[str]:
-        table = self.table(self.as_it_stands(instance, game.env))
+        table = self.table(game.env)
         if table is None:
             raise InputError(f"{self.spec.task}: instance {instance['id']!r} is too large for the teacher to solve.")
         return [self.actions[action] for action in greedy_plan(table, self.spec.action_budget - game.actions_played)]
@@ -126,9 +121,10 @@ class TabularTask(GameTask[S]):
         ]
 
     def _tables(self, instances: Sequence[Instance]) -> list[Table] | None:
-        tables, states = [], 0
+        env, tables, states = self.make_env(), [], 0
         for instance in tqdm(instances, f"{self.spec.task}: solving", delay=5, leave=False):
-            table = self.table(instance)
+            env.reset(seed=0, options={"instance": instance})
+            table = self.table(env)
             if table is None or (states := states + len(table.moves)) > MAX_JOINT_STATES:
                 return None
             tables.append(table)

@@ -39,5 +39,5 @@ class BanditTask(TabularTask[BanditSpec]):
             arms, seeds = spec.generator or arms, range(first, first + spec.train_size)
         return [{"id": str(seed), "seed": seed, **arms.instance(np.random.default_rng(seed))} for seed in seeds]
 
-    def table(self, instance: Instance) -> Table:
+    def table(self, env: BanditEnv) -> Table:
         return Table(np.array([[WON, WON], [LOST, LOST], [LOST, WON]], dtype=np.int32), np.eye(2))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ragen_tasks.baselines.table import LOST, WON, Table, tabulate
 from ragen_tasks.envs.games.grids import GridSpec, GridTask
-from ragen_tasks.envs.games.sokoban.board import MOVES, Board, Position, Room
+from ragen_tasks.envs.games.sokoban.board import MOVES, Position, Room
 from ragen_tasks.envs.games.sokoban.env import SokobanEnv, Symbols
 from ragen_tasks.envs.games.sokoban.generator import BoardGenerator
 from ragen_tasks.envs.games.sokoban.xsb import read_levels
@@ -51,15 +51,11 @@ class SokobanTask(GridTask[SokobanSpec]):
         numbered = enumerate(read_levels(path), start=1)
         return [{"id": f"{path.stem}-{number}", "seed": number, "board": rows} for number, rows in numbered]
 
-    def as_it_stands(self, instance: Instance, env: SokobanEnv) -> Instance:
-        return {**instance, "board": env.board.to_xsb()}
-
-    def table(self, instance: Instance) -> Table | None:
-        board = Board.from_xsb(instance["board"])
-        room = Room(board.floor, board.targets)
+    def table(self, env: SokobanEnv) -> Table | None:
+        room = Room(env.board.floor, env.board.targets)
         targets, dead = room.targets, room.dead
 
         def successors(position: Position) -> list[Position | int]:
             return [WON if p[1] == targets else LOST if p[1] & dead else p for p in room.moves(position)]
 
-        return tabulate(room.position(board), successors, np.eye(len(MOVES)), self.spec.action_budget, MAX_STATES)
+        return tabulate(room.position(env.board), successors, np.eye(len(MOVES)), self.spec.action_budget, MAX_STATES)

@@ -9,12 +9,12 @@ from typing import Any
 import gymnasium
 
 from ragen_tasks.envs.games.webshop.goals import Goal
-from ragen_tasks.envs.games.webshop.labels import label_key, shown
-from ragen_tasks.envs.games.webshop.pages import Choice, View, draw
+from ragen_tasks.envs.games.webshop.pages import OptionChoice, View, draw
 from ragen_tasks.envs.games.webshop.records import Product
-from ragen_tasks.envs.games.webshop.reward import Score, explained, score
+from ragen_tasks.envs.games.webshop.reward import PurchaseScore, explained, score
 from ragen_tasks.envs.games.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
+from ragen_tasks.envs.games.webshop.words import label_key, shown
 from ragen_tasks.errors import InputError
 
 MAX_QUERY_CHARS = 2000
@@ -87,7 +87,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
                 "Point data_dir at the catalogue that the goal comes from."
             )
         self._wanted: Product = self._shop.catalogue.product(row)
-        self._score, self._checks = Score(), explained(self._goal, self._wanted, None, [], 0)
+        self._score, self._checks = PurchaseScore(), explained(self._goal, self._wanted, None, [], 0)
         self._show(View())
         return self.render(), self._info()
 
@@ -143,7 +143,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
 
     def _why_not(self, label: str) -> str:
         key, links = label_key(label), self._page.links
-        if meant := [text for text, to in links.items() if isinstance(to, Choice) and label_key(to.value) == key]:
+        if meant := [text for text, to in links.items() if isinstance(to, OptionChoice) and label_key(to.value) == key]:
             return f"say which option is meant, with {' or '.join(f'click[{text}]' for text in meant)}."
         return f"the {self._page.name} has no such label." if links else "there is nothing to click yet. Search first."
 

@@ -14,8 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from ragen_tasks.envs.games.task import FIRST_VALIDATION_SEED, VALIDATION_SIZE
-from ragen_tasks.envs.games.webshop.arrays import map_array
-from ragen_tasks.envs.games.webshop.catalogue import Catalogue
+from ragen_tasks.envs.games.webshop.catalogue import Catalogue, map_array
 from ragen_tasks.envs.games.webshop.records import Product, read_human_instructions
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings

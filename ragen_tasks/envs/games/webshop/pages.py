@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from ragen_tasks.envs.games.webshop.catalogue import Catalogue
-from ragen_tasks.envs.games.webshop.labels import label_key, shown
 from ragen_tasks.envs.games.webshop.records import Product
+from ragen_tasks.envs.games.webshop.words import label_key, shown
 
 PAGE_SIZE = 10
 
@@ -26,7 +26,7 @@ class View(NamedTuple):
     bought: bool = False
 
 
-class Choice(NamedTuple):
+class OptionChoice(NamedTuple):
     """A click that selects an option's value."""
 
     name: str
@@ -36,16 +36,16 @@ class Choice(NamedTuple):
 class Page(NamedTuple):
     name: str
     parts: list[str]
-    links: dict[str, View | Choice]  # by label
+    links: dict[str, View | OptionChoice]  # by label
 
     def follow(self, view: View, label: str) -> View | None:
         """Where a click leads from `view`, if this page has the label. "name: value" always selects an option."""
         key = label_key(label)
         target = self.links.get(label) or next((to for text, to in self.links.items() if label_key(text) == key), None)
         if target is None:
-            choices = (to for to in self.links.values() if isinstance(to, Choice))
+            choices = (to for to in self.links.values() if isinstance(to, OptionChoice))
             target = next((choice for choice in choices if label_key(_in_full(choice)) == key), None)
-        if isinstance(target, Choice):
+        if isinstance(target, OptionChoice):
             return view._replace(chosen=tuple({**dict(view.chosen), target.name: target.value}.items()))
         return target
 
@@ -60,13 +60,13 @@ def draw(view: View, catalogue: Catalogue) -> Page:
         return Page("receipt", ["Thank you for shopping with us!", product.asin, product.title, _selected(view)], {})
     if view.section is not None:
         text = {"Description": [product.description], "Features": product.bullets}.get(view.section, [])
-        links: dict[str, View | Choice] = {BACK: View(), PREVIOUS: view._replace(section=None)}
+        links: dict[str, View | OptionChoice] = {BACK: View(), PREVIOUS: view._replace(section=None)}
         return Page(f"{view.section.lower()} page", [*links, *filter(None, text)], links)
     return _item(view, product)
 
 
 def _results(view: View, hits: tuple[int, ...], catalogue: Catalogue) -> Page:
-    links: dict[str, View | Choice] = {BACK: View()}
+    links: dict[str, View | OptionChoice] = {BACK: View()}
     if view.page > 1:
         links[PREVIOUS] = View(hits, view.page - 1)
     if view.page * PAGE_SIZE < len(hits):
@@ -80,7 +80,7 @@ def _results(view: View, hits: tuple[int, ...], catalogue: Catalogue) -> Page:
 
 
 def _item(view: View, product: Product) -> Page:
-    links: dict[str, View | Choice] = {BACK: View(), PREVIOUS: View(view.hits, view.page)}
+    links: dict[str, View | OptionChoice] = {BACK: View(), PREVIOUS: View(view.hits, view.page)}
     parts = list(links)
     labels = option_labels(product)
     for name in product.options:
@@ -92,9 +92,9 @@ def _item(view: View, product: Product) -> Page:
     return Page("item page", [*parts, *([_selected(view)] if labels else []), *SECTIONS, BUY], links)
 
 
-def option_labels(product: Product) -> dict[Choice, str]:
+def option_labels(product: Product) -> dict[OptionChoice, str]:
     """The label of a value is the value, unless it is empty or a button or another option has it too."""
-    keys = {Choice(name, value): label_key(value) for name, values in product.options.items() for value in values}
+    keys = {OptionChoice(name, value): label_key(value) for name, values in product.options.items() for value in values}
     owners = Counter(key for _, key in {(choice.name, key) for choice, key in keys.items()})
     return {
         choice: shown(choice.value if key and owners[key] == 1 and key not in _ITEM_BUTTONS else _in_full(choice))
@@ -102,7 +102,7 @@ def option_labels(product: Product) -> dict[Choice, str]:
     }
 
 
-def _in_full(choice: Choice) -> str:
+def _in_full(choice: OptionChoice) -> str:
     return f"{choice.name}: {choice.value}".strip()
 
 

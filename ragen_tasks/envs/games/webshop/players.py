@@ -1,14 +1,17 @@
-"""Scripted shoppers. Each gives the page actions that it would take for a goal."""
+"""Scripted shoppers. Most give the page actions that they would take for a goal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ragen_tasks.envs.games.environment import MOVE
 from ragen_tasks.envs.games.webshop.env import MAX_QUERY_CHARS
 from ragen_tasks.envs.games.webshop.goals import Goal
-from ragen_tasks.envs.games.webshop.labels import label_key, shown
-from ragen_tasks.envs.games.webshop.pages import BUY, NEXT, PAGE_SIZE, option_labels
+from ragen_tasks.envs.games.webshop.pages import BUY, NEXT, PAGE_SIZE, PREVIOUS, option_labels
 from ragen_tasks.envs.games.webshop.records import Product
-from ragen_tasks.envs.games.webshop.reward import asked_options, option_matches
+from ragen_tasks.envs.games.webshop.reward import asked_options, option_matches, score
 from ragen_tasks.envs.games.webshop.shop import Shop
+from ragen_tasks.envs.games.webshop.words import label_key, shown
+from ragen_tasks.episode import Episode
+from ragen_tasks.episode.memory import SUMMARY
 
 
 def first_hit(shop: Shop, goal: Goal) -> list[str]:
@@ -66,3 +69,52 @@ def as_query(text: str) -> str:
 
 def _clicks(*labels: str) -> list[str]:
     return [f"click[{shown(label)}]" for label in labels]
+
+
+def browsed(shop: Shop, goal: Goal) -> list[int]:
+    """The rows that a shopper opens who searches for the instruction, and does not know where the right product is.
+
+    They are those whose listed price may do, up to one that fits. Nothing, if none on the first page does.
+    """
+    products, rows = shop.catalogue, []
+    goal_row = products.row(goal.asin)
+    assert goal_row is not None
+    for row in shop.index.search(as_query(goal.instruction))[:PAGE_SIZE]:
+        product = products.product(row)
+        if min(product.prices) > goal.price_upper:
+            continue
+        rows.append(row)
+        labels = selections(product, goal)
+        chosen = [choice.value for choice, label in option_labels(product).items() if label in labels]
+        if score(goal, products.product(goal_row), product, chosen, float(shop.prices[row])).reward == 1:
+            return rows
+    return []
+
+
+def browser_replies(episode: Episode, shop: Shop, goal: Goal) -> Iterator[str]:
+    """That shopper's, with one action a turn. What it must remember is the products that it has turned down.
+
+    Under the stack it sums those up on each return to the results. Where turns drop out, each reply restates them.
+    """
+    write, products = episode.format.write, [shop.catalogue.product(row) for row in browsed(shop, goal)]
+    turned_down: list[str] = []
+
+    def notes() -> str:
+        return f"These do not fit: {', '.join(turned_down)}."
+
+    def click(label: str) -> str:
+        restates = turned_down and episode.settings.memory not in ("full", "stack")
+        return (notes() if restates else "") + write(MOVE, f"click[{shown(label)}]")
+
+    yield write(MOVE, f"search[{as_query(goal.instruction)}]")
+    for product in products[:-1]:
+        yield click(product.asin)
+        turned_down.append(product.asin)
+        yield click(PREVIOUS)
+        if SUMMARY in episode.format.tools:
+            yield write(SUMMARY, notes())
+            if len(turned_down) > 1:  # a second summary replaces the earlier one, and the page that it holds
+                yield write(SUMMARY, notes())
+    for product in products[-1:]:
+        for label in (product.asin, *selections(product, goal), BUY):
+            yield click(label)

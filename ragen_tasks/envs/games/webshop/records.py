@@ -1,15 +1,17 @@
-"""WebShop's three data files, read into clean records."""
+"""WebShop's three data files, which are too large for memory, streamed into clean records."""
 
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field, StringConstraints, field_validator, model_validator
+from tqdm import tqdm
 
-from ragen_tasks.data.text import plain_keys
-from ragen_tasks.envs.games.webshop.stream import read_list, read_object
+from ragen_tasks.data.json_stream import JsonStream
+from ragen_tasks.data.text import open_text, plain_keys
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings
 
@@ -175,3 +177,28 @@ def read_human_instructions(path: Path) -> Iterator[tuple[str, HumanInstruction]
             raise InputError(f"{place}: {asin} holds a {type(rows).__name__}. It must hold a list of instructions.")
         for row in rows:
             yield clean_asin(asin), _parse(HumanInstruction, row, place)
+
+
+def read_list(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each member of a list, with its place for error messages."""
+    with _opened(path, "[", "]") as stream:
+        yield from tqdm(stream.items(), f"Reading {path.name}", unit=" entries", delay=2, leave=False)
+
+
+def read_object(path: Path) -> Iterator[tuple[str, str, Any]]:
+    """The place, key and value of each member of an object."""
+    with _opened(path, "{", "}") as stream:
+        for place, key in tqdm(stream.fields(), f"Reading {path.name}", unit=" entries", delay=2, leave=False):
+            yield place, key, stream.value()
+
+
+@contextmanager
+def _opened(path: Path, opening: str, closing: str) -> Iterator[JsonStream]:
+    with open_text(path) as file:
+        stream = JsonStream(path, file)
+        if (first := stream.peek()) != opening:
+            found = {"": "is empty", "<": "is a web page"}.get(first, f"starts with {first!r}")
+            raise InputError(f"{path} {found}. It must be JSON of the form {opening}...{closing}. Get it again.")
+        yield stream
+        if stream.peek():
+            raise stream.malformed(f"there is more after the closing {closing}")

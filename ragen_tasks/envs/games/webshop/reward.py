@@ -9,16 +9,15 @@ from typing import NamedTuple
 from rapidfuzz import fuzz, utils
 
 from ragen_tasks.envs.games.webshop.goals import NO_CAP, Goal
-from ragen_tasks.envs.games.webshop.labels import label_key
 from ragen_tasks.envs.games.webshop.records import Product
-from ragen_tasks.envs.games.webshop.words import COLOURS, folded, likely_nouns
+from ragen_tasks.envs.games.webshop.words import COLOURS, folded, label_key, likely_nouns
 from ragen_tasks.episode.transcript import Check
 
 _WITHOUT_LATIN_1 = dict.fromkeys(range(128, 256))
 _PATH_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
 
 
-class Score(NamedTuple):
+class PurchaseScore(NamedTuple):
     """The reward and its parts, named as in results. With no purchase, all are 0."""
 
     reward: float = 0.0
@@ -29,12 +28,12 @@ class Score(NamedTuple):
     purchased: float = 0.0
 
 
-def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str], price: float) -> Score:
+def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str], price: float) -> PurchaseScore:
     """`wanted` is the goal's own product, and `chosen` the option values that were selected."""
-    attributes, options = _attributes_met(goal, bought), _options_met(goal, chosen)
-    checks = [*attributes, *options, price <= goal.price_upper]
+    _, *checks = (check.met for check in explained(goal, wanted, bought, chosen, price))
+    attributes, options = checks[: len(goal.attributes)], checks[len(goal.attributes) : -1]
     kind = type_score(wanted, bought)
-    return Score(
+    return PurchaseScore(
         reward=kind * (sum(checks) / len(checks)),
         reward_type=kind,
         reward_attributes=sum(attributes) / len(attributes),
@@ -47,29 +46,22 @@ def score(goal: Goal, wanted: Product, bought: Product, chosen: Collection[str],
 def explained(
     goal: Goal, wanted: Product, bought: Product | None, chosen: Collection[str], price: float
 ) -> list[Check]:
-    """The terms of `score`, one by one. With no purchase, none is met."""
+    """The product's type, each attribute, each option and the price. With no purchase, none is met."""
     is_right_type = bought is not None and type_score(wanted, bought) == 1
     checks = [Check(name="product type", wanted=wanted.title, got=bought.title if bought else "", met=is_right_type)]
-    attributes = _attributes_met(goal, bought) if bought else [False] * len(goal.attributes)
-    for attribute, met in zip(goal.attributes, attributes, strict=True):
-        checks.append(Check(name="attribute", wanted=attribute, met=met))
-    for (name, value), met in zip(asked_options(goal), _options_met(goal, chosen), strict=True):
+    for attribute in goal.attributes:
+        checks.append(Check(name="attribute", wanted=attribute, met=bought is not None and _has(bought, attribute)))
+    for name, value in asked_options(goal):
+        met = any(option_matches(own, name, value) for own in chosen)
         checks.append(Check(name=f"option {name or ''}".strip(), wanted=value, got=", ".join(chosen), met=met))
     cap = "any" if goal.price_upper >= NO_CAP else f"at most ${goal.price_upper:.2f}"
     is_cheap_enough = bought is not None and price <= goal.price_upper
     return [*checks, Check(name="price", wanted=cap, got=f"${price:.2f}" if bought else "", met=is_cheap_enough)]
 
 
-def _attributes_met(goal: Goal, bought: Product) -> list[bool]:
-    texts = [folded(text) for text in (bought.title, " ".join(bought.bullets), bought.description)]
-    return [
-        any(similar(own, asked) for own in bought.attributes) or any(folded(asked) in text for text in texts)
-        for asked in goal.attributes
-    ]
-
-
-def _options_met(goal: Goal, chosen: Collection[str]) -> list[bool]:
-    return [any(option_matches(own, name, value) for own in chosen) for name, value in asked_options(goal)]
+def _has(product: Product, asked: str) -> bool:
+    texts = map(folded, (product.title, " ".join(product.bullets), product.description))
+    return any(similar(own, asked) for own in product.attributes) or any(folded(asked) in text for text in texts)
 
 
 def asked_options(goal: Goal) -> list[tuple[str | None, str]]:

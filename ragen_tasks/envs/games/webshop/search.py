@@ -14,7 +14,7 @@ import Stemmer
 from bm25s.stopwords import STOPWORDS_EN  # Lucene's 33
 from bm25s.tokenization import Tokenized
 
-from ragen_tasks.envs.games.webshop.arrays import KeyTable
+from ragen_tasks.envs.games.webshop.catalogue import KeyTable
 from ragen_tasks.envs.games.webshop.records import Product
 from ragen_tasks.envs.games.webshop.words import folded
 
@@ -109,7 +109,7 @@ class IndexWriter:
         KeyTable.write(folder / "terms.npy", self._numbering.terms)
 
 
-class Index:
+class SearchIndex:
     """With `unranked`, so many of the best hits come in the catalogue's order."""
 
     def __init__(self, folder: Path, unranked: int = 0) -> None:

@@ -13,11 +13,10 @@ from tqdm import tqdm
 from ragen_tasks.baselines.budget import mean_costs, play_in_budget
 from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.envs.games.task import FIRST_TRAIN_SEED, GameTask
-from ragen_tasks.envs.games.webshop import browsing
 from ragen_tasks.envs.games.webshop.env import WebShopEnv, parse_goal
 from ragen_tasks.envs.games.webshop.goals import RAGEN_NEEDS, Goal, GoalKind, GoalSet
 from ragen_tasks.envs.games.webshop.pages import PAGE_SIZE
-from ragen_tasks.envs.games.webshop.players import first_hit, oracle, reader
+from ragen_tasks.envs.games.webshop.players import browsed, browser_replies, first_hit, oracle, reader
 from ragen_tasks.envs.games.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
 from ragen_tasks.episode import Baseline, Bounds, Instance, Split
@@ -35,12 +34,11 @@ class WebShopSpec(GameSpec):
     bound_labels = ("buying the first hit", "an oracle")
 
     env: ShopSettings
-    instances: GoalSet  # the validation set
-    validation_size: PositiveInt | None = None  # at most this many of it
+    instances: GoalSet = key("`ragen`, which needs 879 goals; or WebShop's `test` (500) or `dev` (the next 1,000)")
+    validation_size: PositiveInt | None = key("At most so many of those goals", default=None)
     train_size: PositiveInt = key("At most so many training goals", Trait.UNRANKED, default=4096)
-    train_goals: GoalKind | None = key("If not of the kind under `env`", Trait.UNRANKED, default=None)
-    #: The first page of results is unranked, and no validation goal is met by its first product within the price.
-    browsing: bool = False
+    train_goals: GoalKind | None = key("Their kind, if it is not `env.goals`", Trait.UNRANKED, default=None)
+    browsing: bool = key("The first page of results is unranked, and every goal needs a second look", default=False)
 
     @classmethod
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
@@ -92,7 +90,7 @@ class WebShopTask(GameTask[WebShopSpec]):
             logger.warning("%s: %s does not give RAGEN's goals, so scores do not compare with it.", spec.task, source)
         if spec.browsing:
             goals = {seed: shop.goals.goal(number) for seed, number in numbers.items()}
-            numbers = {seed: numbers[seed] for seed, goal in goals.items() if len(browsing.opened(shop, goal)) > 1}
+            numbers = {seed: numbers[seed] for seed, goal in goals.items() if len(browsed(shop, goal)) > 1}
             if not numbers:
                 raise InputError(f"{spec.task}: none of its {len(goals)} goals needs browsing. Remove `browsing`.")
         return dict(itertools.islice(numbers.items(), spec.validation_size))
@@ -122,7 +120,7 @@ class WebShopTask(GameTask[WebShopSpec]):
         transcripts = []
         for instance in instances:
             episode = self.episode(instance)
-            transcripts.append(play_in_budget(episode, browsing.replies(episode, self._shop, parse_goal(instance))))
+            transcripts.append(play_in_budget(episode, browser_replies(episode, self._shop, parse_goal(instance))))
         method = "opens the results in order until one fits, in the token budget; a word or symbol counts as one token"
         return Baseline("browser", mean_costs(transcripts), method)
 
