@@ -64,7 +64,7 @@ def approximate_search(index: Any, nprobe: int, ef_search: int) -> tuple[VectorS
     if (lists := faiss.try_extract_index_ivf(index)) is not None:
         lists.nprobe = settings["nprobe"] = nprobe
     elif hasattr(index, "hnsw"):
-        index.hnsw.efVectorSearch = settings["ef_search"] = ef_search
+        index.hnsw.efSearch = settings["ef_search"] = ef_search
 
     def search(queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         scores, rows = index.search(queries, k)
