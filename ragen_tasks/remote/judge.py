@@ -26,9 +26,9 @@ class JudgeSettings(Settings):
 
     url: str = key("Of an OpenAI-compatible API, such as http://localhost:8000/v1", Trait.SECRET, pattern=r"^https?://")
     model: str = key("The name that the server knows")
-    timeout: PositiveFloat = key("Seconds for each attempt", default=60)
+    timeout: PositiveFloat = key("Seconds for each attempt", Trait.OPERATIONAL, default=60)
     max_tokens: PositiveInt = key("Of a reply", default=1024)
-    concurrency: PositiveInt = key("How many requests a process has in flight", default=16)
+    concurrency: PositiveInt = key("How many requests a process has in flight", Trait.OPERATIONAL, default=16)
 
 
 class NoAnswer(ServerError):
