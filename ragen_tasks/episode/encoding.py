@@ -19,6 +19,7 @@ class Prompt(NamedTuple):
     ids: list[int] | None = None
     tools: Sequence[ToolSchema] = ()  # for native function calling
     key: int | None = None  # of an agent's call, whose number depends on timing. Its seed is derived from this
+    options: Mapping[str, Any] = {}  # an agent's `response_format` and `tool_choice`, if the policy takes them
 
 
 def encode_prompt(

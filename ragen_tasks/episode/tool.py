@@ -1,12 +1,19 @@
-"""One kind of action, as formats and environments know it."""
+"""One kind of action, as formats and environments know it, and what carries out a user's."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ragen_tasks.episode.chat.call_syntax import read_json
+from ragen_tasks.episode.chat.values import read_json, typed
 from ragen_tasks.episode.transcript import ToolCall, ToolSchema
+from ragen_tasks.user_code.blame import Fault
+
+#: What a user's tool may be called.
+MAX_NAME = 48
+NAME = rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}"
 
 #: What a short note can say of an argument. Lists, objects and bounds need the schema itself.
 _PLAIN_KEYS = {"type", "title", "description", "enum", "default"}
@@ -56,14 +63,13 @@ class Tool:
         """The call that a text stands for: the only argument, or a JSON object of them."""
         if self.schema is None:
             return ToolCall(name=self.name, arguments={self.parameter: text})
-        value = _as_json(text or "{}")
-        names_arguments = isinstance(value, dict) and (
-            len(self._properties) != 1 or value.keys() == self._properties.keys()
-        )
-        if names_arguments:
-            return self.typed_call(value)
+        with suppress(ValueError):
+            value = read_json(text or "{}")
+            if isinstance(value, dict) and (len(self._properties) != 1 or value.keys() == self._properties.keys()):
+                return self.typed_call(value)
         if len(self._properties) == 1:
-            return self.typed_call({self.placeholder: text})
+            value = typed(self.placeholder, text, self.schema, is_bare=True)
+            return ToolCall(name=self.name, arguments={self.placeholder: value})
         return ToolCall(name=self.name, arguments={"text": text}, refused=True)
 
     def takes(self, arguments: Mapping[str, Any]) -> bool:
@@ -73,41 +79,71 @@ class Tool:
         return is_text and set(arguments) <= {self.parameter}
 
     def typed_call(self, arguments: Mapping[str, Any]) -> ToolCall:
-        """A call with these arguments. A text is read as JSON where the schema has no room for a text."""
+        """A call with these arguments. A text becomes the value that it spells, where the schema has no room for it."""
         if self.schema is None:
             return self.call(str(arguments.get(self.parameter, "")).strip())
-        typed = dict(arguments)
-        for name, value in arguments.items():
-            if isinstance(value, str) and not _allows_text(self._properties.get(name, {})):
-                typed[name] = _as_json(value)
-        return ToolCall(name=self.name, arguments=typed)
+        values = {name: typed(name, value, self.schema) for name, value in arguments.items()}
+        return ToolCall(name=self.name, arguments=values)
 
     def function_schema(self) -> ToolSchema:
         """The tool as OpenAI's API and chat templates take it."""
         description = self.description or "plays one action."
-        parameters = {"type": "object", "properties": self._properties, "required": [self.parameter]}
-        function = {
-            "description": description[0].upper() + description[1:],
-            "parameters": dict(self.schema or parameters),
-        }
+        own = {"required": [self.parameter]} if self.schema is None else _without_booleans(self.schema)
+        defaults = {"type": "object", "properties": self._properties}
+        parameters = defaults | own if self.schema is None else own | defaults
+        function = {"description": description[0].upper() + description[1:], "parameters": parameters}
         return {"type": "function", "function": {"name": self.name, **function}}
 
     @property
     def _properties(self) -> dict[str, Any]:
         if self.schema is not None:
-            return self.schema.get("properties", {})
+            return _without_booleans(self.schema).get("properties", {})
         choices = {"enum": list(self.choices)} if self.choices else {}
         return {self.parameter: {"type": "string", "description": f"The {self.parameter}.", **choices}}
 
 
-def _as_json(text: str) -> Any:
-    try:
-        return read_json(text)
-    except ValueError:
-        return text
+class ToolResult(NamedTuple):
+    """What the model is told of one call."""
+
+    text: str
+    is_error: bool = False
+    is_refused: bool = False  # its arguments did not fit, so the tool never ran
+    is_late: bool = False
+    error: Exception | None = None
+
+    @property
+    def fault(self) -> Fault | None:
+        """How the tool failed, if it did."""
+        return Fault.of(self.text, self.error, is_exact=True) if self.is_error else None
 
 
-def _allows_text(schema: Mapping[str, Any]) -> bool:
-    if "anyOf" in schema:
-        return any(map(_allows_text, schema["anyOf"]))
-    return "string" in schema.get("type", "object" if "$ref" in schema else "string")
+def timed_out(name: str, seconds: float) -> ToolResult:
+    """The result of a call that took too long."""
+    return ToolResult(f"Error: {name} gave no result in {seconds:g} s.", is_error=True, is_late=True)
+
+
+class ToolSource(ABC):
+    """One entry of the key `tools`, in one episode."""
+
+    @abstractmethod
+    async def open(self) -> list[Tool]:
+        """Set it up, and give its tools."""
+
+    @abstractmethod
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
+        """Carry out one call within the time limit. It raises `ServerError` for an infrastructure error."""
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Free what the episode held. It is called also if `open` raised."""
+
+
+def _without_booleans(schema: Any) -> dict[str, Any]:
+    """A schema that means the same, and has objects where APIs and chat templates expect them."""
+    if isinstance(schema, bool):
+        return {} if schema else {"not": {}}
+    plain = dict(schema)
+    if isinstance(plain.get("properties"), dict):
+        plain["properties"] = {name: _without_booleans(own) for name, own in plain["properties"].items()}
+    if isinstance(plain.get("items"), bool | dict):
+        plain["items"] = _without_booleans(plain["items"])
+    return plain

@@ -24,9 +24,10 @@ from verl_ext.sampling import ServerPolicy
 
 HERMES = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"]
 OTHER_READABLE_CALLS = ["qwen3_coder", "qwen3_5_think", "glm4moe", "glm4_7", "nemotron_3_nano"]
-UNREADABLE_CALLS = ["llama3_1", "gptoss", "mistral_v3", "gemma3", "gemma4", "smollm2", "phi4"]
+OWN_SYNTAX = ["llama3_1", "gptoss", "gemma4", "mistral_medium_3_5"]
+UNREADABLE_CALLS = ["mistral_v3", "gemma3", "smollm2", "phi4"]
 OTHERS = ["cohere2", "deepseek_r1_distill", "deepseekv3", "gemma", "lfm2", "llama3", "mistral", "olmo3_think", "phi3"]
-NAMES = [*HERMES, *OTHER_READABLE_CALLS, *UNREADABLE_CALLS, *OTHERS, "mistral_medium_3_5"]
+NAMES = [*HERMES, *OTHER_READABLE_CALLS, *OWN_SYNTAX, *UNREADABLE_CALLS, *OTHERS]
 DRAFT, FINAL = "Perhaps <conclusion>Oslo</conclusion>? No.", "<conclusion>Tromvik</conclusion>"
 QUESTIONS = load_task("agentic_rag_mini")
 

@@ -40,9 +40,12 @@ def test_calls_are_read_as_verls_hermes_parser_reads_them(written, prose, broken
     parser = HermesToolParser(SimpleNamespace(decode=lambda *args, **kwargs: text))
     content, theirs = asyncio.run(parser.extract_tool_calls([0]))
     ours = find_calls(text)
-    assert [(call.name, call.arguments) for call in ours.calls] == written
     assert [(call.name, json.loads(call.arguments)) for call in theirs] == written
-    assert (ours.content, ours.unreadable) == (content, bool(broken))
+    if broken:  # verl carries out the others
+        assert ours.unreadable and not ours.calls
+    else:
+        assert [(call.name, call.arguments) for call in ours.calls] == written
+        assert ours.content.strip() == content.strip()
 
 
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), max_size=4))
@@ -63,7 +66,8 @@ def test_parallel_searches_a_pop_and_a_plain_answer():
     assert (mill, dam) == ("[1] Mill: The mill is in Tromvik.", "[1] Dam: The dam is in Oslo.")
     assert fly.startswith("Error: there is no tool fly")
     assert wrong.startswith("Error: search takes one argument")
-    assert (first.kept, first.invalid_actions, broken.well_formed) == ("Looking.", 2, False)
+    assert (first.kept, first.invalid_actions, broken.well_formed) == ("<think>Hm.</think>Looking.", 2, False)
+    assert broken.observation.startswith("A call could not be read, so none was carried out: its JSON breaks off")
     assert [message["role"] for message in transcript.context(1)] == ["user", "assistant", *["tool"] * 4]
     assert (summed.popped, results(summed)[1].startswith("Not carried out")) == (2, True)
     assert (transcript.answer, transcript.success, transcript.metrics["searches"]) == ("Tromvik", True, 2)

@@ -1,52 +1,85 @@
-"""Function calls as models write them, between `<tool_call>` tags.
+"""Function calls in a reply.
 
-    Hermes, Qwen2.5 and 3    {"name": "add", "arguments": {"a": 1}}
-    Qwen3-Coder, Qwen3.5     <function=add><parameter=a>1</parameter></function>
-    GLM                      add<arg_key>a</arg_key><arg_value>1</arg_value>
+Episodes, caches and transcripts hold them in Hermes's syntax, whatever the model wrote, so that a reply can be read
+again with no tokenizer. These three are always read:
 
-In the last two, every value is read as text. The tool's schema says what it stands for.
+    Hermes, Qwen2.5 and 3    <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>
+    Qwen3-Coder, Qwen3.5     <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
+    GLM                      <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
 """
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ragen_tasks.episode.transcript import Message, WrittenCall
+import regex
+
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning, with_think_tags
+from ragen_tasks.episode.chat.syntax import PROBE_NAME, CallSyntax, ReadCall
+from ragen_tasks.episode.chat.values import read_json, typed  # noqa: F401
+from ragen_tasks.episode.transcript import Message, ToolSchema, WrittenCall
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 
-MAX_DEPTH = 32  # of lists and objects in an argument
+#: These end a reply whose calls could not be read in its model's own syntax, and hold the reason.
+_NOTE, _END_NOTE = "\n<unreadable_call>", "</unreadable_call>"
+_CALL_WITHOUT_TAGS = r'\{\s*+"name":\s*+"[\w.-]++",\s*+"(?:arguments|parameters)":'
+_MAX_DRAFTS = 100  # calls inside reasoning that are passed over, so that time stays linear
 
 
 class FoundCalls(NamedTuple):
     """A reply, taken apart."""
 
-    content: str  # all outside the calls
+    content: str  # all outside the calls, with reasoning between think tags
     calls: list[WrittenCall]
-    unreadable: int  # calls that were begun, and cannot be read
+    unreadable: str = ""  # why, if a call was begun and cannot be read. Then there are no calls
+
+    def as_reply(self) -> str:
+        """The text in which `find_calls` finds the same, with no other syntax to help it."""
+        if self.unreadable:
+            return f"{self.content}{_NOTE}{self.unreadable}{_END_NOTE}"
+        return self.content + "\n".join(write_call(call.name, call.arguments) for call in self.calls)
 
 
-def find_calls(text: str) -> FoundCalls:
-    """The calls in a text, in time linear in its length.
+def find_calls(
+    text: str,
+    tools: Sequence[ToolSchema] = (),
+    own_syntax: CallSyntax | None = None,
+    tidy: Callable[[str], str] = with_think_tags,
+) -> FoundCalls:
+    """Read a reply from the left. A call inside reasoning is no call, and a tag inside a call is no reasoning.
 
     >>> find_calls('Adding. <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>').calls[0].arguments
     {'a': 1}
+
+    Args:
+        text: The whole reply.
+        tools: Their schemas give the arguments their types.
+        own_syntax: The model's.
+        tidy: Gives think tags to the reasoning in a text outside calls.
     """
-    content, *parts = text.split(CALL)
-    outside, calls = [content], []
-    for part in parts:
-        body, is_closed, rest = part.partition(END_CALL)
-        outside.append(rest)
-        if is_closed and (call := _read_call(body.strip())):
-            calls.append(call)
-    return FoundCalls("".join(outside), calls, len(parts) - len(calls))
+    if text.endswith(_END_NOTE) and _NOTE in text:
+        content, _, reason = text.removesuffix(_END_NOTE).rpartition(_NOTE)
+        return FoundCalls(content, [], reason)
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    syntaxes = [*filter(None, [own_syntax]), *_standard_syntaxes()]
+    try:
+        content, calls = _take_apart(text, syntaxes, tidy, schemas)
+    except ValueError as error:
+        return FoundCalls(tidy(text), [], str(error))
+    written = []
+    for name, arguments, are_bare in calls:
+        if name in schemas:
+            arguments = {key: typed(key, value, schemas[name], are_bare) for key, value in arguments.items()}
+        written.append(WrittenCall(name=name, arguments=arguments))
+    return FoundCalls(content, written)
 
 
 def write_call(name: str, arguments: Any) -> str:
     """A call in Hermes's syntax. No argument can end it early, or be taken for reasoning."""
     body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    escaped = re.sub(r"<(?=[/|\w])|\[(?=/?THINK\])|◁", lambda mark: f"\\u{ord(mark[0]):04x}", body)
+    escaped = regex.sub(r"<(?=[/|\w])|\[(?=/?THINK\])|◁", lambda mark: f"\\u{ord(mark[0]):04x}", body)
     return f"{CALL}\n{escaped}\n{END_CALL}"
 
 
@@ -61,53 +94,52 @@ def with_json_arguments(message: Message) -> Message:
     return {**message, "content": message["content"] or None, "tool_calls": calls}
 
 
-def read_json(text: str) -> Any:
-    """A value that a transcript can hold, or a `ValueError`."""
+def _take_apart(
+    text: str, syntaxes: Sequence[CallSyntax], tidy: Callable[[str], str], schemas: Mapping[str, Any]
+) -> tuple[str, list[ReadCall]]:
+    starts, marks = _patterns(*syntaxes)
+    known_keys = {key for schema in schemas.values() for key in schema.get("properties") or ()}
+    pieces, calls, at, drafts = list[str](), list[ReadCall](), 0, 0
 
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
+    def add(prose: str) -> None:
+        said = after_reasoning(prose)
+        if said is None or prose.count(END_THINK) > prose.count(THINK):  # so the calls before it were drafts
+            calls.clear()
+        if stray := marks.search(said or ""):
+            raise ValueError(f"{stray[0]} is not part of a complete call")
+        pieces.append(prose)
 
-    try:
-        value = json.loads(text, parse_constant=refuse, strict=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        lists = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [item for items in lists for item in items]
-    if level:
-        raise ValueError("it is nested too deeply")
-    # JSON can spell lone surrogates and infinite numbers, which cannot be stored.
-    return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace"))
-
-
-def _read_call(body: str) -> WrittenCall | None:
-    if body.startswith("{"):
-        return _read_hermes(body)
-    if opened := re.match(r"<function=([^<>\s]+)>", body):
-        pairs = _pairs(body, "<parameter=", ">", "</parameter>")
-        arguments: Any = {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}
-        return WrittenCall(name=opened[1], arguments=arguments)
-    if named := re.match(r"([\w.-]+)\s*(?:<arg_key>|\Z)", body):
-        pairs = _pairs(body, "<arg_key>", "</arg_key>", "</arg_value>")
-        arguments = {key: value.lstrip().removeprefix("<arg_value>") for key, value in pairs}
-        return WrittenCall(name=named[1], arguments=arguments)
-    return None
+    for begun in starts.finditer(text):
+        if begun.start() < at or drafts == _MAX_DRAFTS:
+            continue
+        prose = tidy(text[at : begun.start()])
+        if after_reasoning(prose) is None:
+            drafts += 1
+            continue
+        syntax = next(syntax for place, syntax in enumerate(syntaxes) if begun[f"syntax{place}"] is not None)
+        add(syntax.without_lead_in(prose))
+        read, at = syntax.read(text, begun.start(), known_keys)
+        calls += read
+    add(tidy(text[at:]))
+    return "".join(pieces), calls
 
 
-def _read_hermes(body: str) -> WrittenCall | None:
-    try:
-        call = read_json(body)
-        name, arguments = call["name"], call.get("arguments", {} if len(call) == 1 else None)
-        if isinstance(arguments, str):  # as in OpenAI's API
-            arguments = read_json(arguments or "{}")
-    except (ValueError, KeyError):
-        return None
-    is_call = isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) and isinstance(arguments, dict)
-    return WrittenCall(name=name, arguments=arguments) if is_call else None
+@cache
+def _patterns(*syntaxes: CallSyntax) -> tuple[Any, Any]:
+    starts = "|".join(f"(?P<syntax{place}>{syntax.start})" for place, syntax in enumerate(syntaxes))
+    marks = sorted(regex.escape(mark) for syntax in syntaxes for mark in syntax.marks)
+    return regex.compile(starts), regex.compile("|".join([*marks, _CALL_WITHOUT_TAGS]))
 
 
-def _pairs(body: str, before_key: str, after_key: str, after_value: str) -> Iterator[tuple[str, str]]:
-    for part in body.split(before_key)[1:]:
-        key, _, rest = part.partition(after_key)
-        yield key.strip(), rest.partition(after_value)[0]
+@cache
+def _standard_syntaxes() -> list[CallSyntax]:
+    def hermes(calls: Sequence[Mapping[str, Any]]) -> str:
+        return "".join(write_call(PROBE_NAME, arguments) for arguments in calls)
+
+    def in_pairs(call: str, pair: str, calls: Sequence[Mapping[str, Any]]) -> str:
+        bodies = ("".join(pair.format(*item) for item in arguments.items()) for arguments in calls)
+        return "".join(CALL + call.format(PROBE_NAME, body) + END_CALL for body in bodies)
+
+    qwen = partial(in_pairs, "<function={}>{}</function>", "<parameter={}>\n{}\n</parameter>")
+    glm = partial(in_pairs, "{}{}", "<arg_key>{}</arg_key><arg_value>{}</arg_value>")
+    return [CallSyntax(hermes), CallSyntax(qwen), CallSyntax(glm)]

@@ -124,7 +124,7 @@ class Format(ABC):
 
     def write_notes(self, notes: str) -> str:
         """What a teacher puts before its action, so that `notes` stay in the context and are no part of an answer."""
-        return notes if self.keeps_reasoning or not notes else f"<think>{notes}</think>"
+        return notes
 
     def messages(self, transcript: Transcript) -> list[Message]:
         """What the model sees now."""

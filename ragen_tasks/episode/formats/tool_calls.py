@@ -4,9 +4,10 @@ import json
 from collections.abc import Sequence
 
 from ragen_tasks.episode.chat.call_syntax import find_calls, write_call
-from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning, as_thought
 from ragen_tasks.episode.environment import State, StepResult
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
+from ragen_tasks.episode.policy import Policy
 from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.tools.toolbox import DONE
@@ -19,12 +20,11 @@ MAX_PARALLEL_CALLS = 8
 class ToolCallsFormat(Format):
     """Tools go to the model as schemas, and each call gets a message of role `tool`.
 
-    A reply with no call is the final answer, in a task that has one. Reasoning does not stay in the context, since
-    templates and APIs differ in when they drop it.
+    A reply with no call is the final answer, in a task that has one. The reasoning before calls is kept, and the
+    chat template or the API decides how long the model sees it.
     """
 
     tags = ("tool_call",)
-    keeps_reasoning = False
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         super().__init__([tool for tool in tools if tool.name != "think"], think, escape_every_tag)
@@ -48,15 +48,18 @@ class ToolCallsFormat(Format):
         ending = ", or give the final answer without a call" if self._final else ""
         return f"That was no valid call. Call one of your tools{ending}." if self._callable else "That was no answer."
 
-    def read(self, reply: str) -> Reading:
-        said = after_reasoning(reply)
-        content, written, unreadable = find_calls(said or "")
-        if not written:
-            is_answer = self._final and content.strip() and not unreadable
-            calls = [self._final.call(content.strip())] if self._final and is_answer else []
-            return Reading(self.escape(reply, keep=["think"]), calls)
+    def with_think_tags(self, reply: str) -> str:
+        return reply  # `read` must first tell reasoning from arguments
 
-        calls = []
+    def read(self, reply: str) -> Reading:
+        content, written, unreadable = find_calls(reply, self.schemas())
+        kept, said = self.escape(content, keep=["think"]).strip(), (after_reasoning(content) or "").strip()
+        if unreadable:
+            return Reading(kept, feedback=f"A call could not be read, so none was carried out: {unreadable}.")
+        if not written:
+            return Reading(kept, [self._final.call(said)] if self._final and said else [])
+
+        calls: list[ToolCall] = []
         for call in written:
             if refusal := self._refusal(call, calls):
                 call.result = refusal
@@ -64,11 +67,17 @@ class ToolCallsFormat(Format):
                 calls.append(self._callable[call.name].typed_call(call.arguments))
             call.arguments = map_texts(call.arguments, self.escape)
         stands_alone = calls and self.tools[calls[0].name].stands_alone
-        kept = "" if stands_alone else reply.removesuffix(said or "") + content.strip()
-        feedback = "One of your calls could not be read." if unreadable else ""
-        return Reading(
-            self.escape(kept, keep=["think"]), calls, written, len(written) - len(calls) + unreadable, feedback
-        )
+        return Reading("" if stands_alone else kept, calls, written, len(written) - len(calls))
+
+    def as_history(self, turn: Turn, policy: Policy, needs_reasoning: bool) -> Turn:
+        if needs_reasoning:
+            return turn.model_copy(update={"kept": as_thought(turn.kept)})
+        if turn.written_calls:
+            return turn
+        return turn.model_copy(update={"kept": (after_reasoning(turn.kept) or "").strip()})
+
+    def write_notes(self, notes: str) -> str:
+        return notes and f"{THINK}{notes}{END_THINK}"
 
     def observe(self, turn: Turn, result: StepResult, state: State | None, is_over: bool) -> Turn:
         """Each call gets a result, and the last one also the feedback and the state."""

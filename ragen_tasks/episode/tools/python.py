@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from ragen_tasks.episode.instances import users_copy
-from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.tools.base import ToolResult, ToolSource, timed_out
+from ragen_tasks.episode.tool import Tool, ToolResult, ToolSource, timed_out
 from ragen_tasks.episode.tools.signatures import Signature
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.settings.spec import TaskSpec
@@ -19,6 +18,8 @@ from ragen_tasks.user_code.loading import load_object
 from ragen_tasks.user_code.runner import Runner
 from ragen_tasks.user_code.shared_state import must_run_alone
 from ragen_tasks.utils.secrets import hide
+
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class PythonTools:
@@ -116,6 +117,21 @@ def _methods(tool_class: type, reference: str) -> dict[str, Signature]:
 
 
 def _as_text(value: Any) -> str:
+    value = _without_bytes(_ANYTHING.dump_python(value))
     if value is None or isinstance(value, str):
         return value or ""
-    return to_json(value, fallback=str, bytes_mode="base64").decode()
+    return to_json(value, fallback=str).decode()
+
+
+def _without_bytes(value: Any) -> Any:
+    """Bytes are shown as the text that they hold. A model could read no others."""
+    if isinstance(value, dict):
+        return {_without_bytes(key): _without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(map(_without_bytes, value))
+    if not isinstance(value, bytes | bytearray):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return f"({len(value):,} bytes, which are not text)"

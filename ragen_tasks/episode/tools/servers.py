@@ -1,6 +1,8 @@
 """MCP servers as tools, through the `mcp` SDK."""
 
 import asyncio
+import base64
+import json
 import os
 import re
 import shutil
@@ -8,13 +10,14 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import cache, partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
 
-from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.tools.base import ToolResult, ToolSource, timed_out
+from ragen_tasks.episode.chat.values import read_json
+from ragen_tasks.episode.tool import MAX_NAME, NAME, Tool, ToolResult, ToolSource, timed_out
 from ragen_tasks.errors import InputError, needing_extra, suggest
 from ragen_tasks.remote.retries import may_use_proxy
 from ragen_tasks.settings.tools import McpSettings
@@ -105,7 +108,7 @@ class McpServer(ToolSource):
         finally:
             self._in_flight -= 1
         self._was_late = False
-        text = "\n".join(map(_as_text, result.content))
+        text = _result_as_text(result)
         return ToolResult(hide(text, self._secrets) if self._secrets else text, is_error=bool(result.is_error))
 
     async def _after(self, error: Exception, name: str, connection: _Connection) -> ToolResult:
@@ -151,7 +154,9 @@ class McpServer(ToolSource):
         assert holder
         try:
             async with AsyncExitStack() as stack:
-                client = await stack.enter_async_context(mcp.Client(await self._transport(stack)))
+                # A result that does not fit the server's own output schema is still what the tool had to say.
+                client = mcp.Client(await self._transport(stack), validate_tool_results=False)
+                await stack.enter_async_context(client)
                 listed = await _list_tools(client)
                 try:
                     connecting.set_result(_Connection(client, self._chosen(listed), holder))
@@ -181,8 +186,14 @@ class McpServer(ToolSource):
         for name in self._settings.only or ():
             if name not in by_name:
                 raise InputError(f"tools: the MCP server {self._name} has no tool {name!r}. {suggest(name, by_name)}")
-        # Chat APIs allow fewer characters in a name than MCP does.
-        return {re.sub(r"[^A-Za-z0-9_-]", "_", name): by_name[name] for name in self._settings.only or by_name}
+        # Chat APIs allow fewer characters in a name than MCP does. Names that need no change are given out first.
+        chosen, names = self._settings.only or by_name, dict[str, str]()
+        for name in sorted(chosen, key=lambda name: not re.fullmatch(NAME, name)):
+            plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME]
+            numbered = (f"{plain[: MAX_NAME - 4]}_{number}" for number in count(2))
+            taken = {own.lower() for own in names.values()}
+            names[name] = next(own for own in chain([plain], numbered) if own.lower() not in taken)
+        return {names[name]: by_name[name] for name in chosen}
 
     def _failure(self, error: BaseException) -> ConnectionError:
         while inner := getattr(error, "exceptions", None):  # of a task group
@@ -231,6 +242,41 @@ def _find_program(settings: McpSettings) -> str:
     return str(Path(found).absolute())
 
 
-def _as_text(block: Any) -> str:
-    text = getattr(getattr(block, "resource", block), "text", None)
-    return f"({block.type} content, which cannot be shown)" if text is None else text
+def _result_as_text(result: Any) -> str:
+    """Structured content is left out only where a text block says the same, as MCP asks servers to do."""
+    texts, structured = list(map(_block_as_text, result.content)), result.structured_content
+    if structured is not None and not _is_repeated(structured, texts):
+        texts.append(json.dumps(structured, ensure_ascii=False))
+    text = "\n".join(texts).strip()
+    if result.is_error and not text.lower().startswith("error"):
+        return f"Error: {text or 'the tool gave no reason.'}"
+    return text
+
+
+def _is_repeated(structured: Any, texts: list[str]) -> bool:
+    """The SDKs wrap a result that is no object under the key "result", and give a list a block for each item."""
+
+    def says(text: str, value: Any) -> bool:
+        with suppress(ValueError):
+            return text == value or read_json(text) == value
+        return False
+
+    inner = structured["result"] if isinstance(structured, dict) and set(structured) == {"result"} else structured
+    if isinstance(inner, list) and texts and len(inner) == len(texts) and all(map(says, texts, inner)):
+        return True
+    return any(says(text, structured) or says(text, inner) for text in texts)
+
+
+def _block_as_text(block: Any) -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource_link":
+        return f"Link to {block.title or block.name}: {block.uri} {block.description or ''}".rstrip()
+    if block.type != "resource":
+        return f"({block.type} content, which cannot be shown)"
+    resource = block.resource
+    try:
+        text = resource.text if hasattr(resource, "text") else base64.b64decode(resource.blob).decode()
+    except ValueError:
+        text = f"({resource.mime_type or 'binary'} content, which cannot be shown)"
+    return f"{resource.uri}:\n{text}"

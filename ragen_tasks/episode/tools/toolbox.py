@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode.chat.reasoning import REASONING_TAGS
-from ragen_tasks.episode.tool import Tool
-from ragen_tasks.episode.tools.base import ToolResult, ToolSource
+from ragen_tasks.episode.tool import MAX_NAME, NAME, Tool, ToolResult, ToolSource
 from ragen_tasks.episode.tools.python import PythonTools
 from ragen_tasks.episode.transcript import ToolCall, map_texts
 from ragen_tasks.errors import InputError
@@ -92,6 +91,8 @@ def check_names(own: Sequence[Tool], built_in: Sequence[Tool]) -> None:
         if tool.name.lower() in taken:
             hint = " `env.mode: no_retrieval` frees that name." if tool.name == "search" else ""
             raise InputError(f"tools: the name {tool.name!r} is taken. Rename the tool, or leave it out.{hint}")
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", tool.name):
-            raise InputError(f"tools: {tool.name!r} must be a name of at most 48 ASCII letters, digits, - and _.")
+        if not re.fullmatch(NAME, tool.name):
+            raise InputError(
+                f"tools: {tool.name!r} must be a name of at most {MAX_NAME} ASCII letters, digits, - and _."
+            )
         taken.add(tool.name.lower())

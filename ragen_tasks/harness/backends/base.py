@@ -24,8 +24,9 @@ class Call(NamedTuple):
     prompt: Any  # text, or lm-eval's wrapper for a list of messages
     prompt_ids: list[int] | None  # where the backend has a tokenizer
     seed: int
-    tools: Sequence[ToolSchema] = ()  # for a chat API. Elsewhere the prompt holds them
+    tools: Sequence[ToolSchema] = ()  # a chat API gets them beside the prompt, which elsewhere holds them
     stops: Sequence[str] = ()  # of a running text: sampling may end after any, which stays in the reply
+    options: Mapping[str, Any] = {}  # see `Prompt.options`
 
 
 Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
@@ -129,7 +130,7 @@ class Backend:
         if self._tokenizes and self._has_stock_template:
             add_bos = getattr(lm, "add_bos_token", None)
             encoded = encode_prompt(messages, lm.tokenizer, self._template_kwargs(), add_bos, tools)
-            return Call(encoded.text, encoded.ids, seed)
+            return Call(encoded.text, encoded.ids, seed, tools)
         if tools and self.prompt_format != "messages":
             raise InputError(
                 f"Native tool calls need a chat API or the model's own chat template, and {type(lm).__name__} offers "
@@ -154,8 +155,8 @@ class Backend:
     def _encode(self, text: str) -> list[int] | None:
         return self.lm.tok_encode(text) if self._tokenizes and hasattr(self.lm, "tok_encode") else None
 
-    def decode(self, ids: list[int]) -> str:
-        return self._decoder.verbatim(ids) if self._continues_text else self._decoder.decode(ids)
+    def decode(self, ids: list[int], tools: Sequence[ToolSchema] = ()) -> str:
+        return self._decoder.verbatim(ids) if self._continues_text else self._decoder.decode(ids, tools)
 
     def overflows(self, prompt_tokens: int | None) -> bool:
         """Whether a prompt is known to leave no room for a whole reply."""
@@ -179,7 +180,7 @@ class Backend:
     def _from_text(self, call: Call, text: str) -> Reply:
         prompt_tokens = None if call.prompt_ids is None else len(call.prompt_ids)
         if self._decoder.think_end:  # the reasoning is gone, and its length with it
-            return Reply(text, prompt_tokens)
+            return Reply(self._decoder.complete(None, text, False, call.tools) if call.tools else text, prompt_tokens)
         ids = self._encode(text)
         tokens, cut = (None, None) if ids is None else (len(ids), len(ids) >= self.max_tokens)
         return Reply(self._whole_reply(call, text, cut), prompt_tokens, tokens, cut)
@@ -187,4 +188,4 @@ class Backend:
     def _whole_reply(self, call: Call, text: str, cut: bool | None) -> str:
         if self._continues_text:
             return text
-        return self._decoder.complete(call.prompt if isinstance(call.prompt, str) else None, text, cut)
+        return self._decoder.complete(call.prompt if isinstance(call.prompt, str) else None, text, cut, call.tools)

@@ -100,7 +100,7 @@ class HfBackend(Backend):
 
     def _reply(self, call: Call, ids: list[int], entropies: list[float] | None) -> Reply:
         end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
-        text, count, cut = self.decode(ids[:end]), min(end + 1, len(ids)), end == len(ids)
+        text, count, cut = self.decode(ids[:end], call.tools), min(end + 1, len(ids)), end == len(ids)
         for stop in self.kwargs["until"]:
             if stop in text:
                 count = next(n for n in range(1, end + 1) if stop in self.decode(ids[:n]))

@@ -52,7 +52,7 @@ class VllmBackend(Backend):
             entropy = sum(coarse_entropy(token.logprob for token in step.values()) for step in output.logprobs)
         # vLLM's own text drops an unfinished character, so the next prompt would not be the one of `hf` or of training.
         ends_in_a_token = not cut and not isinstance(output.stop_reason, str)
-        text = self.decode(list(output.token_ids)[: -1 if ends_in_a_token else None])
+        text = self.decode(list(output.token_ids)[: -1 if ends_in_a_token else None], call.tools)
         if isinstance(output.stop_reason, str) and output.stop_reason not in call.stops:
             text = text.partition(output.stop_reason)[0]
         return Reply(
