@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
 from ragen_tasks.data.questions.columns import ColumnSettings
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.data.text import Encoding
-from ragen_tasks.envs.qa.judge import JudgeSettings
 from ragen_tasks.envs.qa.scores import Normalization
 from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.episode.formats.search_r1 import SearchR1Format
 from ragen_tasks.episode.parts import format_class
 from ragen_tasks.migrations.question_tasks import earlier_task
+from ragen_tasks.remote.judge import JudgeSettings
 from ragen_tasks.retrieval import RetrieverSettings
 from ragen_tasks.settings.keys import Trait, key
 from ragen_tasks.settings.spec import counted
@@ -79,9 +79,7 @@ class RagEnv(RetrieverSettings, ColumnSettings):
 class RagSpec(TaskSpec):
     """A question task's keys. Unless it is a baseline, its memory is the stack."""
 
-    about: ClassVar[str] = (
-        "The model searches passages to answer synthetic multi-hop questions. Success is an exact match."
-    )
+    about = "The model searches passages to answer synthetic multi-hop questions. Success is an exact match."
     loss_label = "Wrong answer"
     bound_labels = ("guessing from the question", "a scripted reader")
     built_in_outcomes = ("em", "f1", "contains", "judge")

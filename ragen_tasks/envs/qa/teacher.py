@@ -84,7 +84,7 @@ class QuestionTeacher:
             searches_left = _searches_along(path[done:])
             yield self._write(SEARCH.name, f"{hop.relation} of {hop.subject}", uses=[hop.subject])
             if hop.dead_end:
-                yield from self._tell_apart(hop, searches_left)
+                yield from self._tell_apart(hop, hop.dead_end, searches_left)
             else:
                 self._need(_fact([hop]))
                 yield from self._perhaps_hurry(hop.target)
@@ -94,11 +94,11 @@ class QuestionTeacher:
                 summed_up = summed_up if self._recent[-1] else done
         return path[-1].target
 
-    def _tell_apart(self, hop: Hop, searches_left: int) -> Iterator[str]:
+    def _tell_apart(self, hop: Hop, dead_end: str, searches_left: int) -> Iterator[str]:
         """Of two names it checks the first, and backtracks if that is the false one."""
         start = f"The {hop.relation} of {hop.subject} is either"
-        is_false = self._sees(f"{start} {hop.dead_end}")
-        first, second = (hop.dead_end, hop.target) if is_false else (hop.target, hop.dead_end)
+        is_false = self._sees(f"{start} {dead_end}")
+        first, second = (dead_end, hop.target) if is_false else (hop.target, dead_end)
         self._need(f"{start} {first} or {second}")
         yield from self._perhaps_hurry(first)
         self._known[-1] = _joined([self._known[-1], f"{start} {first} or {second}."])
