@@ -32,8 +32,8 @@ from verl_ext.cpu.allocator import reusing_memory
 from verl_ext.popmask import Row, pack
 from verl_ext.popmask.families import operations
 from verl_ext.popmask.layouts import merged
-from verl_ext.trainer.engine import transformer_impl
-from verl_ext.trainer.on_policy import ON_POLICY, RECALL
+from verl_ext.trainer.engine.engines import transformer_impl
+from verl_ext.trainer.engine.shortcuts import ON_POLICY, RECALL
 
 
 def tight_budget(group):

@@ -24,9 +24,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 from ragen_tasks.episode import Episode, Instance, Reply, Script, Task
 from ragen_tasks.spec import load_spec
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer.record import EpisodeRecord
-from verl_ext.trainer.selection import Selector
-from verl_ext.trainer.states import state_digest
+from verl_ext.trainer.credit.selection import Selector
+from verl_ext.trainer.rollout.agent_loop import state_digest
+from verl_ext.trainer.rollout.records import EpisodeRecord
 
 TASK = Path(__file__).parent / "learning/tasks/sokoban.yaml"
 GROUPS, ROLLOUTS, TEMPERATURE, RATE = 16, 8, 0.7, 3e-4

@@ -17,9 +17,9 @@ import numpy as np
 from ragen_tasks.data.findings import Findings
 from ragen_tasks.data.questions.reading import USUAL_COLUMNS, question_rows, read_questions
 from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
-from verl_ext.rewards.cases import Search
-from verl_ext.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
-from verl_ext.rewards.local import LexicalJudge
+from verl_ext.algorithms.rewards.cases import SearchCase
+from verl_ext.algorithms.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
+from verl_ext.algorithms.rewards.local import LexicalJudge
 
 
 def labelled(path, limit):
@@ -31,7 +31,7 @@ def labelled(path, limit):
 
 
 def auc(judge, question, seen, supporting, distractors):
-    ratings = np.array(judge.rate([Search(question, (), tuple(seen), "", (p,)) for p in supporting + distractors]))
+    ratings = np.array(judge.rate([SearchCase(question, (), tuple(seen), "", (p,)) for p in supporting + distractors]))
     return (np.sign(ratings[: len(supporting), None] - ratings[len(supporting) :]).mean() + 1) / 2
 
 

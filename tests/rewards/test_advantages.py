@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from verl_ext.advantages import (
+from verl_ext.algorithms.advantages import (
     bi_level_gae,
     gae,
     levelled,

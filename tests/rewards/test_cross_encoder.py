@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from ragen_tasks.errors import InputError
 from support.rated import COMETS, FILM, QUESTION, TURNIPS, play, reward_settings
-from verl_ext.rewards.cross_encoder import DEFAULT_MODEL
-from verl_ext.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards.cross_encoder import DEFAULT_MODEL
+from verl_ext.algorithms.rewards.scorer import Scorer
 
 BACKTRACK = "<backtrack>no use</backtrack>"
 

@@ -10,10 +10,10 @@ from pytest import approx
 from ragen_tasks.episode import StopReason
 from ragen_tasks.spec import load_spec
 from support.rated import COMETS, DIRECTOR, FILM, RIGHT, TURNIPS, WRONG, assigner, play, record_of, reward_settings
-from verl_ext.rewards import scorer
-from verl_ext.rewards.cases import Search
-from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.totals import JUNK
+from verl_ext.algorithms.rewards import scorer
+from verl_ext.algorithms.rewards.cases import SearchCase
+from verl_ext.algorithms.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards.totals import JUNK
 
 BACKTRACK, SUMMARY = "<backtrack></backtrack>", "<summary>The director was Edda Lunde.</summary>"
 NOTHING, THINK = "<search>zzz</search>", "<think>hm</think>"
@@ -38,7 +38,7 @@ class FickleJudge:
         return list(map(self._rating, cases))
 
     def _rating(self, case):
-        if not isinstance(case, Search):
+        if not isinstance(case, SearchCase):
             return random.Random(repr(case)).random()
         title = case.passages[0].title
         return random.Random(title).uniform(*((0, JUNK) if title in ("Turnips", "Comets") else (JUNK, 1)))

@@ -9,9 +9,9 @@ import pytest
 
 from ragen_tasks.errors import InputError
 from support.rated import DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, play, reward_settings
-from verl_ext.rewards import llm
-from verl_ext.rewards.cases import RewardError
-from verl_ext.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards import llm
+from verl_ext.algorithms.rewards.cases import RewardError
+from verl_ext.algorithms.rewards.scorer import Scorer
 
 
 @pytest.fixture(autouse=True)

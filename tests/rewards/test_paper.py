@@ -8,10 +8,10 @@ from pytest import approx
 from ragen_tasks.errors import InputError
 from support.rated import DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, WRONG, assigner, play, record_of, reward_settings
 from support.verl_runs import varied
-from verl_ext.rewards import llm, scorer
-from verl_ext.rewards.cases import RewardError
-from verl_ext.rewards.scorer import Scorer
-from verl_ext.trainer.selection import Selector
+from verl_ext.algorithms.rewards import llm, scorer
+from verl_ext.algorithms.rewards.cases import RewardError
+from verl_ext.algorithms.rewards.scorer import Scorer
+from verl_ext.trainer.credit.selection import Selector
 
 BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was Edda Lunde.</summary>"
 JUDGE = {"scheme": "paper", "judge": "http://127.0.0.1:1/v1", "judge_model": "judge"}

@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from verl_ext import rejection
+from verl_ext.algorithms import rejection
 
 # Success rates of 1, 1/2, 1/4 and 0.
 REWARDS = [1, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0]

@@ -8,10 +8,10 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import rated
 from support.rated import COMETS, DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, WRONG, play, reward_settings
-from verl_ext.rewards import scorer
-from verl_ext.rewards.cases import RewardError
-from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.totals import process_worth
+from verl_ext.algorithms.rewards import scorer
+from verl_ext.algorithms.rewards.cases import RewardError
+from verl_ext.algorithms.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards.totals import process_worth
 
 SETTINGS = reward_settings()
 BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was Edda Lunde.</summary>"
@@ -135,7 +135,7 @@ def test_cases_are_sent_together_and_once(generous):
 def test_a_reward_of_weight_zero_is_not_computed(generous):
     assert list(rewards(FILM, SUMMARY, retrieval=0, format=0)) == ["memory"]
     assert list(rewards(FILM, SUMMARY, retrieval=0, memory=0)) == ["format"]
-    assert [[type(case).__name__ for case in batch] for batch in generous] == [["Pop"]]
+    assert [[type(case).__name__ for case in batch] for batch in generous] == [["PopCase"]]
 
 
 def test_a_game_earns_the_format_reward_alone():

@@ -21,8 +21,8 @@ from support.calls import random_group, separate_outputs
 from support.engines import batch_of, join_ranks, start_engine, tensordict_utils
 from support.verl_runs import compose_config
 from verl_ext.popmask import Row, pack
-from verl_ext.trainer.on_policy import ON_POLICY, RECALL
-from verl_ext.trainer.passes import SKIP_ZERO_ADVANTAGE
+from verl_ext.trainer.engine.passes import SKIP_ZERO_ADVANTAGE
+from verl_ext.trainer.engine.shortcuts import ON_POLICY, RECALL
 
 # With two ranks, the first gets more pops and tokens, and the second a row like those that verl pads a batch with.
 EPISODES = [*random_group(1, size=4), *random_group(2), []]

@@ -7,7 +7,7 @@ import os
 import re
 import signal
 
-from verl_ext.trainer.agent_loop import EpisodeLoop
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 
 play = EpisodeLoop._play
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 import transfer_queue as tq
 
-from verl_ext.trainer.engine import PopMaskEngine
+from verl_ext.trainer.credit.selection import Selector
+from verl_ext.trainer.engine.engines import PopMaskEngine
 from verl_ext.trainer.monitoring.collapse import CollapseMeter
-from verl_ext.trainer.selection import Selector
 from verl_ext.trainer.trainer import ExtTrainer
 
 

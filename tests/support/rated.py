@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from ragen_tasks.spec import load_spec
-from verl_ext.rewards.settings import RewardSettings
+from verl_ext.algorithms.rewards.settings import RewardSettings
 
 QUESTION = {
     "id": "q",
@@ -49,7 +49,7 @@ def brevity(transcript, instance):
 
 def record_of(transcript, process_rewards=None, group="q", sample=0, **fields):
     """As the agent loop reports an episode, with a token for each word and tag."""
-    from verl_ext.trainer.record import EpisodeRecord
+    from verl_ext.trainer.rollout.records import EpisodeRecord
 
     tokens = [len(re.findall(r"<.*?>|\w+", turn.reply)) + 1 for turn in transcript.turns]
     return EpisodeRecord(
@@ -64,6 +64,6 @@ def record_of(transcript, process_rewards=None, group="q", sample=0, **fields):
 
 def assigner(*overrides, recipe="agentic_rag"):
     from support.verl_runs import varied
-    from verl_ext.trainer.assignment import Assigner
+    from verl_ext.trainer.credit.assignment import Assigner
 
     return Assigner(*varied(recipe, *overrides))

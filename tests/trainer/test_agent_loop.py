@@ -18,9 +18,9 @@ from ragen_tasks.spec import load_spec
 from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.unruly import unruly_task
 from support.verl_runs import compose_config
-from verl_ext.advantages import on_tokens
-from verl_ext.trainer.agent_loop import EpisodeLoop
-from verl_ext.trainer.record import RECORD_FIELD, EpisodeRecord
+from verl_ext.algorithms.advantages import on_tokens
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
+from verl_ext.trainer.rollout.records import RECORD_FIELD, EpisodeRecord
 
 
 @cache

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transfer_queue import KVBatchMeta
 
-from verl_ext.trainer.balancing import deal, keep_groups_together
+from verl_ext.trainer.engine.balancing import deal, keep_groups_together
 
 
 @given(st.integers(1, 4), st.integers(1, 6), st.data())

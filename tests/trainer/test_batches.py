@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from support.verl_runs import compose_config
-from verl_ext.trainer.monitoring.gap import gap_metrics
-from verl_ext.trainer.screening import rows_to_keep
+from verl_ext.trainer.monitoring.health import gap_metrics
+from verl_ext.trainer.rollout.screening import rows_to_keep
 from verl_ext.trainer.trainer import ExtTrainer
 
 

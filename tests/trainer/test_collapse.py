@@ -19,7 +19,7 @@ from support.trainers import make_trainer
 from support.verl_runs import varied
 from verl_ext.popmask import pack_forest
 from verl_ext.trainer.monitoring import collapse
-from verl_ext.trainer.monitoring.stopping import EarlyStopping
+from verl_ext.trainer.monitoring.health import EarlyStopping
 
 
 def test_the_figures_of_two_prompts():

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from support.tiny_model import tiny_model, tiny_tokenizer
-from verl_ext.cpu.decoding import Decoder
-from verl_ext.cpu.drawing import Request, draw
+from verl_ext.cpu.decoding import Decoder, Request, draw
 from verl_ext.cpu.prefixes import PrefixTree
 from verl_ext.cpu.runners import PagedRunner, PlainRunner, choose_runner
 

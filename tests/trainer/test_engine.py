@@ -11,7 +11,7 @@ from support import ROOT, read_rows, write_rows
 from support.families import family_model
 from support.tiny_model import tiny_model
 from support.verl_runs import PYTHONPATH
-from verl_ext.trainer.engine import needs_checkpointing
+from verl_ext.trainer.engine.engines import needs_checkpointing
 
 LORA = {"lora_rank": 4}
 FUSED = {"use_fused_kernels": True}

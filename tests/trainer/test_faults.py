@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 from support import ROOT
 from support.unruly import spin
 from support.verl_runs import compose_config
-from verl_ext.trainer.agent_loop import EpisodeLoop
 from verl_ext.trainer.monitoring import heartbeat
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 from verl_ext.watchdog import MAX_HANGS_IN_A_ROW, run_watched
 
 

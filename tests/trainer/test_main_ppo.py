@@ -16,7 +16,7 @@ from support import ROOT, mock_vllm, read_rows, write_rows
 from support.calls import separate_scores
 from support.rated import assigner
 from support.verl_runs import main_ppo
-from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.rollout.records import EpisodeRecord
 
 pytestmark = pytest.mark.slow
 

@@ -12,9 +12,9 @@ from ragen_tasks.episode import StopReason, Transcript, Turn
 from support import ROOT
 from support.trainers import UsersSampler, make_trainer
 from support.verl_runs import compose_config
-from verl_ext.trainer import batches, trainer
-from verl_ext.trainer.buffer import ScreenedBuffer
-from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer import trainer
+from verl_ext.trainer.rollout.records import EpisodeRecord
+from verl_ext.trainer.rollout.screening import ScreenedBuffer
 
 SAMPLER = "trainer.v1.sampler"
 USERS_SAMPLER = [f"{SAMPLER}.custom_sampler.path=pkg://support.trainers", f"{SAMPLER}.custom_sampler.name=UsersSampler"]
@@ -45,7 +45,7 @@ def stored(monkeypatch):
     """Makes a batch of records, with a dict in the place of verl's store."""
     store = {}
     monkeypatch.setattr(trainer, "read_records", lambda batch: {key: store[key] for key in batch.keys})
-    monkeypatch.setattr(batches.tq, "kv_clear", lambda keys, partition_id: [store.pop(key) for key in keys])
+    monkeypatch.setattr(store.tq, "kv_clear", lambda keys, partition_id: [store.pop(key) for key in keys])
 
     def stored(records, partition_id="train"):
         store.update(records)

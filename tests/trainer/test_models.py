@@ -12,7 +12,7 @@ from support.families import TEXT, TOWERS, family_model
 from support.verl_runs import compose_config, with_ext
 from verl_ext.popmask import exactness
 from verl_ext.popmask.families import decoder_of
-from verl_ext.trainer import critics
+from verl_ext.trainer.engine import critics
 from verl_ext.trainer.launch.models import settle_models
 
 _ROWS = re.findall(r"\| (`.*`) \| (tree|replay|refused) \|", (ROOT / "docs/reference/pop-mask.md").read_text())

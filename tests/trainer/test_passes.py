@@ -9,8 +9,7 @@ from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 from verl.workers.config import ActorConfig, PolicyLossConfig
 from verl.workers.utils.losses import ppo_loss
 
-from verl_ext.trainer.losses import Reach, reach_of
-from verl_ext.trainer.passes import MicroBatch
+from verl_ext.trainer.engine.passes import MicroBatch, Reach, reach_of
 
 
 @pytest.mark.parametrize("on_policy", [False, True])

@@ -13,7 +13,7 @@ from verl_ext.config import readers
 from verl_ext.config.recipes import flattened, recipe_names
 from verl_ext.trainer.launch.machines import settle_hardware
 from verl_ext.trainer.launch.names import check_names, join_external_modules
-from verl_ext.trainer.launch.unread import idle_settings, refuse_unread, verls_defaults
+from verl_ext.trainer.launch.refusals import idle_settings, refuse_unread, verls_defaults
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"

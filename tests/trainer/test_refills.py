@@ -11,7 +11,7 @@ from ragen_tasks.episode import StopReason, Transcript, Turn
 from support.trainers import make_trainer
 from support.verl_runs import compose_config
 from verl_ext.trainer import trainer
-from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.rollout.records import EpisodeRecord
 
 MIXED, WRONG, DOWN = [1, 0, 1, 0], [0] * 4, [None] * 4  # None is a failed episode
 

@@ -16,7 +16,7 @@ from verl_ext.trainer.dataset import TaskDataset, close_tasks
 from verl_ext.trainer.launch.resuming import Finished, settle_steps
 
 ACTOR = "actor_rollout_ref.actor"
-OLD = manifest.State.model_validate_json((ROOT / "tests/releases/0.1.0/verl_ext.json").read_text())
+OLD = manifest.CheckpointState.model_validate_json((ROOT / "tests/releases/0.1.0/verl_ext.json").read_text())
 
 
 def write_questions(answer="a"):

@@ -9,8 +9,8 @@ from pytest import approx
 from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.errors import InputError
 from support.verl_runs import varied
-from verl_ext.trainer.record import EpisodeRecord
-from verl_ext.trainer.selection import Selector
+from verl_ext.trainer.credit.selection import Selector
+from verl_ext.trainer.rollout.records import EpisodeRecord
 
 RULES = ["upper_bound", "paper", "spread", "top_p", "softmax_top_p", "none"]
 JUNK_SEARCH = 0.2 * 0.3 / 2  # what an episode with one is worth

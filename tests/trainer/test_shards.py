@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ragen_tasks.errors import InputError
-from verl_ext.trainer.checkpoints.shards import read_weights
+from verl_ext.trainer.checkpoints.export import read_weights
 
 WEIGHT = torch.rand(5, 3, generator=torch.Generator().manual_seed(0))  # no value of it is exact in bf16
 

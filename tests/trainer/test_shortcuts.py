@@ -8,8 +8,8 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from support.tiny_model import tiny_model
 from support.verl_runs import compose_config
-from verl_ext.trainer import shortcuts
-from verl_ext.trainer.monitoring.work import work_metrics
+from verl_ext.trainer.engine import shortcuts
+from verl_ext.trainer.engine.passes import work_metrics
 
 ACTOR = "actor_rollout_ref.actor"
 

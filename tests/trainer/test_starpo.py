@@ -16,12 +16,11 @@ from support.calls import separate_log_probs
 from support.tiny_model import tiny_model
 from support.verl_runs import compose_config, with_ext
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer.agent_loop import EpisodeLoop
-from verl_ext.trainer.assignment import Advantage
-from verl_ext.trainer.credit import token_advantages
+from verl_ext.trainer.credit.assignment import Advantage, token_advantages
 from verl_ext.trainer.dataset import TaskDataset
 from verl_ext.trainer.monitoring.scores import mean_scores
-from verl_ext.trainer.record import Placement
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
+from verl_ext.trainer.rollout.records import Placement
 
 # As Qwen3's and DeepSeek-R1's do, it shows an earlier reply without its reasoning.
 DROPS_REASONING = (

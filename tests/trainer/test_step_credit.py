@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 from ragen_tasks.envs.games.sokoban.env import SokobanEnv
 from support.rated import DIRECTOR, FILM, QUESTION, RIGHT, WRONG
 from support.verl_runs import varied
-from verl_ext.trainer import credit
-from verl_ext.trainer.agent_loop import EpisodeLoop
-from verl_ext.trainer.screening import Screen
-from verl_ext.trainer.selection import Selector
+from verl_ext.trainer.credit import assignment
+from verl_ext.trainer.credit.selection import Selector
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
+from verl_ext.trainer.rollout.screening import Screen
 
 CORRIDOR = {"id": "corridor", "seed": 0, "board": ["#######", "# @ $.#", "#######"]}
 GRPO = ["algorithm.adv_estimator=grpo", "ext.rejection.rule=none", "actor_rollout_ref.rollout.n=2"]
@@ -94,9 +94,11 @@ def test_an_action_that_makes_the_environment_raise_comes_last(tokenizer, fragil
 
     # verl's own estimators get the cost too.
     store = {key: {"rm_scores": torch.tensor([0, record.transcript.score])} for key, record in records.items()}
-    monkeypatch.setattr(credit, "read_tensors", lambda partition, keys, fields: {key: store[key] for key in keys})
-    monkeypatch.setattr(credit, "write_tensors", lambda partition, keys, columns: store.update(written=(keys, columns)))
-    credit.store_costs(SimpleNamespace(partition_id="train"), kept)
+    monkeypatch.setattr(assignment, "read_tensors", lambda partition, keys, fields: {key: store[key] for key in keys})
+    monkeypatch.setattr(
+        assignment, "write_tensors", lambda partition, keys, columns: store.update(written=(keys, columns))
+    )
+    assignment.store_costs(SimpleNamespace(partition_id="train"), kept)
     keys, columns = store["written"]
     assert keys == ["u_0_0"] and columns["rm_scores"][0].tolist() == approx([0, -0.4])
 

@@ -11,8 +11,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from support.tiny_model import tiny_tokenizer
 from support.verl_runs import compose_config
-from verl_ext.trainer import packed_output, reward_managers
-from verl_ext.trainer.stock_rows import adopt_rows, record_of
+from verl_ext.trainer import packed_output
+from verl_ext.trainer.rollout import reward_managers
+from verl_ext.trainer.rollout.records import adopt_rows, record_of
 
 
 def row(mask, reward=0.5):

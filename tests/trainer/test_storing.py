@@ -4,8 +4,6 @@ import torch
 import transfer_queue as tq
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-from verl_ext.trainer import storing
-
 
 def test_rows_that_come_together_are_stored_together_each_under_its_own_key(monkeypatch):
     rows = {f"{i}_0_0": {"ids": torch.arange(i + 1), "extra": {"place": [i, 0]}, "uid": str(i)} for i in range(4)}
@@ -26,9 +24,9 @@ def test_rows_that_come_together_are_stored_together_each_under_its_own_key(monk
     async def scenario():
         await asyncio.gather(*map(put, rows))
 
-    monkeypatch.setattr(storing, "async_kv_batch_put", store)
+    monkeypatch.setattr(store, "async_kv_batch_put", store)
     monkeypatch.setattr(tq, "async_kv_batch_put", None)
-    storing.batch_this_workers_rows.__wrapped__()
+    store.batch_this_workers_rows.__wrapped__()
     asyncio.run(scenario())
     assert requests == [("train", ["0_0_0", "2_0_0", "3_0_0"]), ("val", ["1_0_0"]), ("train", ["failed"])]
     assert stored == {key: (row["ids"].tolist(), row["uid"], {"of": key}) for key, row in rows.items()}

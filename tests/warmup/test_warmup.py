@@ -11,7 +11,7 @@ from support.evaluation import evaluate
 from support.tiny_model import tiny_model
 from verl_ext.cli import main
 from verl_ext.warmup import cloning, lessons, tiny
-from verl_ext.warmup.gaps import position_gaps
+from verl_ext.warmup.cloning import position_gaps
 
 TASKS = ROOT / "benchmarks/learning/tasks"
 

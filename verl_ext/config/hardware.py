@@ -8,24 +8,24 @@ from typing import NamedTuple
 from omegaconf import DictConfig
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     """`cpu` or `cuda`, and why."""
 
     device: str
     reason: str
 
 
-def choose_device(config: DictConfig) -> Choice:
+def choose_device(config: DictConfig) -> DeviceChoice:
     """Follow `ext.device`. `auto` takes the CPU only when nothing hints at GPUs, even ones that do not work."""
     if config.ext.device != "auto":
-        return Choice(config.ext.device, f"ext.device={config.ext.device}")
+        return DeviceChoice(config.ext.device, f"ext.device={config.ext.device}")
     if config.trainer.nnodes > 1:
-        return Choice("cuda", f"trainer.nnodes={config.trainer.nnodes}")
+        return DeviceChoice("cuda", f"trainer.nnodes={config.trainer.nnodes}")
     if address := cluster_address(config):
-        return Choice("cuda", f"a Ray cluster at {address}")
+        return DeviceChoice("cuda", f"a Ray cluster at {address}")
     if local_gpus() or nvidia_device_files():
-        return Choice("cuda", "an NVIDIA device")
-    return Choice("cpu", "no NVIDIA device and no Ray cluster")
+        return DeviceChoice("cuda", "an NVIDIA device")
+    return DeviceChoice("cpu", "no NVIDIA device and no Ray cluster")
 
 
 def cluster_address(config: DictConfig) -> str | None:

@@ -43,7 +43,7 @@ def per_rank(count: int, *, _root_: DictConfig) -> int:
 
 def fill_ranks(instances: float, *, _root_: DictConfig) -> int:
     """That many instances, rounded up until their rows fill every rank's micro-batches, and at most a step's."""
-    from verl_ext.rejection import whole_batches
+    from verl_ext.algorithms.rejection import whole_batches
 
     parts = _root_.actor_rollout_ref
     micro_batch = 1 if parts.actor.use_dynamic_bsz else parts.actor.ppo_micro_batch_size_per_gpu or 1

@@ -9,8 +9,8 @@ from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.settings.keys import Settings
 from ragen_tasks.spec import TaskSpec, load_spec
+from verl_ext.algorithms.rewards.settings import RewardSettings
 from verl_ext.config.recipes import recipe_values
-from verl_ext.rewards.settings import RewardSettings
 
 TASK_KEYS = {
     "max_turns",

@@ -17,7 +17,7 @@ Store = list[tuple[torch.Tensor, torch.Tensor]]
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks are implicitly)")
 
 
-class Pass:
+class PagedPass:
     """One forward pass over a flat row: the last token of each of `singles`, then the last tokens of each of `chunks`.
 
     A context is given as the slots of all its tokens. Each layer stores the whole row before it attends, so one
@@ -114,7 +114,7 @@ def _attention(
     value: torch.Tensor,
     attention_mask: int | None,
     *,
-    paged_pass: Pass,
+    paged_pass: PagedPass,
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:

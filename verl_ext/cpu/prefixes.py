@@ -7,7 +7,7 @@ import numpy as np
 _ROOT = -1
 
 
-class Path:
+class Trail:
     """One context's way from the root. Its slots are safe from eviction while it is open."""
 
     def __init__(self, max_length: int) -> None:
@@ -33,24 +33,24 @@ class PrefixTree:
         self._free: list[int] = []
         self._last_used = np.zeros(capacity, dtype=np.int64)
         self._clock = 0
-        self._open: set[Path] = set()
+        self._open: set[Trail] = set()
         self._promised = 0
 
-    def open(self, max_length: int) -> Path | None:
+    def open(self, max_length: int) -> Trail | None:
         """None while the open paths might need the room."""
         if self._promised + max_length > self.capacity:
             return None
         self._promised += max_length
-        self._open.add(path := Path(max_length))
+        self._open.add(path := Trail(max_length))
         return path
 
-    def close(self, path: Path) -> None:
+    def close(self, path: Trail) -> None:
         self._open.remove(path)
         self._promised -= len(path.room)
         self._clock += 1
         self._last_used[path.slots] = self._clock
 
-    def extend(self, path: Path, tokens: Sequence[int]) -> int:
+    def extend(self, path: Trail, tokens: Sequence[int]) -> int:
         """Add tokens to a path. Returns how many of them, all at the end, got new slots that the caller must fill."""
         slot, known = int(path.room[path.length - 1]) if path.length else _ROOT, []
         for token in tokens:
@@ -65,7 +65,7 @@ class PrefixTree:
         self._append(path, new)
         return len(new)
 
-    def _append(self, path: Path, slots: list[int]) -> None:
+    def _append(self, path: Trail, slots: list[int]) -> None:
         if slots:
             path.room[path.length : path.length + len(slots)] = slots
             path.length += len(slots)

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import psutil
 import torch
 
-from verl_ext.cpu.paged import PAGED, Pass, Store
-from verl_ext.cpu.prefixes import Path, PrefixTree
+from verl_ext.cpu.paged import PAGED, PagedPass, Store
+from verl_ext.cpu.prefixes import PrefixTree, Trail
 from verl_ext.popmask.families import has_plain_attention, unsupported_reason
 
 #: The store takes at most this, and at most a quarter of the memory that is free at start.
@@ -24,7 +24,7 @@ class Context:
     state: Any = None  # the runner's own
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     def open(self, prompt_ids: Sequence[int], max_tokens: int) -> Context | None:
         """None while there is no room. The next call of `logits` must include the context."""
 
@@ -112,7 +112,7 @@ class PagedRunner:
         order = sorted(distinct, key=lambda end: distinct[end].pending > 1)
         parts = [(distinct[end], max(1, distinct[end].pending)) for end in order]
 
-        one_pass = Pass(
+        one_pass = PagedPass(
             self.store,
             self._capacity,
             singles=[context.state.slots for context, count in parts if count == 1],
@@ -133,12 +133,12 @@ class PagedRunner:
         return logits if order == ends else logits[[rows[end] for end in ends]]
 
 
-def _last_slot(path: Path) -> int:
+def _last_slot(path: Trail) -> int:
     return int(path.slots[-1])
 
 
 @torch.no_grad()
-def choose_runner(model: Any, share: float = 1.0) -> tuple[Runner, str | None]:
+def choose_runner(model: Any, share: float = 1.0) -> tuple[ModelRunner, str | None]:
     """The fast runner if it agrees with the model's own attention on a probe, or else the plain one and the reason.
 
     `share` is this server's part of the machine's memory.
@@ -168,7 +168,7 @@ def choose_runner(model: Any, share: float = 1.0) -> tuple[Runner, str | None]:
     return PagedRunner(model, min(MAX_SLOTS, int(budget / slot_bytes))), None
 
 
-def _last_two_logits(runner: Runner, texts: list[list[int]]) -> torch.Tensor:
+def _last_two_logits(runner: ModelRunner, texts: list[list[int]]) -> torch.Tensor:
     contexts = [context for text in texts if (context := runner.open(text[:-1], 1))]
     before = runner.logits(contexts)
     for context, text in zip(contexts, texts, strict=True):

@@ -12,8 +12,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.cpu.allocator import release_memory
-from verl_ext.cpu.decoding import Completion, Decoder
-from verl_ext.cpu.drawing import Request
+from verl_ext.cpu.decoding import Decoder, Generation, Request
 from verl_ext.cpu.runners import choose_runner
 from verl_ext.cpu.weights import Tensors, Weights
 
@@ -49,7 +48,7 @@ class TransformersServer:
         self._seeds = (rollout_config.seed or 0, rank)
         self._asked: Counter[int] = Counter()  # how often each prompt has come without a seed, under these weights
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
-        self._answers: dict[Completion, asyncio.Future[int | None]] = {}  # each gives the weights' version
+        self._answers: dict[Generation, asyncio.Future[int | None]] = {}  # each gives the weights' version
         self._decoding: asyncio.Task[None] | None = None
         self._weights = Weights(self._model)
         self._version: int | None = None

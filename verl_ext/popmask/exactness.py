@@ -42,7 +42,7 @@ _CAPS = {
 }
 _GPU_KERNELS = {"FusedRMSNormGated", "chunk_gated_delta_rule", "torch_chunk_gated_delta_rule", "causal_conv1d_fn"}
 #: How the log-probabilities of the labels, or a critic's values, come out of a model and a layout.
-Scorer = Callable[[Any, Layout, torch.Tensor], torch.Tensor]
+ReadOut = Callable[[Any, Layout, torch.Tensor], torch.Tensor]
 
 
 def by_logits(model: Any, layout: Layout, labels: torch.Tensor) -> torch.Tensor:
@@ -74,7 +74,7 @@ class Probe:
         self,
         replays: bool,
         patched: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
-        score: Scorer = by_logits,
+        score: ReadOut = by_logits,
     ) -> str | None:
         """Why the mask, or replay, is not exact for the model within `patched(model)`."""
         reason = None if replays else unsupported_reason(self._original)

@@ -4,7 +4,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from verl_ext.trainer.packed import packed_output
+    from verl_ext.trainer.rollout.packed import packed_output
 
 __all__ = ["packed_output"]
 
@@ -23,7 +23,7 @@ import verl  # noqa: E402, F401
 
 def __getattr__(name: str) -> Any:
     if name == "packed_output":  # on use, since plugin.py must register the platform before verl's agent loops load
-        from verl_ext.trainer.packed import packed_output
+        from verl_ext.trainer.rollout.packed import packed_output
 
         return packed_output
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

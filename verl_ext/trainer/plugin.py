@@ -7,8 +7,8 @@ if os.environ.get("VERL_PLATFORM") == "cpu":
 
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
-import verl_ext.trainer.agent_loop
-import verl_ext.trainer.engine
+import verl_ext.trainer.engine.engines
+import verl_ext.trainer.rollout.agent_loop
 import verl_ext.trainer.trainer  # noqa: F401
 from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
 from verl_ext.trainer.monitoring import lines

@@ -19,27 +19,23 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl_ext.config.derived import reserved_cpus
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
-from verl_ext.trainer.assignment import Advantage
-from verl_ext.trainer.balancing import keep_groups_together, mend_padding
-from verl_ext.trainer.batches import narrowed, read_records
-from verl_ext.trainer.buffer import use_screened_buffer
 from verl_ext.trainer.checkpoints.checkpointer import Checkpointer
-from verl_ext.trainer.credit import store_advantages, store_costs
+from verl_ext.trainer.credit.assignment import Advantage, store_advantages, store_costs
+from verl_ext.trainer.credit.selection import Selector
 from verl_ext.trainer.dataset import open_tasks
-from verl_ext.trainer.engine import check_engines
+from verl_ext.trainer.engine.balancing import keep_groups_together, mend_padding
+from verl_ext.trainer.engine.engines import check_engines
+from verl_ext.trainer.engine.passes import work_metrics
+from verl_ext.trainer.engine.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
 from verl_ext.trainer.monitoring.collapse import CollapseMeter
-from verl_ext.trainer.monitoring.gap import measure_gap
+from verl_ext.trainer.monitoring.health import measure_gap
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.lines import sample_lines, say
 from verl_ext.trainer.monitoring.reporter import Reporter
-from verl_ext.trainer.monitoring.work import work_metrics
-from verl_ext.trainer.record import EpisodeRecord
-from verl_ext.trainer.refills import Refills
-from verl_ext.trainer.reward_managers import use_unpacking_manager
-from verl_ext.trainer.screening import Screen
-from verl_ext.trainer.selection import Selector
-from verl_ext.trainer.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
-from verl_ext.trainer.stock_rows import adopt_rows
+from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows
+from verl_ext.trainer.rollout.reward_managers import use_unpacking_manager
+from verl_ext.trainer.rollout.screening import Refills, Screen, use_screened_buffer
+from verl_ext.trainer.rollout.store import narrowed, read_records
 
 logger = logging.getLogger(__name__)
 

@@ -108,7 +108,7 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     import torch
 
     from verl_ext.warmup import cloning, tiny
-    from verl_ext.warmup.gaps import position_gaps
+    from verl_ext.warmup.cloning import position_gaps
 
     torch.manual_seed(args.seed)
     loaded = cloning.load(args.model, args.trust_remote_code) if args.model else None  # first, since it may fail

@@ -25,7 +25,7 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     """Indices into the row, and the additive mask of the queries over the near keys."""
 
     queries: torch.Tensor
@@ -82,8 +82,8 @@ class _Blocks:
 
 
 def _with_keys(
-    blocks: list[Block], key: torch.Tensor, value: torch.Tensor
-) -> Iterator[tuple[Block, list[torch.Tensor], list[torch.Tensor]]]:
+    blocks: list[QueryBlock], key: torch.Tensor, value: torch.Tensor
+) -> Iterator[tuple[QueryBlock, list[torch.Tensor], list[torch.Tensor]]]:
     """Each block with its near and its far keys and values. A path is gathered once for the blocks that share it."""
     deepest = max(len(block.far) for block in blocks)
     paths = [tensor.new_empty(1, tensor.shape[1], deepest, tensor.shape[2]) for tensor in (key, value)]
@@ -107,7 +107,7 @@ def _regrouped(heads: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.reshape(1, heads, -1, *tensor.shape[3:]) for tensor in tensors]
 
 
-def _blocks(plan: Plan, window: int | None, dtype: torch.dtype) -> list[Block]:
+def _blocks(plan: Plan, window: int | None, dtype: torch.dtype) -> list[QueryBlock]:
     blocks, previous = [], np.arange(0)
     for ancestors, start, stop in _spans(plan):
         queries = start + np.flatnonzero(plan.wanted[start:stop])
@@ -121,7 +121,9 @@ def _blocks(plan: Plan, window: int | None, dtype: torch.dtype) -> list[Block]:
         near, sees = near[sees.any(0)], sees[:, sees.any(0)]
         mask = torch.from_numpy(np.where(sees, np.float32(0), np.float32(-np.inf))).to(dtype).contiguous()
         reused, previous = common_prefix(previous, far), far
-        blocks.append(Block(torch.from_numpy(queries), torch.from_numpy(near), mask, torch.from_numpy(far), reused))
+        blocks.append(
+            QueryBlock(torch.from_numpy(queries), torch.from_numpy(near), mask, torch.from_numpy(far), reused)
+        )
     return blocks
 
 

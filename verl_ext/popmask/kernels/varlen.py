@@ -18,7 +18,7 @@ _flash = torch.ops.aten._flash_attention_forward
 _flash_backward = torch.ops.aten._flash_attention_backward
 
 
-class Call(NamedTuple):
+class _FlashCall(NamedTuple):
     queries: slice
     keys: Tensor | None  # indices into the row; None where they are the queries' own tokens
     sequences: tuple[Tensor, Tensor, int, int]  # the offsets of queries and of keys; the longest of each
@@ -48,7 +48,7 @@ class _Varlen:
             queries, keys = [chain.stop - chain.start for chain in chains], list(map(len, paths))
             indices = None if queries == keys else torch.from_numpy(np.concatenate(paths)).to(plan.device)
             sequences = offsets(queries), offsets(keys), max(queries), max(keys)
-            self._calls.append(Call(slice(chains[0].start, chains[-1].stop), indices, sequences))
+            self._calls.append(_FlashCall(slice(chains[0].start, chains[-1].stop), indices, sequences))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
         outputs, log_sums = [], []

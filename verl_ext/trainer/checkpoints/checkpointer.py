@@ -19,7 +19,7 @@ from verl_ext.processors import copy_processor
 from verl_ext.trainer import compat
 from verl_ext.trainer.checkpoints import manifest
 from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
-from verl_ext.trainer.checkpoints.manifest import State
+from verl_ext.trainer.checkpoints.manifest import CheckpointState
 from verl_ext.trainer.monitoring.lines import say
 from verl_ext.trainer.monitoring.reporter import Reporter
 
@@ -92,7 +92,7 @@ class Checkpointer:
         # verl saves a processor only if it could load it. The model's folder may be gone, and that must cost no step.
         with suppress(OSError):
             copy_processor(self._run.model, folder / "actor/huggingface")
-        state = State(
+        state = CheckpointState(
             step=global_step,
             saved_at=time.time(),
             run=self._run,

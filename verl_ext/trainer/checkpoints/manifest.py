@@ -17,7 +17,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.utils.atomic import replacing
 from verl_ext.trainer.checkpoints.identity import RunIdentity
 from verl_ext.trainer.monitoring.health import Health
-from verl_ext.trainer.monitoring.tokens import RunTokens
+from verl_ext.trainer.monitoring.reporter import RunTokens
 
 STATE = "verl_ext.json"
 _DRAFT = f"{STATE}.part"  # marks a folder as ours until `replacing` writes it and renames it
@@ -27,7 +27,7 @@ TRACKER = "latest_checkpointed_iteration.txt"  # verl's
 logger = logging.getLogger(__name__)
 
 
-class State(BaseModel):
+class CheckpointState(BaseModel):
     """A stored format: raise `format_version` when old files need migrating."""
 
     format_version: Literal[1] = 1
@@ -60,12 +60,12 @@ def begin(folder: Path) -> None:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """What verl has written to `folder`, for `State.files`."""
+    """What verl has written to `folder`, for `CheckpointState.files`."""
     files = [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith(STATE)]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 
-def commit(folder: Path, state: State) -> None:
+def commit(folder: Path, state: CheckpointState) -> None:
     """Make `folder` count."""
     try:
         with replacing(folder / STATE) as draft:
@@ -89,21 +89,23 @@ def best(folders: Sequence[Path]) -> Path | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-class Incomplete(InputError):
+class IncompleteCheckpoint(InputError):
     """A checkpoint lacks files."""
 
 
-def read_state(folder: Path, needed: tuple[str, ...] = ("",)) -> State:
+def read_state(folder: Path, needed: tuple[str, ...] = ("",)) -> CheckpointState:
     """The state of a checkpoint in which the files that start with one of `needed` are whole."""
     try:
-        state = State.model_validate_json((folder / STATE).read_text(encoding="utf-8-sig"))
+        state = CheckpointState.model_validate_json((folder / STATE).read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise Incomplete(f"{folder} has no {STATE}: it is half-written, or no checkpoint of a `+ext=` run.") from None
+        raise IncompleteCheckpoint(
+            f"{folder} has no {STATE}: it is half-written, or no checkpoint of a `+ext=` run."
+        ) from None
     except (ValidationError, UnicodeDecodeError) as error:
         raise InputError(f"{folder / STATE} is damaged, or from a later release: {error}") from None
     for name, size in state.files.items():
         if name.startswith(needed) and not ((folder / name).is_file() and _intact(folder / name, size)):
-            raise Incomplete(f"{folder} is incomplete: {name} is missing or cut short.")
+            raise IncompleteCheckpoint(f"{folder} is incomplete: {name} is missing or cut short.")
     return state
 
 
@@ -111,7 +113,7 @@ def is_complete(folder: Path) -> bool:
     """Whether it holds a model that `export` could read."""
     try:
         return bool(read_state(folder, ("actor/model_",)))
-    except Incomplete:
+    except IncompleteCheckpoint:
         return False
 
 
@@ -126,7 +128,7 @@ def latest(root: Path, needed: tuple[str, ...] = ("",)) -> Path | None:
     for folder in sorted(committed, key=lambda folder: folder.name != f"global_step_{marked}"):
         try:
             read_state(folder, needed)
-        except Incomplete as error:
+        except IncompleteCheckpoint as error:
             logger.warning("%s It is passed over.", error)
         else:
             return folder
@@ -165,7 +167,7 @@ def resume_point(config: DictConfig, run: RunIdentity) -> Path | None:
     return folder.absolute()
 
 
-def states(root: Path) -> dict[Path, State]:
+def states(root: Path) -> dict[Path, CheckpointState]:
     """Of each checkpoint that was completed, in the order of saving."""
     found = {path.parent: read_state(path.parent, needed=()) for path in root.glob(f"global_step_*/{STATE}")}
     return dict(sorted(found.items(), key=lambda item: item[1].saved_at))

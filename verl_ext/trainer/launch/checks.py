@@ -1,12 +1,16 @@
 """Refusing, before Ray starts, a run that would fail late or train wrongly."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import redirect_stdout
 from heapq import nlargest
 from typing import Any
 
 from omegaconf import DictConfig
 from transformers import PretrainedConfig
+from verl.trainer.ppo.utils import create_rl_dataset
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.config import HFModelConfig
 
 from ragen_tasks.episode import Episode, Instance, Task
@@ -16,21 +20,19 @@ from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from ragen_tasks.utils.threads import gather, run_blocking
+from verl_ext.algorithms.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards.settings import RewardSettings
 from verl_ext.config import hardware
 from verl_ext.config.derived import has_critic, has_own_grpo
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.families import longest_exact_context
-from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.settings import RewardSettings
 from verl_ext.sampling import check_tags
+from verl_ext.trainer.credit.selection import Selector
 from verl_ext.trainer.dataset import TaskDataset, normal_form, open_tasks
 from verl_ext.trainer.launch.models import settle_models
-from verl_ext.trainer.launch.names import check_names
-from verl_ext.trainer.launch.own_data import check_own_data, open_own_data, prompts_of
-from verl_ext.trainer.launch.refusals import refuse_uneven_ranks, refuse_unsupported
+from verl_ext.trainer.launch.names import check_agent_loops, check_names
+from verl_ext.trainer.launch.refusals import idle_settings, refuse_uneven_ranks, refuse_unsupported
 from verl_ext.trainer.launch.resuming import settle_steps
-from verl_ext.trainer.launch.unread import idle_settings
-from verl_ext.trainer.selection import Selector
 
 
 def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
@@ -207,3 +209,45 @@ def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: PretrainedConfi
             f"data.max_response_length does not limit the replies of {spec.task}, which may have {spec.max_tokens} "
             "tokens. Remove it, and set ext.max_tokens."
         )
+
+
+def open_own_data(config: DictConfig, split: str, model: HFModelConfig) -> Sized:
+    """The `train` or `val` set, as verl's trainer will open it."""
+    files, limit = config.data[f"{split}_files"], config.data[f"{split}_max_samples"]
+    try:
+        with redirect_stdout(None):
+            dataset = create_rl_dataset(files, config.data, model.tokenizer, model.processor, split == "train", limit)
+            dataset[0]
+    except Exception as error:
+        raise InputError(f"verl cannot read data.{split}_files={files}: {type(error).__name__}: {error}") from None
+    return dataset
+
+
+def check_own_data(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterator[str]:
+    """Refuse what our engines cannot train on, and say which agent loops play."""
+    rollout = config.actor_rollout_ref.rollout
+    for key in (config.data.image_key, config.data.video_key, config.data.audio_key):
+        if any(_column(dataset, key)):
+            raise InputError(f"The dataset has {key}, and the pop mask is for text. Train on it without +ext=.")
+    loops = sorted(set(_column(dataset, "agent_name"))) or [rollout.agent.default_agent_loop]
+    check_agent_loops(config, loops, ext)
+    tools = rollout.multi_turn
+    asks_for_tools = tools.enable or tools.tool_config_path or tools.function_tool_path
+    if asks_for_tools and loops == ["single_turn_agent"] and isinstance(dataset, RLHFDataset):
+        raise InputError(
+            "actor_rollout_ref.rollout.multi_turn would have no effect on single_turn_agent. "
+            "Set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent."
+        )
+    reward = config.reward.custom_reward_function
+    named = f"{reward.path}:{reward.name}" if reward.path else "the loop's own, or verl's for each data_source"
+    yield f"agent loop: {', '.join(loops)}; reward: {named}."
+
+
+def prompts_of(config: DictConfig, dataset: Sized) -> list[str]:
+    """One text for each row, or none where the dataset is not verl's."""
+    return [json.dumps(prompt, default=str) for prompt in _column(dataset, config.data.prompt_key)]
+
+
+def _column(dataset: Sized, name: str) -> list[Any]:
+    has_it = isinstance(dataset, RLHFDataset) and name in dataset.dataframe.column_names
+    return list(dataset.dataframe[name]) if has_it else []  # type: ignore[attr-defined]

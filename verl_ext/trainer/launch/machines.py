@@ -1,8 +1,12 @@
 """Fitting a run's config to the machines that it has: the CPU, local GPUs or a Ray cluster."""
 
+import atexit
 import os
 import shutil
+import site
 import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,8 +23,7 @@ from verl_ext.config.derived import rank_count, reserved_cpus
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
 from verl_ext.trainer.launch.names import join_external_modules
-from verl_ext.trainer.launch.refusals import refuse_unsupported
-from verl_ext.trainer.launch.unread import refuse_unread
+from verl_ext.trainer.launch.refusals import refuse_unread, refuse_unsupported
 
 #: Where our data lies. No secret belongs here, since verl prints its settings.
 _FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR")
@@ -200,3 +203,27 @@ def _check_driver() -> None:
             f"torch is built for CUDA {torch.version.cuda}, which needs NVIDIA's driver {needed} or later, and this "
             f"machine has {driver}. Update the driver, or install builds of torch and vLLM for an earlier CUDA."
         )
+
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+#: TransferQueue and vLLM's server, which check nobody, take their address from Ray.
+_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,  # between the GPUs of one machine, sockets only set the links up
+}
+
+
+def stay_on_this_machine() -> None:
+    """Call this before Ray starts. Its processes inherit the variables."""
+    os.environ.update(_VARIABLES)
+    # Even with usage statistics off, Ray's dashboard asks cloud metadata addresses who its host is, unless its home
+    # folder has this file. So that one process gets another home.
+    home = Path(tempfile.mkdtemp(prefix="verl_ext_"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").symlink_to(Path.home() / ".ray")  # its token
+    compat.start_ray_on_loopback({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()})

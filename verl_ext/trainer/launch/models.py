@@ -18,8 +18,8 @@ from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask.exactness import Probe, by_logits
 from verl_ext.popmask.layouts import Layout, picking
 from verl_ext.trainer import compat
-from verl_ext.trainer.critics import value_model_class
-from verl_ext.trainer.engine import MODE_VARIABLE, unfusable_reason
+from verl_ext.trainer.engine.critics import value_model_class
+from verl_ext.trainer.engine.engines import MODE_VARIABLE, unfusable_reason
 
 
 def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) -> Iterator[str]:

@@ -23,8 +23,8 @@ from ragen_tasks.errors import InputError, suggest
 from verl_ext.config.derived import has_critic
 from verl_ext.config.schema import ExtSettings
 from verl_ext.trainer import compat
-from verl_ext.trainer.buffer import users_sampler
 from verl_ext.trainer.dataset import TaskDataset
+from verl_ext.trainer.rollout.screening import users_sampler
 
 _MODULES = "VERL_USE_EXTERNAL_MODULES"
 _PLUGIN = "verl_ext.trainer.plugin"
@@ -79,7 +79,7 @@ def check_names(config: DictConfig, ext: ExtSettings) -> None:
 
 def check_agent_loops(config: DictConfig, names: Iterable[str], ext: ExtSettings) -> None:
     """Each of them must be registered, and in a run of tasks must play their episodes."""
-    from verl_ext.trainer.agent_loop import EpisodeLoop
+    from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 
     known = dict(compat.agent_loops())
     if path := config.actor_rollout_ref.rollout.agent.agent_loop_config_path:

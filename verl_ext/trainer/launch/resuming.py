@@ -58,7 +58,7 @@ def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterat
     yield f"{left}, with a checkpoint every {trainer.save_freq} in {trainer.default_local_dir}; {which}."
 
 
-def _nothing_left(config: DictConfig, folder: Path, state: manifest.State, steps: int) -> Exception:
+def _nothing_left(config: DictConfig, folder: Path, state: manifest.CheckpointState, steps: int) -> Exception:
     """Only a run that is known to be the same one ends well."""
     text = (
         f"nothing is left to do: {folder} is at step {state.step}, and the run ends at {steps}. Raise "

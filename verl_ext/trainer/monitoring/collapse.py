@@ -15,8 +15,8 @@ from ragen_tasks.collapse import STD_EPSILON, Floats, Ids, PlayedTurn, collapse_
 from verl_ext.config.derived import rank_count
 from verl_ext.config.schema import ExtSettings
 from verl_ext.popmask import Row, pack
-from verl_ext.trainer.batches import read_tensors
-from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.rollout.records import EpisodeRecord
+from verl_ext.trainer.rollout.store import read_tensors
 
 _DECAY = 0.9  # of the running standard deviation
 

@@ -1,15 +1,59 @@
-"""Warnings that a run is going wrong, read from its steps' metrics."""
+"""The signs that a run is going wrong: when to warn, and when to stop."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
+import torch
 from omegaconf import DictConfig
 from pydantic import BaseModel
 
 from verl_ext.config.derived import compute_dtype
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer.monitoring.stopping import EarlyStopping
+from verl_ext.trainer.rollout.records import EpisodeRecord
+from verl_ext.trainer.rollout.store import read_tensors
+
+FIRST_STEPS, COLLAPSED_SHARE, COLLAPSED_STEPS = 10, 0.1, 10
+EMPTY_STEPS = 5
+LOW_SUCCESS, LOW_VALIDATIONS = 0.01, 5
+
+
+class EarlyStopping(BaseModel):
+    """What the rules need of earlier steps. Checkpoints hold it."""
+
+    first_stds: list[float] = []
+    collapsed_steps: int = 0  # each count is of those in a row
+    empty_steps: int = 0
+    low_validations: dict[str, int] = {}  # by metric
+
+    def after_step(self, metrics: Mapping[str, float]) -> str | None:
+        """Why training should end, if it should."""
+        if (std := metrics.get("ext/reward_std")) is None:  # one rollout an instance has none
+            return None
+        self.empty_steps = 0 if metrics["ext/outcome_spread_fraction"] else self.empty_steps + 1
+        if len(self.first_stds) < FIRST_STEPS:
+            self.first_stds.append(std)
+        else:
+            self.collapsed_steps = self.collapsed_steps + 1 if std < COLLAPSED_SHARE * fmean(self.first_stds) else 0
+        if self.empty_steps >= EMPTY_STEPS:
+            return f"for {self.empty_steps} steps, no instance's rollouts have differed in their outcome"
+        if self.collapsed_steps >= COLLAPSED_STEPS:
+            return (
+                f"for {self.collapsed_steps} steps, the rewards' standard deviation has been under "
+                f"{COLLAPSED_SHARE:.0%} of its mean over the first {FIRST_STEPS}"
+            )
+        return None
+
+    def after_validation(self, metrics: Mapping[str, float]) -> str | None:
+        """Why training should end, if it should. One task of a mix is enough."""
+        for name, value in metrics.items():
+            if name.startswith("val/") and name.endswith("/success_rate"):
+                self.low_validations[name] = self.low_validations.get(name, 0) + 1 if value < LOW_SUCCESS else 0
+        for name, count in self.low_validations.items():
+            if count >= LOW_VALIDATIONS:
+                return f"{name} has been under {LOW_SUCCESS:.0%} in {count} validations in a row"
+        return None
+
 
 #: A collapse is a mean over the last steps under this share of the mean over the first ones, as in RAGEN-2.
 COLLAPSE_SHARE, FIRST_STEPS, LAST_STEPS = 0.1, 10, 5
@@ -139,3 +183,27 @@ def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str |
         f"The sampler's and the trainer's log-probabilities disagree: the {kind} is {gap:.3g} nats, where "
         f"{'fp32' if in_fp32 else '16-bit arithmetic'} explains {limit:g}. The likely cause: {cause}."
     )
+
+
+def measure_gap(partition_id: str, records: Mapping[str, EpisodeRecord]) -> dict[str, float]:
+    """The `gap_metrics` of these episodes, by their keys, once verl has stored both log-probabilities."""
+    stored = read_tensors(partition_id, list(records), ["old_log_probs", "rollout_log_probs", "response_mask"])
+    gaps = []
+    for fields in stored.values():
+        difference = fields["old_log_probs"] - fields["rollout_log_probs"]
+        gaps.append(difference[fields["response_mask"].bool()].abs())
+    return gap_metrics(gaps, [record.sampled_before_pop for record in records.values()])
+
+
+def gap_metrics(gaps: Sequence[torch.Tensor], sampled_before_pop: Sequence[int]) -> dict[str, float]:
+    """Summarise |log p_trainer - log p_sampler|, in nats. A part with no tokens is left out.
+
+    `gaps[e][t]` belongs to the t-th sampled token of episode e. Its first `sampled_before_pop[e]` tokens saw a context
+    from which nothing had been popped, so a wrong mask shows in the rest.
+    """
+    before = torch.cat([gap[:count] for gap, count in zip(gaps, sampled_before_pop, strict=True)])
+    after = torch.cat([gap[count:] for gap, count in zip(gaps, sampled_before_pop, strict=True)])
+    every = torch.cat([before, after])
+    parts = {"mean": every, "mean_before_pop": before, "mean_after_pop": after}
+    means = {f"ext/logprob_gap_{name}": part.mean().item() for name, part in parts.items() if len(part)}
+    return {"ext/logprob_gap_max": every.max().item(), **means}

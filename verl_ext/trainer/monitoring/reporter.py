@@ -1,26 +1,38 @@
 """The trainer's collaborator that says how a run is going."""
 
+import json
 import logging
 import random
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
+from pydantic import BaseModel
 from verl.utils.tracking import ValidationGenerationsLogger
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import TokenTotals
+from ragen_tasks.utils.atomic import replacing
 from verl_ext.config.schema import ExtSettings
-from verl_ext.trainer.batches import group_of
 from verl_ext.trainer.monitoring import scores
 from verl_ext.trainer.monitoring.health import Health
 from verl_ext.trainer.monitoring.lines import END, episode_lines, say, step_line
-from verl_ext.trainer.monitoring.tokens import RunTokens
-from verl_ext.trainer.monitoring.transcripts import turn_advantages, write_transcripts
-from verl_ext.trainer.record import EpisodeRecord
+from verl_ext.trainer.rollout.records import EpisodeRecord
+from verl_ext.trainer.rollout.store import group_of, read_tensors
+
+
+class RunTokens(BaseModel):
+    """A run's totals, with the episodes that rejection dropped. Checkpoints hold them."""
+
+    training: TokenTotals = TokenTotals()
+    validation: TokenTotals = TokenTotals()
+
+    def __str__(self) -> str:
+        return f"training took {self.training}; validation took {self.validation}"
+
 
 logger = logging.getLogger(__name__)
 
@@ -111,3 +123,28 @@ def _grouped(episodes: Mapping[str, Transcript]) -> list[list[Transcript]]:
     for key, transcript in episodes.items():
         groups[group_of(key)].append(transcript)
     return list(groups.values())
+
+
+def turn_advantages(partition_id: str, kept: Mapping[str, EpisodeRecord]) -> dict[str, list[float]]:
+    """For each episode, by its key, the mean over each reply's tokens of the advantage that the update gets."""
+    means = {}
+    for key, fields in read_tensors(partition_id, list(kept), ["advantages"]).items():
+        spans = zip(kept[key].reply_starts, kept[key].reply_tokens, strict=True)
+        replies = [fields["advantages"][start : start + length] for start, length in spans]
+        means[key] = [round(float(reply.mean()), 6) if len(reply) else 0.0 for reply in replies]
+    return means
+
+
+def write_transcripts(
+    path: Path, episodes: Iterable[tuple[str, Transcript]], advantages: Mapping[str, Sequence[float]] | None = None
+) -> None:
+    """Write a JSON line for each key's episode. In training, one that has no `advantages` was not kept."""
+    lines = []
+    for key, transcript in episodes:
+        fields = transcript.model_dump(mode="json")
+        if advantages is not None:
+            fields["training"] = {"kept": key in advantages, "advantages": advantages.get(key, [])}
+        lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text("".join(lines), "utf-8")

@@ -1,0 +1,1 @@
+"""Advantages, rejection and rewards. Nothing here imports verl."""

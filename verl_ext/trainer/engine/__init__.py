@@ -1,0 +1,1 @@
+"""The forward and backward passes over packed sequences."""

@@ -1,0 +1,1 @@
+"""Playing episodes in verl's workers, and bringing them to the trainer."""

@@ -1,0 +1,117 @@
+"""What the trainer gets of an episode beside its tokens, from our agent loop or from the user's."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from pydantic import BaseModel
+from transfer_queue import KVBatchMeta
+
+from ragen_tasks.episode import StopReason, Transcript, Turn
+from ragen_tasks.utils.seeds import derive_seed
+from verl_ext.trainer.rollout.store import group_of, write_tensors
+
+#: The field of verl's store that holds each record, as JSON.
+RECORD_FIELD = "episode_record"
+#: The key of a packed sequence's `extra_fields` that holds its `Placement`, where it has no record.
+PLACEMENT_FIELD = "packed_placement"
+
+
+class Placement(BaseModel):
+    """Where the model's calls lie in a packed sequence. Lists are in the order of the calls."""
+
+    packed_tokens: int = 0  # the length of the sequence
+    reply_tokens: list[int] = []  # how many each call sampled
+    reply_starts: list[int] = []  # where those begin in verl's response, which follows the first prompt
+    sampled_before_pop: int = 0  # how many of the sequence's first sampled tokens saw all that lies before them
+
+    @property
+    def sampled_places(self) -> list[int]:
+        """The place of each sampled token in verl's response, call after call."""
+        spans = zip(self.reply_starts, self.reply_tokens, strict=True)
+        return [place for start, length in spans for place in range(start, start + length)]
+
+
+class EpisodeRecord(Placement):
+    """One episode, as the agent loop reports it. Every episode has one, even if it failed."""
+
+    transcript: Transcript
+    index: int  # of its instance in the dataset
+    sample: int  # which of this batch's rollouts of the instance it is, from 0
+
+    # Of an episode that did not fail.
+    counts: dict[str, float] = {}  # each is logged as a mean, `ext/NAME_per_episode`
+
+    # Of one that did not fail, in training.
+    group: str = ""  # the rollouts of one instance share it
+    states: list[int] = []  # under GiGPO, a digest of the state that each turn began in
+    process_rewards: dict[str, list[float | None]] = {}  # by kind, for each turn; None where the kind does not apply
+
+    @property
+    def failure(self) -> str | None:
+        """The infrastructure error that ended the episode, which then has no score."""
+        if self.transcript.stop_reason is not StopReason.FAILED:
+            return None
+        return self.transcript.failure or "the task gave no cause"
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """Each turn's reward with its penalty. They add up to the transcript's score."""
+        return [turn.reward + turn.penalty for turn in self.transcript.turns]
+
+
+_FIELDS = ["prompts", "loss_mask", "rm_scores", "extra_fields", "data_source"]
+
+
+def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+    """A record for each row, by its key. A row that is not from `packed_output` is one chain, and gets its depths."""
+    if not batch.keys:
+        return {}
+    if any(not key.endswith("_0") for key in batch.keys):
+        raise RuntimeError(
+            "An agent loop returned several outputs for one episode, which rejection and GRPO would take for several "
+            "episodes. Return one verl_ext.trainer.packed_output(calls) in their place."
+        )
+    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=_FIELDS)
+    columns = {name: column.unbind() if torch.is_tensor(column) else column.tolist() for name, column in data.items()}
+    records, chains = {}, {}
+    for number, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
+        row = {name: column[number] for name, column in columns.items()}
+        records[key] = record_of(key, row, tag["global_steps"])
+        if PLACEMENT_FIELD not in row["extra_fields"]:
+            chains[key] = torch.arange(tag["seq_len"])
+    if chains and batch.partition_id == "train":
+        write_tensors(batch.partition_id, list(chains), {"depths": list(chains.values())})
+    return records
+
+
+def record_of(key: str, row: dict[str, Any], step: int) -> EpisodeRecord:
+    """Each run of sampled tokens counts as a turn, and the last one has the reward. No text is decoded."""
+    edges = torch.nn.functional.pad(row["loss_mask"].bool().int(), (1, 1)).diff().nonzero().flatten().tolist()
+    starts, lengths = edges[::2], [stop - start for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    # verl's own index is 0 for every row of a file without one, and its uid differs from run to run.
+    index, sample = zlib.crc32(row["prompts"].numpy().tobytes()), int(key.split("_")[-2])
+    transcript = Transcript(
+        task=str(row.get("data_source", "unknown")), instance=f"{index:08x}", rollout=sample, prompt=""
+    )
+    reward = float(row["rm_scores"].sum())
+    if not lengths or not math.isfinite(reward):
+        transcript.stop_reason = StopReason.FAILED
+        transcript.failure = f"its reward is {reward}" if lengths else "the agent loop gave no sampled token"
+        return EpisodeRecord(transcript=transcript, index=index, sample=sample)
+    transcript.turns = [Turn(reply="", kept="", well_formed=True, reply_tokens=length) for length in lengths]
+    transcript.amend(-1, reward=reward)
+    transcript.stop_reason = StopReason.FINISHED
+    placement = row["extra_fields"].get(PLACEMENT_FIELD, {})
+    return EpisodeRecord(
+        transcript=transcript,
+        index=index,
+        sample=sample,
+        group=f"{derive_seed(int(step), index)}:{group_of(key)}",
+        packed_tokens=len(row["prompts"]) + len(row["loss_mask"]),
+        reply_tokens=lengths,
+        reply_starts=starts,
+        sampled_before_pop=placement.get("sampled_before_pop", sum(lengths)),
+    )
