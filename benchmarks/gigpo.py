@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 
 from ragen_tasks.episode import Episode, Instance, Reply, Script, Task
 from ragen_tasks.spec import load_spec
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.credit.selection import Selector
 from verl_ext.trainer.rollout.agent_loop import state_digest
 from verl_ext.trainer.rollout.records import EpisodeRecord
@@ -47,7 +47,7 @@ def new_selector(gigpo: float) -> Selector:
     )
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", overrides.split())
-    return Selector(config, ExtSettings.of(config.ext))
+    return Selector(RunConfig(config))
 
 
 async def play(model: Any, tokenizer: Any, episodes: Sequence[Episode], temperature: float) -> list[list[Step]]:

@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.questions.evidence import own_passages, supporting_passages
 from ragen_tasks.data.questions.reading import USUAL_COLUMNS, question_rows, read_questions
-from ragen_tasks.envs.qa.evidence import own_passages, supporting_passages
 from verl_ext.algorithms.rewards.cases import SearchCase
-from verl_ext.algorithms.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge
+from verl_ext.algorithms.rewards.cross_encoder import CrossEncoderJudge
 from verl_ext.algorithms.rewards.local import LexicalJudge
+from verl_ext.algorithms.rewards.settings import RewardSettings
 
 
 def labelled(path, limit):
@@ -46,7 +47,10 @@ def main():
     args = parser.parse_args()
 
     print("| File | Questions | Judge | AUC, first | AUC, later | Passages a CPU second |\n|---|---|---|---|---|---|")
-    for name, judge in {"lexical": LexicalJudge(), "cross_encoder": CrossEncoderJudge(DEFAULT_MODEL)}.items():
+    for name, judge in {
+        "lexical": LexicalJudge(),
+        "cross_encoder": CrossEncoderJudge(RewardSettings().reranker),
+    }.items():
         for path in args.files:
             questions, started = list(labelled(path, args.limit)), time.process_time()
             first = [auc(judge, question, (), good, bad) for question, good, bad in questions]

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ragen_tasks.commands import add_encoding_flag, new_parser, run_command
-from ragen_tasks.data.questions.reading import open_corpus
 from ragen_tasks.errors import InputError, needing_extra
-from ragen_tasks.retrieval import RetrieverSettings, open_local
+from ragen_tasks.retrieval import RetrieverSettings, open_corpus, open_local
 from ragen_tasks.retrieval.local import check_size
 from ragen_tasks.retrieval.settings import DEFAULT_ENCODER, SEARCH_R1_ENCODER
-from ragen_tasks.retrieval.store import MANIFEST, Kind, Manifest
+from ragen_tasks.retrieval.store import MANIFEST, IndexKind, Manifest
 from verl_ext import difficulty
 from verl_ext.warmup import command as warmup
 
@@ -47,7 +46,7 @@ def _add_index(subparsers: Any) -> None:
     parser.add_argument("-o", "--out", type=Path, help="the index's folder (default: the corpus's name, with .index)")
     parser.add_argument(
         "--kind",
-        choices=get_args(Kind),
+        choices=get_args(IndexKind),
         type=str.lower,
         default="flat",
         help="flat (the default) is exact. For millions of passages, ivfpq is small and hnsw fast",
@@ -104,7 +103,7 @@ def _add_serve(subparsers: Any) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    from ragen_tasks.retrieval.server import MAX_TOP_K, listen, make_server
+    from ragen_tasks.retrieval.server import MAX_TOP_K, listen, serve
 
     if not 1 <= args.top_k <= MAX_TOP_K:
         raise InputError(f"--top-k must be from 1 to {MAX_TOP_K}.")
@@ -119,7 +118,7 @@ def _serve(args: argparse.Namespace) -> None:
     with listener:
         retriever = open_local(open_corpus(path, settings.passage_chars, settings.index), settings)
         print(f"Serving {len(retriever.corpus):,} passages with {settings.retriever} at {url}", flush=True)
-        make_server(retriever, args.top_k).run([listener])
+        serve(retriever, listener, args.top_k)
 
 
 def _add_doctor(subparsers: Any) -> None:

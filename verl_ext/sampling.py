@@ -22,6 +22,13 @@ class SampledCall(NamedTuple):
     log_probs: list[float]
     weight_versions: list[int]
 
+    @classmethod
+    def of(cls, prompt_ids: Sequence[int], output: Any, length: int | None = None) -> "SampledCall":
+        """From verl's `TokenOutput`, or from its first `length` tokens."""
+        versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
+        known = [version for version in versions if version is not None]
+        return cls(list(prompt_ids), list(output.token_ids[:length]), list(output.log_probs or [])[:length], known)
+
 
 class ServerPolicy(Policy):
     """Samples as lm-eval does: from a context that is encoded from its text, and on to the model's own end token.
@@ -79,9 +86,7 @@ class ServerPolicy(Policy):
         ids = list(output.token_ids)
         if running and (end := running.end_of(text := self._decoder.verbatim(ids))):
             ids = self._decoder.covering(ids, text[:end])
-        versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
-        known_versions = [version for version in versions if version is not None]
-        self.calls.append(SampledCall(prompt.ids, ids, (output.log_probs or [])[: len(ids)], known_versions))
+        self.calls.append(SampledCall.of(prompt.ids, output, len(ids)))
 
         # The server reports a stop string, an end token and the token limit alike, so the tokens tell them apart.
         ended = len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids

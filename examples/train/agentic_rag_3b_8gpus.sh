@@ -8,7 +8,6 @@ exec python -m verl.trainer.main_ppo +ext=agentic_rag_paper \
     actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct \
     'ext.tasks=[agentic_rag_hotpotqa,agentic_rag_2wiki]' \
     "ext.env.retriever='${RETRIEVER:?set it to the URL of a retrieval server}'" \
-    "ext.rewards.judge='${JUDGE:?set it to the URL of a chat API, ending in /v1}'" \
-    "ext.rewards.judge_model='${JUDGE_MODEL:?set it to the name of the model there}'" \
+    "ext.rewards.judge={url:'${JUDGE:?set it to the URL of a chat API, ending in /v1}',model:'${JUDGE_MODEL:?set it to the name of the model there}'}" \
     trainer.experiment_name=agentic_rag_3b \
     "$@"

@@ -17,10 +17,10 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import httpx
+from urllib.request import ProxyHandler, build_opener
 
 from ragen_tasks.utils.flashinfer import sampler_variables
 
@@ -132,8 +132,9 @@ def wait_until_ready(servers: list[Server], patience: float) -> None:
 
 def answers(url: str) -> bool:
     try:
-        return httpx.get(url, timeout=2, trust_env=False).is_success
-    except httpx.TransportError:
+        with build_opener(ProxyHandler({})).open(url, timeout=2):
+            return True
+    except (OSError, HTTPException):
         return False
 
 

@@ -16,7 +16,7 @@ from verl_ext.popmask.kernels import blocks, convolution, delta
 from verl_ext.popmask.layouts import cut, merged, picked_logits, replayed
 
 OTHERS = {"gemma3", "gemma4_text", "deepseek_v3", "gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_vl"}
-MASKED = sorted(guards.FAMILIES | recurrent.FAMILIES | OTHERS)
+MASKED = sorted(guards.NARROWED_FAMILIES | recurrent.FAMILIES | OTHERS)
 REPLAYED = ["gemma2", "phi3", "llama4_text", "mamba"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
@@ -69,7 +69,7 @@ def test_so_does_a_group_that_is_split_into_passes_with_outputs_only_where_there
     assert_close(with_gradients(model, actual), expected)
 
 
-@pytest.mark.parametrize("name", sorted(guards.FAMILIES))
+@pytest.mark.parametrize("name", sorted(guards.NARROWED_FAMILIES))
 def test_the_last_layer_runs_only_where_there_is_loss(name):
     model, sizes = family_model(name, "pop_mask"), []
     guard(model)

@@ -6,9 +6,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from ragen_tasks.errors import InputError
 from support.rated import COMETS, FILM, QUESTION, TURNIPS, play, reward_settings
-from verl_ext.algorithms.rewards.cross_encoder import DEFAULT_MODEL
 from verl_ext.algorithms.rewards.scorer import Scorer
 
+DEFAULT_MODEL = reward_settings().reranker
 BACKTRACK = "<backtrack>no use</backtrack>"
 
 
@@ -41,4 +41,4 @@ def test_a_model_that_is_no_reranker_is_refused(tiny_agent, tmp_path):
     AutoConfig.from_pretrained(headless, num_labels=1).save_pretrained(headless)
     for folder, message in {tiny_agent: "one score", headless: "no weights for score", tmp_path: "Cannot load"}.items():
         with pytest.raises(InputError, match=message):
-            Scorer(reward_settings(judge="cross_encoder", judge_model=str(folder)))
+            Scorer(reward_settings(judge="cross_encoder", reranker=str(folder)))

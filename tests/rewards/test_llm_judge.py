@@ -50,7 +50,7 @@ def judge(answer, **settings):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/v1/"
         try:
-            yield Scorer(reward_settings(judge=url, judge_model="big", **settings)), requests
+            yield Scorer(reward_settings(judge={"url": url, "model": "big", "concurrency": 4, **settings})), requests
         finally:
             over.set()
             server.shutdown()
@@ -133,7 +133,7 @@ def test_replies_that_are_no_score(reply):
         ((200, "[]"), 3, "no chat completion"),
         ((400, "flagged for sesame"), 1, "HTTP 400: flagged for ***"),
         (completion(None), 1, 'does not end with "Score: N"'),
-        (completion("Score: 1", "length"), 1, "ext.rewards.judge_max_tokens"),
+        (completion("Score: 1", "length"), 1, "ext.rewards.judge.max_tokens"),
     ],
 )
 def test_a_fault_fails_only_the_episodes_that_met_it_and_is_not_cached(monkeypatch, reply, attempts, cause):
@@ -149,7 +149,7 @@ def test_a_fault_fails_only_the_episodes_that_met_it_and_is_not_cached(monkeypat
 
 @pytest.mark.parametrize("reply", ["never", "drip"])
 def test_a_judge_that_never_finishes_is_given_up(reply):
-    with judge(lambda record: reply, judge_timeout=0.1) as (scorer, _):
+    with judge(lambda record: reply, timeout=0.1) as (scorer, _):
         assert "no answer in 0.1 s" in str(scorer.score([play(FILM)])[0])
 
 
@@ -161,7 +161,7 @@ def test_a_passing_fault_is_retried():
 
 def test_a_dead_judge_is_not_sent_the_whole_batch():
     plays = [play(f"<search>harbour {i}</search>") for i in range(40)]
-    with judge(lambda record: (500, ""), judge_concurrency=1) as (scorer, requests):
+    with judge(lambda record: (500, ""), concurrency=1) as (scorer, requests):
         assert all(isinstance(result, RewardError) for result in scorer.score(plays))
     assert len(requests) == 8 * 3
 
@@ -176,5 +176,5 @@ def test_requests_run_side_by_side():
 def test_a_judge_that_does_not_work_is_found_at_the_start():
     with judge(lambda record: (404, "no model big")) as (scorer, _), pytest.raises(InputError, match="no model big"):
         scorer.check_judge()
-    with pytest.raises(InputError, match=r"(?s)ConnectError.*ext\.rewards\.judge,"):
+    with pytest.raises(InputError, match=r"(?s)could not be reached.*ext\.rewards\.judge and"):
         scorer.check_judge()  # the server has gone

@@ -14,7 +14,7 @@ from verl_ext.algorithms.rewards.scorer import Scorer
 from verl_ext.trainer.credit.selection import Selector
 
 BACKTRACK, SUMMARY = "<backtrack>no use</backtrack>", "<summary>The director was Edda Lunde.</summary>"
-JUDGE = {"scheme": "paper", "judge": "http://127.0.0.1:1/v1", "judge_model": "judge"}
+JUDGE = {"scheme": "paper", "judge": {"url": "http://127.0.0.1:1/v1", "model": "judge"}}
 PRESET = ["agentic_rag_paper", "ext.rewards.judge=rouge_l"]
 
 
@@ -31,15 +31,16 @@ def shown(monkeypatch):
         sent.append(messages)
         return "That helps.\nScore: 0.7"
 
-    monkeypatch.setattr(llm.ChatClient, "ask", ask)
+    monkeypatch.setattr(llm.JudgeClient, "ask", ask)
     return sent
 
 
 def test_the_preset_has_the_papers_settings():
-    config, ext = varied(*PRESET, "data.train_batch_size=16")
+    config = varied(*PRESET, "data.train_batch_size=16")
+    ext = config.ext
     assert ext.rewards.weights == {"format": 1, "retrieval": 1, "memory": 1}
     assert (ext.rewards.scheme, ext.rejection.rule, ext.rejection.keep) == ("paper", "paper", 0.6)
-    assert Selector(config, ext).quota == 10 and ext.specs()[0].outcome == "f1"  # 0.6 of 16, rounded up
+    assert Selector(config).quota == 10 and ext.specs()[0].outcome == "f1"  # 0.6 of 16, rounded up
 
 
 def test_equations_4_to_6_rate_every_action_even_a_repeated_one(shown):
@@ -123,7 +124,7 @@ def test_equation_8_ranks_all_rollouts_of_the_batch():
     for group, earned in (("b", {"format": [1], "memory": [0.8]}), ("c", {"format": [1]})):
         records += [record_of(wrong, earned, group, sample) for sample in (0, 1)]
     sizes = ["data.train_batch_size=3", "actor_rollout_ref.rollout.n=2", "ext.rejection.keep=0.3"]
-    selector = Selector(*varied(*PRESET, *sizes))
+    selector = Selector(varied(*PRESET, *sizes))
     kept, _ = selector.select({f"{record.group}{record.sample}": record for record in records})
     assert list(kept) == ["a0", "b0"]
 

@@ -8,6 +8,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from support import rated
 from support.rated import COMETS, DIRECTOR, FILM, QUESTION, RIGHT, TURNIPS, WRONG, play, reward_settings
+from support.unruly import spin
 from verl_ext.algorithms.rewards import scorer
 from verl_ext.algorithms.rewards.cases import RewardError
 from verl_ext.algorithms.rewards.scorer import Scorer
@@ -210,16 +211,26 @@ def test_a_users_reward_that_hangs_fails_only_its_episode(monkeypatch):
     assert "no answer in 1 s" in str(hung) and fine["mine"] == [1]
 
 
+def test_when_every_call_hangs_the_rest_of_the_batch_is_not_waited_for(monkeypatch):
+    tried = []
+    monkeypatch.setattr(rated, "brevity", lambda transcript, instance: tried.append(1) or spin())
+    results = Scorer(reward_settings(**custom("support.rated.brevity")), hang_seconds=0.3).score([play(RIGHT)] * 50)
+    assert all("no answer in 0.3 s" in str(result) for result in results) and len(results) == 50
+    assert len(tried) == scorer.MAX_HANGS_IN_A_ROW
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (custom("support.rated.absent"), "cannot import 'support.rated.absent'"),
-        (custom("support.rated"), "not a function"),
+        (custom("support.rated.absent"), "support.rated has no 'absent'"),
+        (custom("support.rated"), "must be a function"),
         ({"custom": {"format": {"function": "f", "weight": 1}}}, "name of a built-in"),
         ({"judge": "cross-encoder"}, "Did you mean 'cross_encoder'?"),
-        ({"judge": "localhost:8000"}, "give the URL"),
-        ({"judge": "http://127.0.0.1:1/v1"}, "set judge_model"),
-        ({"judge": "http://me:secret@127.0.0.1:1/v1"}, "may hold no key"),
+        ({"judge": "localhost:8000"}, "give an OpenAI-compatible API"),
+        ({"judge": "http://127.0.0.1:1/v1"}, "model: NAME"),
+        ({"judge": {"url": "http://127.0.0.1:1/v1"}}, "judge: model: Field required"),
+        ({"reranker": "mine"}, "is for judge=cross_encoder"),
+        ({"judge": {"url": "http://me:secret@127.0.0.1:1/v1", "model": "big"}}, "may hold no key"),
         ({"memory": -1}, "memory: Input should be greater than or equal to 0"),
     ],
 )

@@ -37,9 +37,7 @@ def play(*replies, instance=QUESTION):
 
 
 def reward_settings(**changes):
-    weights = {"format": 0.1, "retrieval": 0.2, "memory": 0.2, "custom": {}, "limit": 0.5}
-    judge = {"judge_model": None, "judge_timeout": 60, "judge_concurrency": 4, "judge_max_tokens": 256}
-    return RewardSettings.parse({**weights, "judge": "lexical", **judge, **changes}, "ext.rewards")
+    return RewardSettings.parse({"format": 0.1, "retrieval": 0.2, "memory": 0.2, **changes}, "ext.rewards")
 
 
 def brevity(transcript, instance):
@@ -66,4 +64,4 @@ def assigner(*overrides, recipe="agentic_rag"):
     from support.verl_runs import varied
     from verl_ext.trainer.credit.assignment import Assigner
 
-    return Assigner(*varied(recipe, *overrides))
+    return Assigner(varied(recipe, *overrides))

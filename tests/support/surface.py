@@ -4,16 +4,13 @@ import inspect
 from importlib.metadata import entry_points
 
 import gymnasium
-from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 from ragen_tasks import cli as ragen_tasks_cli
 from ragen_tasks.spec import shipped_groups, shipped_tasks
-from support import ROOT
 from support.evaluation import over_http
 from verl_ext import cli as verl_ext_cli
-
-RECIPES = ROOT / "verl_ext/config/ext"
+from verl_ext.config.recipes import declared_config, recipe_names, recipe_values
 
 
 def flags(parser):
@@ -30,17 +27,11 @@ def fields(model):
         yield from (f"{name}.{inner}" for inner in fields(field.annotation)) if nested else [name]
 
 
-def keys(node):
-    for name, value in node.items():
-        yield from (f"{name}.{inner}" for inner in keys(value)) if value and isinstance(value, dict) else [name]
-
-
 def recipe_keys(name):
-    recipe = OmegaConf.to_container(OmegaConf.load(RECIPES / f"{name}.yaml"))
-    yield from keys(recipe.get("ext", {}))
-    for included in recipe.get("defaults", []):
-        if isinstance(included, str) and included != "_self_":
-            yield from recipe_keys(included)
+    """With the sections, of which some are empty."""
+    yield from (f"ext.{section}.{key}" for section in ("env", "rewards") for key in declared_config().ext[section])
+    for key in filter(lambda key: key.startswith("ext."), recipe_values(name)):
+        yield from (key, key.rpartition(".")[0])
 
 
 def metrics(task):
@@ -54,9 +45,7 @@ def surface():
     yield from (f"gymnasium {name}" for name in gymnasium.registry if name.startswith("ragen/"))
     for kind in entry_points(group="ragen_tasks.kinds"):
         yield from (f"key {key}" for key in fields(kind.load()))
-    for path in RECIPES.glob("*.yaml"):
-        if path.stem != "core":  # only a part of the others
-            yield from (f"ext.{key}" for key in recipe_keys(path.stem))
-            yield f"recipe {path.stem}"
+    for name in set(recipe_names()) - {"core"}:  # only a part of the others
+        yield from (*recipe_keys(name), f"recipe {name}")
     for task in ("ragen_sokoban", "ragen_webshop", "agentic_rag_mini", "agentic_rag_multi"):
         yield from (f"metric {name}" for name in metrics(task))

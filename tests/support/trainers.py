@@ -22,9 +22,9 @@ class UsersSampler(ReplayBuffer):
         return self.batch, {"users": 1}
 
 
-def make_trainer(config, trainer_class=ExtTrainer):
+def make_trainer(config):
     """It has run `__init__` only, so it has no workers and no data."""
     with pytest.MonkeyPatch.context() as variables:
         variables.setenv("VERL_ENGINE_VENDOR", "verl_ext")
         variables.setenv("VERL_ENGINE_DEVICE", "cuda")
-        return trainer_class(config)
+        return ExtTrainer(config)

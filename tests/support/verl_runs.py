@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from support import ROOT, read_rows
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 
 PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
@@ -31,11 +31,6 @@ def compose_config(*overrides):
 def _composed(files):
     with initialize_config_module("verl.trainer.config", version_base=None):
         return compose("ppo_trainer", list(files))
-
-
-def with_ext(config):
-    """A config and its validated settings, as most of the trainer's parts take them."""
-    return config, ExtSettings.of(config.ext)
 
 
 def main_ppo(folder, *overrides, recipe="agentic_rag", launcher=None, **env):
@@ -74,8 +69,8 @@ def run_training(folder, command, **env):
 
 
 def varied(recipe, *overrides):
-    """`with_ext` of a recipe on the CPU."""
+    """The `RunConfig` of a recipe on the CPU."""
     config = compose_config(f"+ext={recipe}", "ext.device=cpu")
     OmegaConf.set_struct(config.ext.rewards.custom, False)
     config.merge_with_dotlist(list(overrides))
-    return with_ext(config)
+    return RunConfig(config)

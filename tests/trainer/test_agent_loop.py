@@ -19,6 +19,7 @@ from support.rated import FILM, QUESTION, RIGHT, TURNIPS, play
 from support.unruly import unruly_task
 from support.verl_runs import compose_config
 from verl_ext.algorithms.advantages import on_tokens
+from verl_ext.algorithms.rewards.totals import training_rewards
 from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 from verl_ext.trainer.rollout.records import RECORD_FIELD, EpisodeRecord
 
@@ -113,8 +114,8 @@ def test_a_dead_judge_fails_a_training_episode_and_validation_does_not_ask_it(ru
     monkeypatch.setattr(remote, "LONGEST_PAUSE", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        judge = [f"ext.rewards.judge=http://127.0.0.1:{deaf.getsockname()[1]}/v1", "ext.rewards.judge_model=big"]
-        assert "ConnectError" in run([FILM, RIGHT], *judge).record.failure
+        judge = [f"ext.rewards.judge={{url:'http://127.0.0.1:{deaf.getsockname()[1]}/v1',model:big}}"]
+        assert "could not be reached" in run([FILM, RIGHT], *judge).record.failure
         assert run([FILM, RIGHT], *judge, training=False).reward_extra_info["success_rate"] == 1
 
 
@@ -179,7 +180,8 @@ def test_verls_reward_function_reads_the_replies_and_replaces_the_score_but_not_
     replies = [TURNIPS, "<backtrack>no use</backtrack>", FILM, RIGHT]
     row = run(replies, *reward_function("compute_score"), "+reward.custom_reward_function.reward_kwargs.bonus=0.5")
     transcript = row.record.transcript
-    assert row.reward_score == transcript.score == sum(row.record.turn_rewards) == 0.75
+    assert row.reward_score == transcript.score == 0.75
+    assert training_rewards([transcript], charges_idling=False) == [[0, 0, 0, 0.75]]
     assert row.reward_extra_info["seen"] == [
         transcript.task,
         "".join(replies),

@@ -143,7 +143,7 @@ def test_the_warnings_the_token_totals_and_an_adaptive_kl_coefficient_go_on(tmp_
     adaptive = ("ext.stabilize=false", "algorithm.kl_ctrl.type=adaptive")
     first = trainer(tmp_path, *adaptive)
     first.kl_ctrl_in_reward.value = 0.25
-    first.reporter.health.observe({"ext/reward_std": 3.0}, first.config, first.ext)
+    first.reporter.health.observe({"ext/reward_std": 3.0}, first.settings)
     first.reporter.tokens.training = TokenTotals(output_tokens=7)
     train(first, 1)
     again = trainer(tmp_path, *adaptive)

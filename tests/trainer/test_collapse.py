@@ -121,7 +121,7 @@ def test_in_training_the_packed_sequences_equal_separate_passes(mode):
         return {"log_probs": torch.nested.as_nested_tensor(rows, layout=torch.jagged)}
 
     meter = collapse.CollapseMeter(
-        *varied(
+        varied(
             "starpo", "trainer.n_gpus_per_node=3", "actor_rollout_ref.rollout.temperature=0.7", f"ext.pop_mask='{mode}'"
         )
     )
@@ -162,7 +162,7 @@ def test_a_run_stops_after_five_batches_in_a_row_without_a_difference():
 @pytest.mark.parametrize(("early_stop", "last_step"), [(True, 8), (False, 50)])
 def test_five_validations_without_success_on_one_task_make_the_next_step_the_last(monkeypatch, early_stop, last_step):
     monkeypatch.setattr(PPOTrainerSync, "_validate", lambda trainer: {"val/easy/success_rate": 1.0})
-    trainer = make_trainer(varied("starpo", f"ext.early_stop={early_stop}")[0])
+    trainer = make_trainer(varied("starpo", f"ext.early_stop={early_stop}").raw)
     trainer.total_training_steps, trainer.validation_generations_logger = 50, None
     for trainer.global_steps, rate in enumerate([0, 0.01, 0, 0, 0, 0, 0.009, 0], 1):
         trainer.reporter.report_validation = lambda *_, rate=rate: {"val/hard/success_rate": rate}

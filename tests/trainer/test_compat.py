@@ -25,6 +25,7 @@ SOURCES = [path for package in ("trainer", "cpu") for path in sorted((ROOT / "ve
 OF_OTHERS = {"_attn_implementation", "_exit", "_replace"}
 PYTHONS_OWN = {
     "__init__",
+    "__class__",
     "__module__",
     "__mro__",
     "__name__",

@@ -14,8 +14,9 @@ from ragen_tasks.data.questions import hub
 from support import ROOT, write_rows
 from support.chat_server import serve
 from support.search import retrieval_server
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
 from verl_ext.config import hardware
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.launch import machines
 from verl_ext.trainer.launch.checks import check_run
 
@@ -86,8 +87,8 @@ def test_an_example_is_as_documented_and_passes_verls_checks_and_ours(machine, t
         "trainer.total_epochs=1005",  # the stand-ins for the data sets are small
         "+actor_rollout_ref.model.override_config.max_position_embeddings=32768",  # as Qwen2.5 has
     )
-    assert f"training on {ranks} GPU(s)" in machines.settle_hardware(*with_ext(config))
-    assert "WARNING" not in "".join(check_run(*with_ext(config)))
+    assert f"training on {ranks} GPU(s)" in machines.settle_hardware(RunConfig(config))
+    assert "WARNING" not in "".join(check_run(RunConfig(config)))
     assert config.trainer.total_training_steps == steps
     assert {key: attrgetter(key)(config) for key in settings} == settings
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import threading
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +10,9 @@ import yaml
 from transformers import AutoTokenizer
 
 from support import ROOT
-from support.unruly import spin
 from support.verl_runs import compose_config
 from verl_ext.trainer.monitoring import heartbeat
 from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
-from verl_ext.watchdog import MAX_HANGS_IN_A_ROW, run_watched
 
 
 def test_a_fault_costs_its_own_episode_and_no_other(tiny_agent, tmp_path):
@@ -44,21 +40,6 @@ def test_a_fault_costs_its_own_episode_and_no_other(tiny_agent, tmp_path):
     assert "division by zero" in rows[1].record.transcript.failure and "SystemExit" in rows[2].record.transcript.failure
     assert failures == {3: late("step"), 5: late("step"), 6: late("reset")}
     assert [row.reward_score for row in rows] == [1, 0, 0, 0, 1, 0, 0, 1]
-
-
-def test_calls_share_one_thread_and_an_endless_loop_is_ended():
-    first, second, hung, third = run_watched([threading.current_thread] * 2 + [spin, threading.current_thread], 0.5)
-    assert first.result() is second.result() is not third.result()
-    assert isinstance(hung.exception(), TimeoutError)
-    first.result().join(30)
-    assert not first.result().is_alive()
-
-
-def test_when_everything_hangs_the_rest_of_the_batch_is_not_waited_for():
-    tried = []
-    futures = run_watched([lambda: tried.append(1) or time.sleep(60)] * 50, 0.3)
-    assert all(isinstance(future.exception(), TimeoutError) for future in futures)
-    assert len(tried) == MAX_HANGS_IN_A_ROW
 
 
 def test_a_worker_that_never_answers_stops_the_run(monkeypatch):

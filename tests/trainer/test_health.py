@@ -2,7 +2,8 @@ from functools import cache
 
 import pytest
 
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.monitoring.health import Health, gap_warning
 
 STEADY = {"reward_std": 2.0, "token_entropy": 1.0, "grad_norm": 0.5, "searches_per_episode": 1, "success_rate": 0.3}
@@ -10,7 +11,7 @@ STEADY = {"reward_std": 2.0, "token_entropy": 1.0, "grad_norm": 0.5, "searches_p
 
 @cache
 def settings(*overrides):
-    return with_ext(compose_config("+ext=starpo", "ext.device=cpu", *overrides))
+    return RunConfig(compose_config("+ext=starpo", "ext.device=cpu", *overrides))
 
 
 def warnings(*stretches):
@@ -18,7 +19,7 @@ def warnings(*stretches):
     health, found = Health(), {}
     steps = [STEADY | changes for count, changes in stretches for _ in range(count)]
     for number, step in enumerate(steps, 1):
-        if new := health.observe({f"ext/{name}": value for name, value in step.items()}, *settings()):
+        if new := health.observe({f"ext/{name}": value for name, value in step.items()}, settings()):
             found[number] = " ".join(new)
         health = Health.model_validate_json(health.model_dump_json())
     return found
@@ -68,7 +69,7 @@ BF16 = ("ext.device=cuda",)
 )
 def test_the_gap_is_held_against_what_the_dtype_explains(overrides, largest, before, after, said):
     gaps = {"max": largest, "mean_before_pop": before, "mean_after_pop": after}
-    warning = gap_warning({f"ext/logprob_gap_{name}": gap for name, gap in gaps.items()}, *settings(*overrides))
+    warning = gap_warning({f"ext/logprob_gap_{name}": gap for name, gap in gaps.items()}, settings(*overrides))
     assert said in warning if said else warning is None
 
 
@@ -79,5 +80,5 @@ def test_a_gap_that_lasts_or_moves_the_mean_stops_the_run_unless_it_is_meant():
         with pytest.raises(RuntimeError, match=r"disagree.*ext\.max_gap"):
             warnings(stretch)
     metrics = {f"ext/{name}": value for name, value in shifted.items()}
-    assert Health().observe(metrics, *settings("ext.max_gap=0.02")) == []
-    assert len(Health().observe(metrics, *settings("ext.pop_mask=off"))) == 1
+    assert Health().observe(metrics, settings("ext.max_gap=0.02")) == []
+    assert len(Health().observe(metrics, settings("ext.pop_mask=off"))) == 1

@@ -10,22 +10,20 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
-from hydra.utils import get_class
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 from verl.utils.config import validate_config
-from verl.utils.import_utils import load_extern_object
 
-from ragen_tasks.envs.qa.settings import RagEnv
 from ragen_tasks.envs.qa.task import RagTask
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import load_spec
 from ragen_tasks.utils.flashinfer import sampler_variables
 from support import write_rows
 from support.own_loops import write_recipe
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
 from verl_ext.config import hardware
 from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.dataset import TaskDataset, close_tasks, open_tasks
 from verl_ext.trainer.launch import machines
 from verl_ext.trainer.launch.checks import check_run, refuse_copies_on_gpus
@@ -42,11 +40,11 @@ def no_gpu(monkeypatch, tmp_path):
 
 def settled(*overrides):
     config = compose_config("+ext=agentic_rag", "ext.env.train_size=128", *overrides)
-    return config, machines.settle_hardware(*with_ext(config))
+    return config, machines.settle_hardware(RunConfig(config))
 
 
 def checked(config):
-    return check_run(*with_ext(config))
+    return check_run(RunConfig(config))
 
 
 def pretend_gpus(monkeypatch, count):
@@ -109,8 +107,8 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("ext.rejection.rule=paper algorithm.adv_estimator=gae", "biases a critic"),
         ("ext.rejection.rule=paper algorithm.use_kl_in_reward=true", "set ext.rejection.rule=upper_bound"),
         ("+ext.rewards.retreival=0", "Did you mean 'retrieval'?"),
-        ("+ext.rewards.custom.mine={function:absent.f,weight:1}", "cannot import 'absent.f'"),
-        ("+ext.rewards.custom.mine={function:os.getcwd,weight:1}", "must take (transcript, instance)"),
+        ("+ext.rewards.custom.mine={function:absent.f,weight:1}", "absent"),
+        ("+ext.rewards.custom.mine={function:os.getcwd,weight:1}", "must be a function getcwd(transcript, instance)"),
         ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
         ("data.train_batch_size=129", "only 128 training instances"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),
@@ -157,13 +155,13 @@ def test_the_run_says_what_its_settings_come_to(tiny_agent, overrides, said):
     assert said in "\n".join(checked(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
 
 
-PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge=http://127.0.0.1:1/v1", "ext.rewards.judge_model=big"]
+PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge={url:'http://127.0.0.1:1/v1',model:big}"]
 
 
 @pytest.mark.parametrize(
     ("gpus", "ablation", "mini_batch"),
     [
-        (1, "ext.env.memory_actions=false", 10),
+        (1, "ext.memory=full", 10),
         (8, "ext.rejection.rule=none", 16),
         (8, "ext.rewards.retrieval=0", 10),
         (4, "ext.rewards.memory=0", 10),
@@ -175,7 +173,7 @@ def test_each_ablation_of_the_paper_is_one_override_and_passes_verls_validation(
 ):
     pretend_gpus(monkeypatch, gpus)
     config = compose_config(*PAPER, ablation, f"actor_rollout_ref.model.path={tiny_agent}")
-    assert "16 instances x 4 rollouts" in machines.settle_hardware(*with_ext(config))
+    assert "16 instances x 4 rollouts" in machines.settle_hardware(RunConfig(config))
     validate_config(config, use_reference_policy=True, use_critic=False)
     assert ExtSettings.of(config.ext).specs()[0].outcome == "f1"
     assert config.actor_rollout_ref.actor.ppo_mini_batch_size == mini_batch
@@ -192,8 +190,8 @@ def test_a_preset_plays_any_question_task_under_its_protocol(monkeypatch, recipe
 
 
 def test_the_papers_preset_asks_for_its_judge():
-    with pytest.raises(InputError, match=r"rewards\.judge: give the URL"):
-        machines.settle_hardware(*with_ext(compose_config(PAPER[0])))
+    with pytest.raises(InputError, match=r"rewards\.judge: give an OpenAI"):
+        machines.settle_hardware(RunConfig(compose_config(PAPER[0])))
 
 
 def test_another_verl_is_refused(monkeypatch):
@@ -247,10 +245,6 @@ def test_the_dataset_gets_the_settled_settings_too(monkeypatch, tmp_path, tiny_a
     assert config.data.ext == config.ext  # or the trainer would open every task twice
 
 
-def test_every_setting_of_the_agent_can_be_given_without_a_plus():
-    assert set(compose_config("+ext=agentic_rag").ext.env) == set(RagEnv.model_fields)
-
-
 def test_which_questions_train_and_which_validate(tmp_path):
     a, b = (
         write_rows(tmp_path / name, [{"id": f"{name}{i}", "question": f"{name}{i}?", "answer": "a"} for i in range(30)])
@@ -275,14 +269,6 @@ def test_which_questions_train_and_which_validate(tmp_path):
         splits(f"data.train_files={a}", f"data.val_files={a}")
     with pytest.raises(InputError, match=r"Set data\.train_files"):
         splits(f"ext.env.questions={b}")
-
-
-def test_the_paths_in_a_config_saved_by_0_1_0_still_lead_somewhere(tmp_path):
-    assert get_class("verl_ext.trainer.launch.Launch").on_run_start
-    assert load_extern_object("pkg://verl_ext.trainer.dataset", "TaskDataset") is TaskDataset
-    (tmp_path / "worker.py").write_text("print('started')")
-    command = [sys.executable, "-m", "verl_ext.forking", "verl", tmp_path / "worker.py"]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "started\n"
 
 
 def test_without_ext_verl_is_as_if_we_were_not_installed(tmp_path):
@@ -372,9 +358,9 @@ def test_validation_questions_are_left_out_of_training(own_questions):
 
 
 def test_closing_the_tasks_frees_their_retriever(own_questions):
-    config, ext = with_ext(settled(*own_questions)[0])
-    TaskDataset(config.data.train_files, config.data, ext=ext)
-    retriever = weakref.ref(open_tasks(ext)["agentic_rag_mini"].task._shared)
+    config = RunConfig(settled(*own_questions)[0])
+    TaskDataset(config.data.train_files, config.data, ext=config.ext)
+    retriever = weakref.ref(open_tasks(config.ext)["agentic_rag_mini"]._shared)
     close_tasks()
     assert retriever() is None
 
@@ -382,16 +368,16 @@ def test_closing_the_tasks_frees_their_retriever(own_questions):
 def test_an_index_on_a_gpu_is_refused_where_every_worker_would_have_a_copy(own_questions, monkeypatch):
     monkeypatch.setattr(RagTask, "sharing", lambda task: nullcontext({"retriever": "url"}))
     on_gpu = [*own_questions, "ext.env.retriever=faiss", "ext.env.device=cuda:0"]
-    refuse_copies_on_gpus(*with_ext(compose_config("+ext=agentic_rag", *on_gpu)))
+    refuse_copies_on_gpus(RunConfig(compose_config("+ext=agentic_rag", *on_gpu)))
     with pytest.raises(InputError, match="verl-ext serve CORPUS --device cuda:0"):
-        refuse_copies_on_gpus(*with_ext(compose_config("+ext=agentic_rag", *on_gpu, "trainer.nnodes=2")))
+        refuse_copies_on_gpus(RunConfig(compose_config("+ext=agentic_rag", *on_gpu, "trainer.nnodes=2")))
 
 
 def test_pop_mask_checks_the_users_parquet_file(tiny_agent, tmp_path):
     def said(loops, *overrides):
         run = [*write_recipe(tmp_path, loops), f"actor_rollout_ref.model.path={tiny_agent}", *overrides]
         config = compose_config("+ext=pop_mask", "actor_rollout_ref.actor.ppo_mini_batch_size=4", *run)
-        machines.settle_hardware(*with_ext(config))
+        machines.settle_hardware(RunConfig(config))
         return "\n".join(checked(config))
 
     with pytest.raises(InputError, match="4 of 4 validation prompts are trained on"):

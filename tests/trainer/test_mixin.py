@@ -1,15 +1,12 @@
 """The trainer and its collaborators as verl puts them together, without Ray."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSync
-from verl.trainer.ppo.v1.replay_buffer import ReplayBufferAsync
+from verl.trainer.ppo.v1 import PPOTrainerSync
 
 from ragen_tasks.episode import StopReason, Transcript, Turn
-from support import ROOT
 from support.trainers import UsersSampler, make_trainer
 from support.verl_runs import compose_config
 from verl_ext.trainer import trainer
@@ -45,7 +42,7 @@ def stored(monkeypatch):
     """Makes a batch of records, with a dict in the place of verl's store."""
     store = {}
     monkeypatch.setattr(trainer, "read_records", lambda batch: {key: store[key] for key in batch.keys})
-    monkeypatch.setattr(store.tq, "kv_clear", lambda keys, partition_id: [store.pop(key) for key in keys])
+    monkeypatch.setattr("transfer_queue.kv_clear", lambda keys, partition_id: [store.pop(key) for key in keys])
 
     def stored(records, partition_id="train"):
         store.update(records)
@@ -74,19 +71,11 @@ def test_the_buffer_is_the_one_that_verl_would_have_made(overrides):
 def test_a_users_sampler_chooses_the_batch_and_is_still_screened_and_watched(stored):
     own, checks = make_trainer(config_of(*USERS_SAMPLER)), []
     assert isinstance(own.replay_buffer, UsersSampler)
-    own._heartbeat = SimpleNamespace(check=lambda: checks.append(1))
+    own.heartbeat = SimpleNamespace(check=lambda: checks.append(1))
     records = records_of(4, 4, failing=[(0, 0)])
     own.replay_buffer.batch = stored(records)
     batch, metrics = own.replay_buffer.sample(global_steps=1, partition_id="train", batch_size=4)
     assert (batch.keys, metrics, checks) == (list(records)[1:], {"users": 1, "ext/failed_episodes": 1}, [1])
-
-
-def test_the_mixin_can_be_built_on_an_asynchronous_trainer():
-    class Asynchronous(trainer.ExtMixin, PPOTrainerColocateAsync):
-        verl_mode = "colocate_async"
-
-    buffer = make_trainer(config_of(), Asynchronous).replay_buffer
-    assert isinstance(buffer, ScreenedBuffer) and isinstance(buffer, ReplayBufferAsync)
 
 
 def test_the_first_few_failed_episodes_are_named(stored, caplog):
@@ -119,15 +108,3 @@ def test_a_run_prints_its_token_totals_even_if_it_ends_in_an_error(stored, monke
         "training took 1,280 input and 96 output tokens in 64 calls; "
         "validation took 120 input and 9 output tokens in 6 calls.\n"
     )
-
-
-def test_the_raw_settings_are_read_only_where_a_config_is_handed_to_us():
-    reading = re.compile(r"config\.ext\b(?!\.\w+ = )")  # the launch writes its choices back, for the workers
-    lines = {
-        (path.name, "ExtSettings.of(config.ext)" in line)
-        for path in (ROOT / "verl_ext/trainer").rglob("*.py")
-        for line in path.read_text().splitlines()
-        if reading.search(line)
-    }
-    entries = ("callback.py", "doctor.py", "trainer.py", "agent_loop.py", "dataset.py")
-    assert lines == {(name, True) for name in entries}

@@ -9,7 +9,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from ragen_tasks.errors import InputError
 from support import ROOT
 from support.families import TEXT, TOWERS, family_model
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
+from verl_ext.config.view import RunConfig
 from verl_ext.popmask import exactness
 from verl_ext.popmask.families import decoder_of
 from verl_ext.trainer.engine import critics
@@ -27,8 +28,8 @@ def settle(tmp_path):
         family_model(name, **changes).save_pretrained(tmp_path)
         own = [f"{part}.model.path={tmp_path}" for part in ("actor_rollout_ref", "critic")]
         own += [f"+{part}.model.load_tokenizer=false" for part in ("actor_rollout_ref", "critic")]
-        config, ext = with_ext(compose_config("+ext=starpo", "ext.device=cuda", *own, *overrides))
-        lines = list(settle_models(config, ext, omega_conf_to_dataclass(config.actor_rollout_ref.model)))
+        config = compose_config("+ext=starpo", "ext.device=cuda", *own, *overrides)
+        lines = list(settle_models(RunConfig(config), omega_conf_to_dataclass(config.actor_rollout_ref.model)))
         return config.ext.pop_mask, config.actor_rollout_ref.model.use_fused_kernels, " ".join(lines)
 
     return settle

@@ -8,9 +8,10 @@ import verl
 from omegaconf import OmegaConf
 
 from ragen_tasks.errors import InputError
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
 from verl_ext.config import readers
 from verl_ext.config.recipes import flattened, recipe_names
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.launch.machines import settle_hardware
 from verl_ext.trainer.launch.names import check_names, join_external_modules
 from verl_ext.trainer.launch.refusals import idle_settings, refuse_unread, verls_defaults
@@ -20,7 +21,8 @@ MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
 
 
 def config_of(overrides, recipe="agentic_rag"):
-    return compose_config(f"+ext={recipe}", "ext.device=cpu", *(f"++{override}" for override in overrides.split()))
+    given = (f"++{override}" for override in overrides.split())
+    return RunConfig(compose_config(f"+ext={recipe}", "ext.device=cpu", *given))
 
 
 def test_the_defaults_are_those_that_verl_composes_and_each_has_an_entry():
@@ -101,7 +103,7 @@ def test_tuning_a_part_that_the_run_lacks_is_warned_of_and_a_recipes_own_value_m
     assert list(idle_settings(config)) == [
         f"WARNING: {ROLLOUT}.gpu_memory_utilization, {ROLLOUT}.enforce_eager have no effect: the run has no vLLM."
     ]
-    refuse_unread(config_of(f"{ACTOR}.use_kl_loss=false", "agentic_rag_paper"))
+    refuse_unread(config_of(f"{ACTOR}.use_kl_loss=false ext.rewards.judge=lexical", "agentic_rag_paper"))
     with pytest.raises(InputError, match=r"kl_loss_coef=0\.04"):  # it is the user's, though another recipe has it too
         refuse_unread(config_of(f"{ACTOR}.kl_loss_coef=0.04", "starpo"))
 
@@ -110,7 +112,7 @@ def test_tuning_a_part_that_the_run_lacks_is_warned_of_and_a_recipes_own_value_m
 def test_no_recipe_sets_what_nothing_reads_also_once_it_is_saved_and_started_again(recipe):
     config = config_of("ext.rewards.judge=lexical" if "paper" in recipe else "", recipe)
     for _ in range(2):
-        settle_hardware(*with_ext(config))
+        settle_hardware(config := RunConfig(config.raw))
         assert list(idle_settings(config)) == []
 
 
@@ -118,12 +120,13 @@ def test_pop_mask_reads_verls_dataset_and_tools_and_refuses_the_keys_of_tasks():
     refuse_unread(
         config_of(f"data.truncation=left {ROLLOUT}.multi_turn.enable=true {ROLLOUT}.response_length=9", "pop_mask")
     )
+    refuse_unread(config_of("ext.allow_overlap=true ext.max_gap=0.5", "pop_mask"))
     with pytest.raises(InputError, match=r"ext\.rewards\.format=0\.1 would have no effect: it is for tasks"):
         refuse_unread(config_of("ext.rewards.format=0.1", "pop_mask"))
 
 
 def test_pop_mask_changes_no_default_that_shapes_training():
-    ours = flattened(OmegaConf.to_container(config_of("", "pop_mask")))
+    ours = flattened(OmegaConf.to_container(config_of("", "pop_mask").raw))
     changed = {key for key, value in verls_defaults().items() if ours[key] != value}
     assert {key for key in changed if key.startswith(("algorithm", "data", "reward")) or ".optim." in key} == {
         "data.dataloader_num_workers",
@@ -135,7 +138,7 @@ def test_pop_mask_changes_no_default_that_shapes_training():
 def test_the_users_modules_reach_the_workers_after_ours(monkeypatch):
     monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "from_shell, verl_ext.trainer.plugin")
     join_external_modules(config := config_of(f"{MODULES}=from_config"))
-    assert OmegaConf.select(config, MODULES) == "verl_ext.trainer.plugin,from_config,from_shell"
+    assert config.select(MODULES) == "verl_ext.trainer.plugin,from_config,from_shell"
 
 
 REWARD = "reward.custom_reward_function.path=pkg://support.verl_rewards reward.custom_reward_function.name"
@@ -169,7 +172,7 @@ REWARD = "reward.custom_reward_function.path=pkg://support.verl_rewards reward.c
 def test_a_name_that_leads_nowhere_is_refused(overrides, message):
     join_external_modules(config := config_of(overrides))
     with pytest.raises(InputError, match=re.escape(message)):
-        check_names(*with_ext(config))
+        check_names(config)
 
 
 def test_names_that_the_users_modules_register_are_found_and_their_signatures_checked(tmp_path, monkeypatch):
@@ -180,6 +183,6 @@ def test_names_that_the_users_modules_register_are_found_and_their_signatures_ch
     )
     monkeypatch.syspath_prepend(tmp_path)
     own = f"{MODULES}=my_estimators algorithm.adv_estimator"
-    check_names(*with_ext(config_of(f"{own}=fitting")))
+    check_names(config_of(f"{own}=fitting"))
     with pytest.raises(InputError, match="adv_estimator=unfitting must take the keyword arguments token_level"):
-        check_names(*with_ext(config_of(f"{own}=unfitting")))
+        check_names(config_of(f"{own}=unfitting"))

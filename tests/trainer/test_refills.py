@@ -47,7 +47,7 @@ def step(monkeypatch):
         monkeypatch.setattr(tq, "kv_clear", lambda keys, partition_id: [tags.pop(key) for key in keys])
         monkeypatch.setattr(trainer, "read_records", lambda batch: {key: records[key] for key in batch.keys})
         own.replay_buffer.refill_fn = play
-        own._heartbeat = SimpleNamespace(check=lambda: pytest.fail("it waits for episodes that will not come"))
+        own.heartbeat = SimpleNamespace(check=lambda: pytest.fail("it waits for episodes that will not come"))
         play(2)
         batch, metrics = own.replay_buffer.sample(global_steps=1, partition_id="train", batch_size=2)
         own.reporter.report_step(1, 1, 0.0, metrics)

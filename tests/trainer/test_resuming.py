@@ -9,9 +9,10 @@ from omegaconf import OmegaConf
 
 from ragen_tasks.errors import InputError
 from support import ROOT, write_rows
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.checkpoints import manifest
-from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
+from verl_ext.trainer.checkpoints.identity import RunIdentity
 from verl_ext.trainer.dataset import TaskDataset, close_tasks
 from verl_ext.trainer.launch.resuming import Finished, settle_steps
 
@@ -42,15 +43,15 @@ def start(main_run, tmp_path, monkeypatch):
 
     def opened(overrides):
         close_tasks()
-        config, ext = with_ext(OmegaConf.merge(main_run, OmegaConf.from_dotlist(overrides.split())))
-        return config, ext, TaskDataset(config.data.train_files, config.data)
+        config = RunConfig(OmegaConf.merge(main_run, OmegaConf.from_dotlist(overrides.split())))
+        return config, TaskDataset(config.data.train_files, config.data)
 
     def start(overrides=""):
-        config, ext, dataset = opened(overrides)
-        return config, "\n".join(settle_steps(config, ext, dataset))
+        config, dataset = opened(overrides)
+        return config, "\n".join(settle_steps(config, dataset))
 
-    config, ext, dataset = opened("")
-    run = RunIdentity.of(config, ext, dataset, shaping_settings(config, ext))
+    config, dataset = opened("")
+    run = RunIdentity.of(config, dataset)
     manifest.begin(folder := tmp_path / "run/global_step_3")
     manifest.commit(folder, OLD.model_copy(update={"step": 3, "run": run, "files": {}}))
     return start
@@ -108,7 +109,7 @@ def test_a_named_checkpoint_goes_on_with_other_settings_and_they_take_effect(sta
     named = f"trainer.resume_mode=resume_path trainer.resume_from_path=run/global_step_3 {ACTOR}.optim.lr=0.1"
     config, said = start(f"{named} trainer.total_training_steps=5")
     assert "optim.lr 1e-06, not 0.1" in said
-    assert config.actor_rollout_ref.actor.checkpoint.load_contents == ["model"]  # the saved optimizer has the old rate
+    assert config.actor.checkpoint.load_contents == ["model"]  # the saved optimizer has the old rate
     with pytest.raises(InputError, match="nothing is left to do"):
         start(named)
 
@@ -117,7 +118,7 @@ def test_a_checkpoint_of_0_1_0_resumes_with_a_warning_and_is_never_pruned(start,
     folder = tmp_path / "run/global_step_3"
     state = manifest.read_state(folder)
     manifest.commit(folder, state.model_copy(update={"run": state.run.model_copy(update={"settings": None})}))
-    assert "WARNING: release 0.1.0 saved it without its settings" in start("trainer.total_training_steps=5")[1]
+    assert "WARNING: it was saved without its settings" in start("trainer.total_training_steps=5")[1]
     with pytest.raises(InputError, match="nothing is left to do"):  # it may be an ablation, so this is no success
         start("data.seed=1")
     for step in (3, 4, 5):

@@ -19,7 +19,7 @@ MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
 
 def selector(*overrides):
     sizes = ["data.train_batch_size=4", "actor_rollout_ref.rollout.n=4"]
-    return Selector(*varied("agentic_rag", *sizes, *overrides))
+    return Selector(varied("agentic_rag", *sizes, *overrides))
 
 
 def batch(searches=None, task="qa", **outcomes):
@@ -198,7 +198,7 @@ def test_a_users_rule_that_gives_no_number_stops_the_run(tmp_path, body, said):
     ("source", "said"),
     [
         ("def rule(rewards): pass", "(rewards, transcripts)"),
-        ("rule = 1", "plain function"),
+        ("rule = 1", "must be a function"),
         ("def rules(): pass", "'rules'"),
     ],
 )

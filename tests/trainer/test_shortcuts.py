@@ -8,6 +8,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from support.tiny_model import tiny_model
 from support.verl_runs import compose_config
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.engine import shortcuts
 from verl_ext.trainer.engine.passes import work_metrics
 
@@ -17,7 +18,7 @@ ACTOR = "actor_rollout_ref.actor"
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     tiny_model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
-    overrides = [f"{ACTOR}.use_kl_loss=false", f"{ACTOR}.ppo_mini_batch_size=2", "trainer.v1.trainer_mode=sync"]
+    overrides = [f"{ACTOR}.use_kl_loss=false", f"{ACTOR}.ppo_mini_batch_size=2"]
     return compose_config("+ext=agentic_rag", "ext.device=cpu", f"actor_rollout_ref.model.path={folder}", *overrides)
 
 
@@ -25,7 +26,7 @@ def under(config, *overrides):
     changed = config.copy()
     OmegaConf.set_struct(changed, False)
     changed.merge_with_dotlist(list(overrides))
-    return shortcuts.Shortcuts(changed)
+    return shortcuts.Shortcuts(RunConfig(changed))
 
 
 def test_only_a_steps_single_update_is_on_policy(config):
@@ -39,13 +40,10 @@ def test_only_a_steps_single_update_is_on_policy(config):
     [
         f"{ACTOR}.ppo_epochs=2",
         "trainer.critic_warmup=2",
-        "trainer.v1.trainer_mode=colocate_async",
         "algorithm.rollout_correction.rollout_is=token",
         "algorithm.rollout_correction.rollout_rs=token_k1",
         "algorithm.rollout_correction.bypass_mode=true",
         "algorithm.use_kl_in_reward=true",
-        "algorithm.adv_estimator=optimal_token_baseline",
-        "distillation.enabled=true",
         "actor_rollout_ref.model.override_config.attention_dropout=0.1",
     ],
 )

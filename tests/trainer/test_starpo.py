@@ -14,8 +14,9 @@ from ragen_tasks.spec import load_spec, shipped_tasks
 from support import ROOT
 from support.calls import separate_log_probs
 from support.tiny_model import tiny_model
-from support.verl_runs import compose_config, with_ext
+from support.verl_runs import compose_config
 from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.credit.assignment import Advantage, token_advantages
 from verl_ext.trainer.dataset import TaskDataset
 from verl_ext.trainer.monitoring.scores import mean_scores
@@ -87,7 +88,7 @@ def test_only_sampled_tokens_carry_loss_and_one_row_equals_the_calls(tmp_path, t
     assert ("Try 3." in tokenizer.decode(calls[-1][0])) == (template is None and history != 0)
     edited = template is not None or history is not None
     assert (row.record.sampled_before_pop < mask.sum()) == edited
-    assert row.record.turn_rewards == [-0.1] * 5
+    assert [turn.reward + turn.penalty for turn in row.record.transcript.turns] == [-0.1] * 5
     turns = row.record.transcript.turns
     assert [(turn.prompt_tokens, turn.reply_tokens) for turn in turns] == [(len(p), len(r)) for p, r in calls]
 
@@ -116,7 +117,7 @@ def test_bi_level_gae_skips_observations_and_padding_and_keeps_the_kl_penalty():
     rows["padding"] = dict.fromkeys(columns, np.zeros(1))
     placement = Placement(reply_tokens=[2, 1], reply_starts=[0, 3])
     own = Advantage(0.0, np.ones(2), np.array([0, 0.25]), [0, 8], 8, placement)
-    result = token_advantages(rows, {"row": own}, *with_ext(config))
+    result = token_advantages(rows, {"row": own}, RunConfig(config))
     assert [own.tolist() for own in result["returns"]] == [[3, 4, 0, 8], [0]]
     root = 3**0.5  # before whitening the advantages are 2, 2 and 5
     assert result["advantages"][0] == pytest.approx([-1 / root, -1 / root, 0, 2 / root + 0.25])
@@ -126,7 +127,7 @@ def test_credit_and_the_outcomes_mask_follow_calls_that_lie_out_of_order():
     rows = {"row": {"loss_mask": np.array([1, 0, 1, 1]), "advantages": np.zeros(4), "returns": np.zeros(4)}}
     placement = Placement(reply_tokens=[2, 1], reply_starts=[2, 0])
     own = Advantage(2.0, np.array([0, 1]), np.array([0.5, 0.25]), [0, 1], 1, placement)
-    result = token_advantages(rows, {"row": own}, *with_ext(compose_config("+ext=agentic_rag")))
+    result = token_advantages(rows, {"row": own}, RunConfig(compose_config("+ext=agentic_rag")))
     assert result["advantages"][0].tolist() == [2.25, 0, 0.5, 0.5]
 
 

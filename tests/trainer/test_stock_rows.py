@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from support.tiny_model import tiny_tokenizer
 from support.verl_runs import compose_config
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer import packed_output
 from verl_ext.trainer.rollout import reward_managers
 from verl_ext.trainer.rollout.records import adopt_rows, record_of
@@ -24,7 +25,11 @@ def row(mask, reward=0.5):
 def test_a_tool_agents_row_becomes_a_record():
     record = record_of("uid_3_0", row([1, 1, 0, 0, 1, 0]), step=1)
     assert (record.sample, record.packed_tokens, record.sampled_places) == (3, 8, [0, 1, 4])
-    assert (record.turn_rewards, record.sampled_before_pop, record.failure) == ([0, 0.5], 3, None)
+    assert ([turn.reward for turn in record.transcript.turns], record.sampled_before_pop, record.failure) == (
+        [0, 0.5],
+        3,
+        None,
+    )
 
 
 def test_a_row_without_a_number_or_a_sampled_token_fails():
@@ -43,7 +48,7 @@ def test_the_users_reward_reads_the_replies_of_a_packed_sequence_in_the_order_of
     calls = [(tokenizer.encode(prompt), TokenOutput(token_ids=tokenizer.encode(reply))) for prompt, reply in texts]
     output = packed_output(calls)
     config = compose_config("+ext=pop_mask", "reward.custom_reward_function.path=pkg://support.verl_rewards")
-    reward_managers.use_unpacking_manager(config)
+    reward_managers.use_unpacking_manager(RunConfig(config))
 
     async def seen(extra_fields):
         columns = {"data_source": "mine", "reward_model": {"ground_truth": "yes"}, "tool_extra_fields": extra_fields}

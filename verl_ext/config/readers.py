@@ -7,14 +7,12 @@ import re
 from collections.abc import Callable
 from fnmatch import translate
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from verl_ext.config.view import RunConfig
 
-from verl_ext.config.derived import has_adaptive_kl, has_critic, has_reference
-from verl_ext.config.hardware import choose_device
-
-Condition = Callable[[DictConfig], bool]
+Condition = Callable[[RunConfig], bool]
 
 
 class Reader(NamedTuple):
@@ -26,18 +24,18 @@ class Reader(NamedTuple):
     only_tunes: bool = False  # they set no more than the speed, memory or bookkeeping of a part that the run lacks
 
 
-def always(_: DictConfig) -> bool:
+def always(_: RunConfig) -> bool:
     """For keys that every run reads."""
     return True
 
 
-def never(_: DictConfig) -> bool:
+def never(_: RunConfig) -> bool:
     """For keys that no run reads."""
     return False
 
 
 def _is(key: str, *values: object) -> Condition:
-    return lambda config: OmegaConf.select(config, key.replace("~", "actor_rollout_ref")) in values
+    return lambda config: config.select(key) in values
 
 
 def _either(*conditions: Condition) -> Condition:
@@ -45,36 +43,42 @@ def _either(*conditions: Condition) -> Condition:
 
 
 def _equal(*keys: str) -> Condition:
-    return lambda config: len({OmegaConf.select(config, key.replace("~", "actor_rollout_ref")) for key in keys}) == 1
+    return lambda config: len({config.select(key) for key in keys}) == 1
 
 
-def _has_tasks(config: DictConfig) -> bool:
+def _has_tasks(config: RunConfig) -> bool:
     return bool(config.ext.tasks)
 
 
-def _has_own_data(config: DictConfig) -> bool:
+def _has_own_data(config: RunConfig) -> bool:
     return not config.ext.tasks
 
 
-def _has_own_code(config: DictConfig) -> bool:
+def _has_own_code(config: RunConfig) -> bool:
     """Whether code of the user's is given the config, and so may read keys that verl does not have."""
-    modules = config.ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES
+    modules = config.worker_variables.VERL_USE_EXTERNAL_MODULES
     return bool(
         "," in modules
         or config.trainer.checkpoint_callback_class
         or config.reward.reward_manager.source == "importlib"
-        or config.actor_rollout_ref.rollout.agent.agent_loop_config_path
+        or config.rollout.agent.agent_loop_config_path
         or config.data.custom_cls.name not in (None, "TaskDataset")
     )
 
 
-def _validation_agrees(config: DictConfig) -> bool:
-    sampling = config.actor_rollout_ref.rollout.val_kwargs
+def _validation_agrees(config: RunConfig) -> bool:
+    sampling = config.rollout.val_kwargs
     return sampling.do_sample == (sampling.temperature > 0)
 
 
-def _discounts_turns(config: DictConfig) -> bool:
-    return bool(config.ext.get("bi_level_gae") or config.ext.get("gigpo"))
+def _discounts_turns(config: RunConfig) -> bool:
+    return bool(config.ext.bi_level_gae or config.ext.gigpo)
+
+
+def _has_reference(config: RunConfig) -> bool:
+    """Under LoRA the actor without its adapter serves."""
+    has_kl = config.algorithm.use_kl_in_reward or config.actor.use_kl_loss
+    return has_kl and not (config.model.lora_rank > 0 or config.model.lora_adapter_path)
 
 
 def _estimator(*names: str) -> Condition:
@@ -88,12 +92,14 @@ def _loss(name: str, keys: str) -> Reader:
 _V1 = "verl 0.9.1's synchronous trainer never reads it"
 _WITH_VLLM = _is("~.rollout.name", "vllm")
 _DYNAMIC = _is("~.actor.use_dynamic_bsz", True)
+_HAS_CRITIC = attrgetter("has_critic")
 _OWN_LOOP = "To train with verl's dataset and agent loops, use +ext=pop_mask"
 
 #: The first entry that matches a key decides.
 READERS = (
     # Ours. The schema refuses what it does not know.
     Reader("ext.tasks ext.device ext.pop_mask ext.max_failed_share ext.hang_seconds ext.rejection", always),
+    Reader("ext.recipe ext.max_gap ext.allow_overlap", always),
     Reader("ext.turn_gamma", _discounts_turns, "it is for ext.bi_level_gae=true or ext.gigpo"),
     Reader("ext data.ext", _has_tasks, "it is for tasks, and +ext=pop_mask has none"),
     # Keys that look as if they shaped training, and that nothing reads.
@@ -111,7 +117,7 @@ READERS = (
     Reader("algorithm.rollout_correction.loss_type", never, "set actor.policy_loss.rollout_correction.loss_type"),
     Reader("algorithm.gdpo_* skip ~.rollout.over_sample_rate ~.actor.freeze_vision_tower", never, "it is unsupported"),
     Reader("~.actor.rollout_n ~.ref.rollout_n critic.rollout_n", never, "set actor_rollout_ref.rollout.n"),
-    Reader("trainer.device", lambda config: config.trainer.device == choose_device(config).device, "set ext.device"),
+    Reader("trainer.device", lambda config: config.trainer.device == config.device, "set ext.device"),
     Reader("data.tokenizer", never, "set actor_rollout_ref.model.tokenizer_path"),
     Reader("*.optim.total_training_steps", never, "verl replaces it by trainer.total_training_steps"),
     Reader("~.rollout.agent.custom_async_server ~.rollout.multi_turn.num_repeat_rollouts", never, _V1),
@@ -199,7 +205,11 @@ READERS = (
         _estimator("grpo", "grpo_vectorized", "grpo_passk"),
         "it is for algorithm.adv_estimator=grpo",
     ),
-    Reader("algorithm.kl_ctrl.horizon algorithm.kl_ctrl.target_kl", has_adaptive_kl, "the KL term is not adaptive"),
+    Reader(
+        "algorithm.kl_ctrl.horizon algorithm.kl_ctrl.target_kl",
+        attrgetter("has_adaptive_kl"),
+        "the KL term is not adaptive",
+    ),
     Reader(
         "algorithm.kl_penalty algorithm.kl_ctrl",
         _either(_is("algorithm.use_kl_in_reward", True), _is("algorithm.kl_ctrl.kl_coef", 0)),
@@ -218,9 +228,7 @@ READERS = (
     Reader("algorithm.filter_groups", _is("algorithm.filter_groups.enable", True), "the filter is not enabled", True),
     Reader(
         "algorithm.rollout_correction.rollout_*",
-        lambda config: (
-            config.actor_rollout_ref.rollout.calculate_log_probs and not config.algorithm.rollout_correction.bypass_mode
-        ),
+        lambda config: config.rollout.calculate_log_probs and not config.algorithm.rollout_correction.bypass_mode,
         "it needs rollout.calculate_log_probs=true and algorithm.rollout_correction.bypass_mode=false",
     ),
     Reader("algorithm.adv_estimator algorithm.use_kl_in_reward algorithm.rollout_correction.bypass_mode", always),
@@ -244,12 +252,14 @@ READERS = (
     ),
     # Parts that a run may lack.
     Reader("critic.enable", always),
-    Reader("critic.optim critic.cliprange_value", has_critic, "the run has no critic. Set algorithm.adv_estimator=gae"),
-    Reader("critic trainer.max_critic_ckpt_to_keep", has_critic, "the run has no critic", True),
-    Reader("~.ref", has_reference, "the run loads no reference model", True),
+    Reader(
+        "critic.optim critic.cliprange_value", _HAS_CRITIC, "the run has no critic. Set algorithm.adv_estimator=gae"
+    ),
+    Reader("critic trainer.max_critic_ckpt_to_keep", _HAS_CRITIC, "the run has no critic", True),
+    Reader("~.ref", _has_reference, "the run loads no reference model", True),
     Reader(
         "~.model.lora_alpha ~.model.target_modules ~.model.exclude_modules",
-        lambda config: config.actor_rollout_ref.model.lora_rank > 0,
+        lambda config: config.model.lora_rank > 0,
         "the model has no LoRA. Set actor_rollout_ref.model.lora_rank",
     ),
     Reader(

@@ -6,6 +6,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from ragen_tasks.migrations.training import FORMER_KEYS
+from verl_ext.config.schema import ExtSettings, task_keys
+
 _FOLDER = files(__package__) / "ext"
 
 
@@ -14,11 +17,23 @@ def recipe_names() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
+def declared_config() -> Any:
+    """What lies under core.yaml: every `ext.` key with its default. For a task's key, null keeps the task's value."""
+    defaults = ExtSettings(tasks=[]).model_dump(exclude={"stabilize", "overrides"})
+    return OmegaConf.create({"ext": OmegaConf.merge(defaults, task_keys(), FORMER_KEYS)})
+
+
 @cache
 def recipe_values(name: str) -> dict[str, Any]:
-    """What one file sets, without what it includes."""
-    values: Any = OmegaConf.to_container(OmegaConf.create((_FOLDER / f"{name}.yaml").read_text(encoding="utf-8")))
-    return {section: value for section, value in values.items() if section not in ("defaults", "hydra")}
+    """What one file and those that it includes set, by their dotted keys."""
+    own: Any = OmegaConf.to_container(OmegaConf.create((_FOLDER / f"{name}.yaml").read_text(encoding="utf-8")))
+    base, *_ = own.pop("defaults", [None])
+    return (recipe_values(base) if base else flattened(unresolved(declared_config()))) | flattened(own)
+
+
+def unresolved(config: Any) -> Any:
+    """As plain values."""
+    return OmegaConf.to_container(config, resolve=False)
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

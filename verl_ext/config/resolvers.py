@@ -4,16 +4,12 @@ Hydra loads this module for every program that it starts, so what is slow to imp
 """
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.config import hardware
-from verl_ext.config.derived import rank_count
-
-if TYPE_CHECKING:
-    from ragen_tasks.spec import TaskSpec
+from verl_ext.config.view import RunConfig
 
 
 def by_device(on_cuda: Any, on_cpu: Any, *, _root_: DictConfig) -> Any:
@@ -38,7 +34,7 @@ def gpus() -> int:
 
 def per_rank(count: int, *, _root_: DictConfig) -> int:
     """That many for each rank, in all."""
-    return count * rank_count(_root_)
+    return count * RunConfig(_root_).ranks
 
 
 def fill_ranks(instances: float, *, _root_: DictConfig) -> int:
@@ -61,34 +57,16 @@ def kept_instances(*, _root_: DictConfig) -> int:
 
 def longest_reply(*, _root_: DictConfig) -> int:
     """The most tokens that any of the tasks allows in one reply."""
-    return max(spec.max_tokens for spec in _specs(_root_))
+    return max(spec.max_tokens for spec in RunConfig(_root_).ext.specs())
 
 
 def task_temperature(*, _root_: DictConfig) -> float:
     """What lm-eval plays the first task at."""
-    return _specs(_root_)[0].temperature
-
-
-def _specs(config: DictConfig) -> "list[TaskSpec]":
-    from verl_ext.config.schema import ExtSettings
-
-    return ExtSettings.of(config.ext).specs()
-
-
-_RESOLVERS: tuple[Callable[..., Any], ...] = (
-    by_device,
-    by_stabilize,
-    is_unset,
-    gpus,
-    per_rank,
-    fill_ranks,
-    kept_instances,
-    longest_reply,
-    task_temperature,
-)
+    return RunConfig(_root_).ext.specs()[0].temperature
 
 
 def register_resolvers() -> None:
-    """Make each resolver known to OmegaConf as `ext.NAME`."""
-    for resolver in _RESOLVERS:
+    """Make each function above known to OmegaConf as `ext.NAME`."""
+    sizes = gpus, per_rank, fill_ranks, kept_instances, longest_reply
+    for resolver in (by_device, by_stabilize, is_unset, task_temperature, *sizes):
         OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)

@@ -1,44 +1,17 @@
 """The settings under `ext.`. Hydra composes a misspelt key without complaint, so they are validated here."""
 
+from functools import cache
 from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError, suggest
-from ragen_tasks.settings.keys import Settings
-from ragen_tasks.spec import TaskSpec, load_spec
+from ragen_tasks.migrations.training import former_env_keys, with_current_settings
+from ragen_tasks.settings.keys import Settings, Trait, declared_keys, key
+from ragen_tasks.spec import TaskSpec, load_spec, spec_classes
 from verl_ext.algorithms.rewards.settings import RewardSettings
-from verl_ext.config.recipes import recipe_values
-
-TASK_KEYS = {
-    "max_turns",
-    "max_tokens",
-    "max_context_tokens",
-    "memory",
-    "history",
-    "pop_rule",
-    "without_actions",
-    "format",
-    "max_observation_tokens",
-    "retry_note",
-    "step_timeout",
-    "max_open_envs",
-    "check_server",
-    "encoding",
-    "system",
-    "instructions",
-    "prompt_template",
-    "outcome",
-    "judge",
-    "tools",
-    "tool_timeout",
-    "max_tool_chars",
-    "num_fewshot",
-    "show_room",
-    "agent",
-}
 
 _RULES = ("upper_bound", "paper", "spread", "top_p", "softmax_top_p", "none")
 
@@ -46,10 +19,10 @@ _RULES = ("upper_bound", "paper", "spread", "top_p", "softmax_top_p", "none")
 class RejectionSettings(Settings):
     """The keys under `ext.rejection`."""
 
-    rule: str  # one of `_RULES`, or a user's function
-    keep: float = Field(gt=0, le=1)
-    k: float = Field(ge=0)
-    top_p: float = Field(gt=0, le=1)
+    rule: str = key("The name of a rule, or `file.py:function`", Trait.CODE, default="none")
+    keep: float = key("The share of a step's instances that is kept", default=0.5, gt=0, le=1)
+    k: float = key("The weight of the standard deviation in `upper_bound`", default=1.0, ge=0)
+    top_p: float = key("For the two top-p rules, in place of `keep`", default=0.9, gt=0, le=1)
 
     @field_validator("rule")
     @classmethod
@@ -67,61 +40,45 @@ class RejectionSettings(Settings):
 class CollapseSettings(Settings):
     """The keys under `ext.collapse`."""
 
-    freq: int = Field(ge=0)  # 0 is never
-    samples: int = Field(ge=2, le=1024)
+    freq: int = key("Steps between measurements; 0 is never", default=0, ge=0)
+    samples: int = key("Pieces of reasoning that are scored", default=64, ge=2, le=1024)
 
 
 class ExtSettings(Settings):
-    """The keys under `ext`, frozen. Where Hydra or verl hands us a config, it is validated once and then passed on.
+    """The keys under `ext`. In Ray's workers, `device` and `pop_mask` are never `auto`."""
 
-    The launching process holds what the user asked for. In Ray's workers, `device` and `pop_mask` are never `auto`.
-    """
+    tasks: list[str] = key("Task names or YAML paths; none under `+ext=pop_mask`", Trait.PATH, Trait.RESUMABLE)
+    device: Literal["auto", "cpu", "cuda"] = key("Or `cpu`, `cuda`", Trait.OPERATIONAL, default="auto")
+    pop_mask: Literal["auto", "tree", "replay", "off"] = key(
+        "`tree` is the mask, and `replay` serves [the models that it cannot](pop-mask.md#model-families). `auto` "
+        "chooses and says which. `off` trains wrongly on purpose, as a control",
+        Trait.RESUMABLE,
+        default="auto",
+    )
+    stabilize: bool | None = key("In `+ext=starpo`: `false` is plain StarPO", Trait.RESUMABLE, default=None)
+    rewards: RewardSettings = RewardSettings()
+    rejection: RejectionSettings = RejectionSettings()
+    bi_level_gae: bool = key("[Each turn keeps its own reward](#turn-level-rewards). Needs a critic", default=False)
+    gigpo: float = key("The weight of [GiGPO's step advantage](rewards.md#gigpo)", default=0.0, ge=0)
+    turn_gamma: float = key("The discount from turn to turn, for those two", default=0.95, ge=0, le=1)
+    think_end_token: str | int | None = key("As in lm-eval: a reply is reasoning up to this text or id", default=None)
 
-    tasks: list[str]  # none under +ext=pop_mask, where the dataset, agent loop and reward are the user's
-    device: Literal["auto", "cpu", "cuda"]
-    pop_mask: Literal["auto", "tree", "replay", "off"]
-    max_failed_share: float = Field(ge=0, lt=1)
-    hang_seconds: float = Field(gt=0)
-    max_gap: float | None = Field(None, gt=0)  # by default, what the number format explains
-    allow_overlap: bool = False
-    transcript_freq: int
-    stabilize: bool | None = None  # a key of starpo.yaml alone, whose other values follow from it
-    think_end_token: str | int | None = None
-    bi_level_gae: bool
-    gigpo: float = Field(ge=0)
-    turn_gamma: float = Field(ge=0, le=1)
-    rewards: RewardSettings
-    rejection: RejectionSettings
-    collapse: CollapseSettings
-    early_stop: bool
+    max_failed_share: float = key("Of a batch, before the run stops", Trait.OPERATIONAL, default=0.1, ge=0, lt=1)
+    hang_seconds: float = key(
+        "For a call of your own reward, and the default `step_timeout` of a game", Trait.OPERATIONAL, default=120, gt=0
+    )
+    max_gap: float | None = key("The mean gap that stops the run, in nats", Trait.OPERATIONAL, default=None, gt=0)
+    allow_overlap: bool = key("Train on validation instances too", Trait.RESUMABLE, default=False)
+    transcript_freq: int = key(
+        "Steps between saved episodes; -1 for validation steps alone", Trait.OPERATIONAL, default=10
+    )
+    collapse: CollapseSettings = key(
+        "See [collapse](rewards.md#collapse-and-early-stopping)", Trait.OPERATIONAL, default=CollapseSettings()
+    )
+    early_stop: bool = key("End a run that has collapsed, by RAGEN-2's rules", Trait.OPERATIONAL, default=False)
 
-    # These replace the tasks' own values. None keeps them.
-    max_turns: int | None
-    max_tokens: int | None
-    max_context_tokens: int | None
-    memory: str | None = None
-    history: int | None = None
-    pop_rule: str | None = None
-    without_actions: list[str] | None = None
-    format: str | None = None
-    max_observation_tokens: int | None = None
-    retry_note: str | None = None
-    step_timeout: float | None = None
-    max_open_envs: int | None = None
-    check_server: bool | None = None
-    encoding: str | None = None
-    system: str | None = None
-    instructions: str | None = None
-    prompt_template: str | None = None
-    outcome: str | None = None
-    judge: dict[str, Any] | None = None
-    tools: list[Any] | None = None
-    tool_timeout: float | None = None
-    max_tool_chars: int | None = None
-    num_fewshot: int | None = None
-    show_room: bool | None = None
-    agent: str | None = None
-    env: dict[str, Any]
+    recipe: str | None = key("", Trait.OPERATIONAL, default=None)  # each shipped one names itself
+    overrides: dict[str, Any] = key("", Trait.RESUMABLE, default={})  # the tasks' keys that stand beside these
 
     @field_validator("pop_mask", mode="before")
     @classmethod
@@ -130,28 +87,28 @@ class ExtSettings(Settings):
 
     @classmethod
     def of(cls, ext: DictConfig) -> "ExtSettings":
-        """Validate the `ext` section of a config, or raise `InputError`.
-
-        A key that it lacks, as those of +ext=pop_mask and of earlier releases do, has its value of base.yaml.
-        """
-        values: Any = OmegaConf.to_container(ext, resolve=True)
-        values = _laid_over(recipe_values("base")["ext"], values)
-        return cls.parse(values, "ext")
+        """Validate the `ext` section of a config, or raise `InputError`."""
+        written: Any = OmegaConf.to_container(ext, resolve=True)
+        values = with_current_settings(written)
+        own = {name: values.pop(name) for name in cls.model_fields if name in values and name != "overrides"}
+        overrides = _given(values | {"env": _given(values.get("env") or {}) or None})
+        for name in sorted(overrides.keys() - task_keys().keys()):
+            raise InputError(f"ext: unknown key {name!r}. {suggest(name, [*own, *task_keys()])}")
+        return cls.parse({**own, "overrides": overrides}, "ext")
 
     def specs(self) -> list[TaskSpec]:
         """The tasks, with these settings laid over them. In a mix, a key of `env` reaches the tasks that have it."""
-        keys = self.model_dump(include=TASK_KEYS, exclude_none=True)
-        env = {key: value for key, value in self.env.items() if value is not None}
-        for alias in keys.keys() & {"outcome", "pop_rule"}:  # which a recipe may set
-            env.pop(alias, None)
+        env = self.overrides.get("env", {})
         envs = [env] * len(self.tasks)
         if env and len(self.tasks) > 1:
-            known = [load_spec(task).model_dump().get("env", {}) for task in self.tasks]
+            known = [
+                {*spec.model_dump().get("env", {}), *former_env_keys(spec.kind)} for spec in map(load_spec, self.tasks)
+            ]
             if unknown := sorted(set(env).difference(*known)):
                 choices = set().union(*known)
                 raise InputError(f"ext.env: no task has the key {unknown[0]!r}. {suggest(unknown[0], choices)}")
-            envs = [{key: value for key, value in env.items() if key in own} for own in known]
-        specs = [load_spec(task, {**keys, "env": own or None}) for task, own in zip(self.tasks, envs, strict=True)]
+            envs = [{name: value for name, value in env.items() if name in own} for own in known]
+        specs = [self._spec(task, own) for task, own in zip(self.tasks, envs, strict=True)]
         if len({spec.task for spec in specs}) < len(specs):
             raise InputError(
                 f"ext.tasks names a task twice: {[spec.task for spec in specs]}. Give each its own `task:`."
@@ -160,16 +117,26 @@ class ExtSettings(Settings):
             raise InputError(
                 "ext.think_end_token would remove part of a running text. Set it to null, or ext.format=tags."
             )
-        return [self._with_time_limit(spec) for spec in specs]
+        return specs
 
-    def _with_time_limit(self, spec: TaskSpec) -> TaskSpec:
-        """`hang_seconds` replaces the default of a task's `step_timeout`."""
+    def _spec(self, task: str, env: dict[str, Any]) -> TaskSpec:
+        keys = self.overrides | {"env": env or None}
+        if self.recipe == "agentic_rag_paper" and keys.get("pop_rule") == "paper":
+            others = _given(keys | {"pop_rule": None})  # the recipe's rule gives way in an ablation without the stack
+            keys = keys if load_spec(task, others).memory == "stack" else others
+        spec = load_spec(task, keys)
         if spec.step_timeout is None or "step_timeout" in spec.model_fields_set:
             return spec
         return spec.model_copy(update={"step_timeout": self.hang_seconds})
 
 
-def _laid_over(defaults: Any, values: Any) -> Any:
-    if not (isinstance(defaults, dict) and isinstance(values, dict)):
-        return values
-    return defaults | {key: _laid_over(defaults.get(key), value) for key, value in values.items()}
+@cache
+def task_keys() -> dict[str, Any]:
+    """Each key that some kind of task declares for training, and those under `env`, all null."""
+    keys = (found for kind in spec_classes().values() for found in declared_keys(kind.load()))
+    names = [found.name.split(".") for found in keys if Trait.EVALUATION not in found.traits]
+    return {name[0]: None for name in names} | {"env": {name[1]: None for name in names if name[:-1] == ["env"]}}
+
+
+def _given(keys: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keys.items() if value is not None}

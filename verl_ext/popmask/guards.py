@@ -56,7 +56,7 @@ def guard(model: Any) -> None:
 
 
 #: Families whose layers have these parts, each of which takes and gives one tensor and treats every token by itself.
-FAMILIES = frozenset(
+NARROWED_FAMILIES = frozenset(
     {"llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma3_text"}
     | {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 )
@@ -64,8 +64,8 @@ _PARTS = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
 
 
 def narrow_last_layer(decoder: Any) -> None:
-    """Make a guarded model's last layer skip the tokens that its plan does not pick. Their outputs mean nothing."""
-    if decoder.config.model_type not in FAMILIES:
+    """Make a guarded model's last layer skip the tokens that its plan does not pick. They give only keys and values."""
+    if decoder.config.model_type not in NARROWED_FAMILIES:
         return
     layer = decoder.layers[decoder.config.num_hidden_layers - 1]
     if not hasattr(layer, "self_attn"):

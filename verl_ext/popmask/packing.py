@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+
+from verl_ext.popmask.plan import common_prefix
 
 
 class Row(NamedTuple):
@@ -40,7 +43,7 @@ def pack(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Row:
     for prompt, sampled in _as_lists(calls):
         if not sampled:
             continue
-        shared = _common_prefix(path, prompt)
+        shared = common_prefix(np.array(path), np.array(prompt))
         if shared == len(prompt) < len(path):
             shared -= 1  # the branch would start with a sampled token: repeat its parent
         path = prompt + sampled
@@ -54,7 +57,7 @@ def pack(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Row:
     )
 
 
-def pack_forest(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Forest:
+def pack_forest(calls: Iterable[tuple[Sequence[int], Sequence[int]]], keep_order: bool = False) -> Forest:
     """Pack `(prompt_ids, sampled_ids)` calls that come in any order, merging each with every path that it shares.
 
     Here two sub-agents take turns after the prompt 1, and `pack` would repeat the first turn of each:
@@ -68,9 +71,12 @@ def pack_forest(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Forest:
     The row does not depend on the order of the calls; only identical calls take their spans in that order. A token
     stands once for each call that sampled it, or once if none did. Beyond that, only the parent of a call's first
     sampled token may be repeated. The row starts with a shortest prompt and ends with a sampled token.
+
+    With `keep_order`, the row is that of `pack`.
     """
     listed = _as_lists(calls)
-    order = _depth_first(listed)
+    numbers = [number for number, (_, sampled) in enumerate(listed) if sampled]
+    order = numbers if keep_order else _depth_first(listed, numbers)
     row = pack(listed[number] for number in order)
     places, done = row.loss_mask.nonzero().flatten().tolist(), 0
     spans = [slice(0, 0)] * len(listed)
@@ -81,13 +87,12 @@ def pack_forest(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Forest:
     return Forest(row, spans)
 
 
-def _depth_first(calls: list[tuple[list[int], list[int]]]) -> list[int]:
-    """The numbers of the calls that sampled something, in an order that walks their prefix tree depth first.
+def _depth_first(calls: list[tuple[list[int], list[int]]], numbers: list[int]) -> list[int]:
+    """These numbers of calls, in an order that walks their prefix tree depth first.
 
     The branch with the shortest prompt goes first, so a token is met as sampled before it is met in a prompt.
     """
-    numbers = [number for number, (_, sampled) in enumerate(calls) if sampled]
-    numbers.sort(key=lambda number: (len(calls[number][0]), calls[number]))
+    numbers = sorted(numbers, key=lambda number: (len(calls[number][0]), calls[number]))
     nodes: dict[tuple[int, int | None], int] = {}  # by parent and token, numbered as they are first met
     paths = {}
     for number in numbers:
@@ -105,7 +110,3 @@ def _as_lists(calls: Iterable[tuple[Sequence[int], Sequence[int]]]) -> list[tupl
         if not prompt:
             raise ValueError(f"Call {number} has an empty prompt, so nothing predicts its first sampled token.")
     return listed
-
-
-def _common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -4,9 +4,9 @@ import gc
 import json
 import random
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -15,7 +15,6 @@ from torch.utils.data import Dataset
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.local import close_local
-from ragen_tasks.spec import TaskSpec
 from verl_ext.config.schema import ExtSettings
 
 # The defaults of data.train_files and data.val_files, which stand for the task's own instances.
@@ -24,14 +23,7 @@ OWN_TRAIN, OWN_VALIDATION = "task:train", "task:validation"
 MAX_HELD_OUT = 256
 
 
-class OpenTask(NamedTuple):
-    """A task, and the settings that it was opened with."""
-
-    spec: TaskSpec
-    task: Task
-
-
-def open_tasks(ext: ExtSettings) -> dict[str, OpenTask]:
+def open_tasks(ext: ExtSettings) -> dict[str, Task]:
     """The run's tasks by name, opened once a process."""
     return _open_tasks(ext.model_dump_json())
 
@@ -39,14 +31,15 @@ def open_tasks(ext: ExtSettings) -> dict[str, OpenTask]:
 def close_tasks() -> None:
     """Let go of what the tasks hold, such as an index."""
     _open_tasks.cache_clear()
+    _read.cache_clear()
     close_local()
     gc.collect()  # a task and its batcher refer to each other
     torch.cuda.empty_cache()
 
 
 @lru_cache(maxsize=1)
-def _open_tasks(ext_json: str) -> dict[str, OpenTask]:
-    return {spec.task: OpenTask(spec, spec.open()) for spec in ExtSettings.model_validate_json(ext_json).specs()}
+def _open_tasks(ext_json: str) -> dict[str, Task]:
+    return {spec.task: spec.open() for spec in ExtSettings.model_validate_json(ext_json).specs()}
 
 
 class TaskDataset(Dataset):
@@ -75,16 +68,15 @@ class TaskDataset(Dataset):
                 "data.train_files and data.val_files replace one task's instances. Name one in ext.tasks, or in a mix "
                 "set +ext.env.train_questions.TASK=FILE for each task."
             )
-        for number, (name, (spec, task)) in enumerate(tasks.items()):
-            needs_validation_set = config.val_files == OWN_VALIDATION and not spec.brings_validation_set()
+        for number, (name, task) in enumerate(tasks.items()):
+            needs_validation_set = config.val_files == OWN_VALIDATION and not task.spec.brings_validation_set()
             if config.train_files != OWN_TRAIN and needs_validation_set:
                 self.held_out = True
-                train, validation = _hold_out(_read(task, config.train_files))
+                train, validation = _hold_out(_instances(task, config.train_files))
                 instances = validation if data_files == OWN_VALIDATION else train
             elif data_files == config.train_files and not ext.allow_overlap:
-                validated = {text for instance in _instances(task, config.val_files) for text in _contents(instance)}
                 every = _instances(task, data_files)
-                instances = [instance for instance in every if validated.isdisjoint(_contents(instance))]
+                instances = _without(every, _instances(task, config.val_files))
                 self.left_out += len(every) - len(instances)
                 if not instances:
                     raise InputError(
@@ -127,17 +119,22 @@ def _contents(instance: Instance) -> list[str]:
     return [json.dumps({name: value for name, value in instance.items() if name != "id"} or instance, sort_keys=True)]
 
 
-def _instances(task: Task, files: str | Sequence[str]) -> list[Instance]:
-    if files in (OWN_TRAIN, OWN_VALIDATION):
-        return task.instances("train" if files == OWN_TRAIN else "validation")
-    return _read(task, files)
-
-
-def _read(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
+def _instances(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
     if not files:
         raise InputError(f"data.train_files and data.val_files take paths, or {OWN_TRAIN} and {OWN_VALIDATION}.")
-    paths = [files] if isinstance(files, str) else files
-    return [instance for path in paths for instance in task.read_instances(Path(path).expanduser())]
+    return [instance for file in ([files] if isinstance(files, str) else files) for instance in _read(task, file)]
+
+
+@cache  # the training set and the validation set each need both
+def _read(task: Task, file: str) -> list[Instance]:
+    if file in (OWN_TRAIN, OWN_VALIDATION):
+        return task.instances("train" if file == OWN_TRAIN else "validation")
+    return task.read_instances(Path(file).expanduser())
+
+
+def _without(instances: list[Instance], validation: list[Instance]) -> list[Instance]:
+    validated = {text for instance in validation for text in _contents(instance)}
+    return [instance for instance in instances if validated.isdisjoint(_contents(instance))]
 
 
 def _hold_out(instances: list[Instance]) -> tuple[list[Instance], list[Instance]]:
@@ -145,5 +142,4 @@ def _hold_out(instances: list[Instance]) -> tuple[list[Instance], list[Instance]
     distinct = list({tuple(_contents(instance)): instance for instance in instances}.values())
     count = max(1, min(len(distinct) // 10, MAX_HELD_OUT))
     validation = [distinct[i] for i in sorted(random.Random(0).sample(range(len(distinct)), count))]
-    validated = {text for instance in validation for text in _contents(instance)}
-    return [instance for instance in instances if validated.isdisjoint(_contents(instance))], validation
+    return _without(instances, validation), validation

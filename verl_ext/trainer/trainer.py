@@ -2,7 +2,6 @@
 
 import logging
 import time
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,8 +15,7 @@ from verl.utils.device import get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor_data
 from verl.workers.rollout.llm_server import LLMServerClient
 
-from verl_ext.config.derived import reserved_cpus
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.checkpoints.checkpointer import Checkpointer
 from verl_ext.trainer.credit.assignment import Advantage, store_advantages, store_costs
@@ -32,50 +30,50 @@ from verl_ext.trainer.monitoring.health import measure_gap
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.lines import sample_lines, say
 from verl_ext.trainer.monitoring.reporter import Reporter
-from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows
+from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows, read_records
 from verl_ext.trainer.rollout.reward_managers import use_unpacking_manager
-from verl_ext.trainer.rollout.screening import Refills, Screen, use_screened_buffer
-from verl_ext.trainer.rollout.store import narrowed, read_records
+from verl_ext.trainer.rollout.screening import Screen, ScreenedBuffer
+from verl_ext.trainer.rollout.store import narrowed
 
 logger = logging.getLogger(__name__)
 
 
-class ExtMixin(PPOTrainer):
-    """Goes before one of verl's trainers in a class's bases, and hands each step of its loop to a collaborator.
+@register_trainer(NAME)
+class ExtTrainer(PPOTrainerSync):
+    """The trainer of `+ext=` runs, which hands each step of verl's loop to a collaborator.
 
     compat.py says for each private method here why no public hook serves.
     """
 
     total_training_steps: int
-    #: What the other base is registered as. verl chooses its synchronous or asynchronous paths by this name.
-    verl_mode: str
 
     def __init__(self, config: DictConfig) -> None:
-        check_engines(config.actor_rollout_ref.actor.strategy)
-        config.trainer.v1.trainer_mode = self.verl_mode
-        config.trainer.device = get_device_name()  # the launching process knows no CPU platform
-        self.ext = ExtSettings.of(config.ext)
-        self.screen = Screen(config, self.ext)
-        self.selector = Selector(config, self.ext)
-        self.shortcuts = Shortcuts(config)
-        self.reporter = Reporter(config, self.ext)
-        self.collapse = CollapseMeter(config, self.ext)
-        self.checkpointer = Checkpointer(config, self.ext, self.reporter)
-        self.refills = Refills(config, self.ext, self._read)
-        self._records: dict[str, EpisodeRecord] = {}  # of the last batch, without the failed episodes
+        self.settings = settings = RunConfig(config)
+        check_engines(settings.actor.strategy)
+        settings.trainer.v1.trainer_mode = "sync"  # verl chooses its paths by the name that its trainer has
+        settings.trainer.device = get_device_name()  # the launching process knows no CPU platform
+        self.ext = settings.ext
+        self.screen = Screen(settings)
+        self.selector = Selector(settings)
+        self.shortcuts = Shortcuts(settings)
+        self.reporter = Reporter(settings)
+        self.collapse = CollapseMeter(settings)
+        self._records: dict[str, EpisodeRecord] = {}  # of the last batch without the failed, and later the rejected
         self._advantages: dict[str, Advantage] = {}  # of those that rejection kept
         self._sharing = ExitStack()
 
-        use_screened_buffer(config)
+        self.as_started = RunConfig(config.copy())  # a checkpoint knows the run by it
         if not self.ext.tasks:
-            use_unpacking_manager(config)
-        warnings.filterwarnings("ignore", ".*load_extern_type", FutureWarning)  # verl's own way to load a sampler
+            use_unpacking_manager(settings)
+        # verl says that it ignores this limit, which our buffer applies.
+        logging.getLogger(PPOTrainer.__module__).addFilter(lambda record: "max_num_gen_batches" not in str(record.msg))
         super().__init__(config)
-        self.replay_buffer.listener = self
+        ScreenedBuffer.mix_into(self.replay_buffer, self)
+        self.checkpointer = self.checkpoint_callback = Checkpointer(settings, self.reporter, self.checkpoint_callback)
 
     def init(self) -> None:
         """Start verl's workers, and the retriever that those which play episodes can share."""
-        if (cpus := ray.cluster_resources().get("CPU", 0)) <= (reserved := reserved_cpus(self.config)):
+        if (cpus := ray.cluster_resources().get("CPU", 0)) <= (reserved := self.settings.reserved_cpus):
             logger.warning(
                 "Ray has %d CPUs, and verl waits until it has %d. `ray start --num-cpus` may name more than there are.",
                 *(cpus, reserved + 1),
@@ -83,14 +81,14 @@ class ExtMixin(PPOTrainer):
         super().init()
         # verl starts the workers that play episodes next, with this config, on every node that Ray has.
         if len(self.ext.tasks) == 1 and sum(node["Alive"] for node in ray.nodes()) == 1:
-            [(_, task)] = open_tasks(self.ext).values()
+            [task] = open_tasks(self.ext).values()
             for key, value in self._sharing.enter_context(task.sharing()).items():
                 OmegaConf.update(self.config, f"ext.env.{key}", value, force_add=True)
                 say(f"the workers share one {key}, at {value}.")
 
     def get_llm_client(self) -> LLMServerClient:
         """What the agent loops send their requests to."""
-        if self.config.actor_rollout_ref.rollout.name == TRANSFORMERS_ROLLOUT:
+        if self.settings.rollout.name == TRANSFORMERS_ROLLOUT:
             from verl_ext.cpu.client import BatchingClient
 
             return BatchingClient(self.llm_server_manager.server_handles)
@@ -98,7 +96,7 @@ class ExtMixin(PPOTrainer):
 
     def fit(self, agent_loop_manager: AgentLoopManager) -> None:
         """Train, and print the token totals even if the run ends in an error."""
-        self._heartbeat = Heartbeat(agent_loop_manager.agent_loop_workers, self.ext.hang_seconds)
+        self.heartbeat = Heartbeat(agent_loop_manager.agent_loop_workers, self.ext.hang_seconds)
         try:
             with self._sharing:
                 super().fit(agent_loop_manager)
@@ -122,25 +120,26 @@ class ExtMixin(PPOTrainer):
                 "Step %d: the run stops after one more step (ext.early_stop): %s.", self.global_steps, reason
             )
 
-    def check_workers(self) -> None:
-        """Raise if a worker that plays episodes has died or frozen. The buffer calls this while it waits."""
-        self._heartbeat.check()
-
-    def screen_batch(self, batch: KVBatchMeta, instances: int, metrics: dict[str, Any]) -> KVBatchMeta:
-        """The episodes of `batch` that did not fail. The buffer calls this with every batch."""
-        failed_in_refills = self.refills.failed()
-        played = self.refills.take() or self._read(batch)  # DAPO's filter has dropped some of them
+    def screen_batch(
+        self,
+        batch: KVBatchMeta,
+        instances: int,
+        metrics: dict[str, Any],
+        played: dict[str, EpisodeRecord] | None = None,
+    ) -> KVBatchMeta:
+        """The episodes of `batch` that did not fail. Where verl has replaced groups, `played` has the dropped too."""
         # In an order that does not depend on which episode ended first, so that a run can be repeated.
-        played = dict(sorted(played.items(), key=lambda item: (item[1].index, item[1].sample)))
+        played = dict(sorted((played or self.read(batch)).items(), key=lambda item: (item[1].index, item[1].sample)))
         self.reporter.collect(played, batch.partition_id)
-        in_batch = set(batch.keys)
-        records = {key: record for key, record in played.items() if key in in_batch}
+        dropped = played.keys() - batch.keys
+        records = {key: record for key, record in played.items() if key not in dropped}
         self._records, figures = self.screen.apply(records, batch.partition_id, instances)
-        figures["ext/failed_episodes"] += len(failed_in_refills.keys() - in_batch)
+        figures["ext/failed_episodes"] += sum(bool(played[key].failure) for key in dropped)
         metrics.update(figures)
         return narrowed(batch, list(self._records))
 
-    def _read(self, batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+    def read(self, batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+        """The record of each of a batch's episodes, by its key."""
         return read_records(batch) if self.ext.tasks else adopt_rows(batch)
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
@@ -154,6 +153,7 @@ class ExtMixin(PPOTrainer):
         self._advantages, figures = self.selector.select(self._records)
         metrics.update(figures)
         kept = list(self._advantages)
+        self._records = {key: self._records[key] for key in kept}
         batch = super()._balance_batch(narrowed(batch, kept), metrics, **options)
         keep_groups_together(batch, kept, self.actor_rollout_wg.world_size, metrics)
         mend_padding(batch)
@@ -166,19 +166,17 @@ class ExtMixin(PPOTrainer):
 
     def _measure_old_policy(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         batch = super()._compute_old_log_prob(batch, metrics)
-        recomputed = not self.config.algorithm.rollout_correction.bypass_mode
-        if recomputed and self.config.actor_rollout_ref.rollout.calculate_log_probs:
-            kept = {key: self._records[key] for key in self._advantages}
-            metrics.update(measure_gap(batch.partition_id, kept))
+        recomputed = not self.settings.algorithm.rollout_correction.bypass_mode
+        if recomputed and self.settings.rollout.calculate_log_probs:
+            metrics.update(measure_gap(batch.partition_id, self._records))
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
         store_costs(batch, self._advantages)
         batch = super()._compute_advantage(batch, metrics)
         if self.ext.tasks or self.selector.rejects:  # otherwise verl has seen all that there is to see
-            batch = store_advantages(batch, self._advantages, self.config, self.ext)
-        kept = {key: self._records[key] for key in self._advantages}
-        self.reporter.collect_advantages(self.global_steps, self.total_training_steps, kept)
+            batch = store_advantages(batch, self._advantages, self.settings)
+        self.reporter.collect_advantages(self.global_steps, self.total_training_steps, self._records)
         return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
@@ -187,7 +185,7 @@ class ExtMixin(PPOTrainer):
         metrics.update(work_metrics(metrics, self.shortcuts.updates(len(batch))))
         if on_policy:
             self._measure_old_policy(recalling(batch), metrics)
-            if self.config.actor_rollout_ref.rollout.calculate_log_probs:
+            if self.settings.rollout.calculate_log_probs:
                 metrics.update(off_policy_metrics(batch))
         return batch
 
@@ -214,10 +212,3 @@ class ExtMixin(PPOTrainer):
 
     def _load_checkpoint(self) -> None:
         self.checkpointer.resume(self, super()._load_checkpoint)
-
-
-@register_trainer(NAME)
-class ExtTrainer(ExtMixin, PPOTrainerSync):
-    """The trainer of `+ext=` runs."""
-
-    verl_mode = "sync"

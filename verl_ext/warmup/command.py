@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, needing_extra
-from ragen_tasks.settings.keys import Settings
+from ragen_tasks.settings.keys import Settings, key
 from ragen_tasks.spec import TaskSpec, load_spec
 from ragen_tasks.utils.atomic import new_folder
 from verl_ext.processors import copy_processor
@@ -17,16 +17,18 @@ Lessons = list[tuple[TaskSpec, list[Transcript]]]
 
 
 class _Numbers(Settings):
-    episodes: PositiveInt | None
-    mistakes: float = Field(ge=0, le=1)
-    steps: PositiveInt
-    batch_size: PositiveInt
-    lr: PositiveFloat | None
-    width: int = Field(gt=0, multiple_of=8)
-    layers: PositiveInt
-    rope_theta: PositiveFloat
-    position_gaps: float = Field(ge=0, le=0.5)
-    seed: NonNegativeInt
+    """The flags that take a number."""
+
+    episodes: PositiveInt | None = key("to play for each task (default: at most one an instance)", default=None)
+    mistakes: float = key("the teacher's chance of random moves or an early answer", default=0, ge=0, le=1)
+    steps: PositiveInt = key("updates of the weights", default=500)
+    batch_size: PositiveInt = key("episodes a step", default=16)
+    lr: PositiveFloat | None = key("the peak rate (default: 4e-3 for a new model, otherwise 2e-5)", default=None)
+    width: int = key("of a new model", default=64, gt=0, multiple_of=8)
+    layers: PositiveInt = key("of a new model", default=3)
+    rope_theta: PositiveFloat = key("of a new model", default=100.0)
+    position_gaps: float = key("the chance that positions skip ahead at a token", default=0, ge=0, le=0.5)
+    seed: NonNegativeInt = key("of the teacher, the batches and a new model", default=0)
 
 
 def add_command(subparsers: Any) -> None:
@@ -40,21 +42,10 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--model", help="the model to start from (default: a new tiny one, with its own tokenizer)")
     parser.add_argument("--write-episodes", type=Path, metavar="FILE", help="a new JSONL file of prompts and replies")
     parser.add_argument("--train-file", type=Path, metavar="FILE", help="questions or levels, in place of the task's")
-    parser.add_argument("--episodes", type=int, help="to play for each task (default: at most one an instance)")
-    parser.add_argument(
-        "--mistakes", type=float, default=0, metavar="P", help="the teacher's chance of random moves or an early answer"
-    )
-    parser.add_argument("--steps", type=int, default=500, help="updates of the weights (default: 500)")
-    parser.add_argument("--batch-size", type=int, default=16, help="episodes a step (default: 16)")
-    parser.add_argument("--lr", type=float, help="the peak rate (default: 4e-3 for a new model, otherwise 2e-5)")
+    for name, field in _Numbers.model_fields.items():
+        default = "" if field.default is None else f" (default: {field.default})"
+        parser.add_argument(f"--{name.replace('_', '-')}", default=field.default, help=f"{field.description}{default}")
     parser.add_argument("--optimizer", choices=("adamw", "muon"), help="default: muon for a new model, otherwise adamw")
-    parser.add_argument("--width", type=int, default=64, help="of a new model (default: 64)")
-    parser.add_argument("--layers", type=int, default=3, help="of a new model (default: 3)")
-    parser.add_argument("--rope-theta", type=float, default=100.0, help="of a new model (default: 100)")
-    parser.add_argument(
-        "--position-gaps", type=float, default=0, metavar="P", help="the chance that positions skip ahead at a token"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="of the teacher, the batches and a new model (default: 0)")
     parser.add_argument("--device", help="a torch device (default: cuda if there is one)")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on a CPU too, for one that has AMX")
     parser.add_argument("--trust-remote-code", action="store_true", help="for a model that brings its own code")
@@ -62,7 +53,7 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _Numbers.parse({name: getattr(args, name) for name in _Numbers.model_fields}, "warmup")
+    vars(args).update(_Numbers.parse({name: getattr(args, name) for name in _Numbers.model_fields}, "warmup"))
     if not (args.out or args.write_episodes):
         raise InputError("Give --out for a model, --write-episodes for the teacher's episodes, or both.")
     if args.train_file and len(args.tasks) > 1:

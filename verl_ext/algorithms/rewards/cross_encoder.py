@@ -10,8 +10,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
 from verl_ext.algorithms.rewards.cases import PassageCase
 from verl_ext.algorithms.rewards.local import LocalJudge
-
-DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+from verl_ext.algorithms.rewards.settings import RewardSettings
 
 _BATCH_SIZE = 16
 _MAX_TOKENS = 256
@@ -37,7 +36,7 @@ class CrossEncoderJudge(LocalJudge):
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot load the judge {model}: {error}\n"
-                f"Set ext.rewards.judge_model to a reranker with one output, such as {DEFAULT_MODEL}."
+                f"Set ext.rewards.reranker to a model with one output, such as {RewardSettings().reranker}."
             ) from None
         self._cache: LRUCache[_Judged, float] = LRUCache(maxsize=16384)
 

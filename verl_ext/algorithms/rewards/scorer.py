@@ -1,20 +1,20 @@
 """The process rewards of finished episodes."""
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
-from pkgutil import resolve_name
+from typing import Any
 
 from cachetools import LRUCache
 
 from ragen_tasks.episode import Instance, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval import Passage
-from ragen_tasks.settings.layers import file_of
-from ragen_tasks.user_code.loading import load_object
+from ragen_tasks.user_code.lanes import TookTooLong
+from ragen_tasks.user_code.loading import load_function
+from ragen_tasks.user_code.runner import Runner
+from ragen_tasks.utils.threads import run_blocking
 from verl_ext.algorithms.advantages import ProcessRewards
 from verl_ext.algorithms.rewards import paper
 from verl_ext.algorithms.rewards.actions import Claim, claims
@@ -22,10 +22,9 @@ from verl_ext.algorithms.rewards.cases import Case, Judge, PaperSearch, RewardEr
 from verl_ext.algorithms.rewards.llm import LLMJudge
 from verl_ext.algorithms.rewards.local import LexicalJudge
 from verl_ext.algorithms.rewards.settings import RewardSettings
-from verl_ext.watchdog import run_watched
 
-#: A user's reward: for each turn a number from 0 to 1, or None where it does not apply.
-RewardFunction = Callable[[Transcript, Instance], Sequence[float | None]]
+#: After so many calls of a user's reward in a row have hung, the rest of their batch is not tried.
+MAX_HANGS_IN_A_ROW = 3
 
 
 def open_judge(settings: RewardSettings) -> Judge:
@@ -34,22 +33,23 @@ def open_judge(settings: RewardSettings) -> Judge:
     if settings.judge == "rouge_l":
         return paper.RougeJudge()
     if settings.judge == "cross_encoder":
-        from verl_ext.algorithms.rewards.cross_encoder import DEFAULT_MODEL, CrossEncoderJudge  # needs torch
+        from verl_ext.algorithms.rewards.cross_encoder import CrossEncoderJudge  # needs torch
 
-        return CrossEncoderJudge(settings.judge_model or DEFAULT_MODEL)
-    return LLMJudge(settings)
+        return CrossEncoderJudge(settings.reranker)
+    return LLMJudge(settings.judge)
 
 
 class Scorer:
     """Rates many episodes in one call to the judge, and remembers its ratings."""
 
     def __init__(self, settings: RewardSettings, hang_seconds: float = 120) -> None:
-        self._hang_seconds = hang_seconds
         self._kinds = set(settings.weights)
         self._is_papers_format = settings.scheme == "paper"
         self._claims_of = paper.claims if settings.has_papers_judge else claims
         self._judge = open_judge(settings) if settings.needs_judge else None
-        self._custom = {kind: _load(kind, own.function) for kind, own in settings.custom.items() if own.weight}
+        self._custom = {
+            kind: _OwnReward(kind, own.function, hang_seconds) for kind, own in settings.custom.items() if own.weight
+        }
         self._cache: LRUCache[Case, float] = LRUCache(maxsize=4096)
 
     def check_judge(self) -> None:
@@ -58,31 +58,21 @@ class Scorer:
         is_papers = self._claims_of is paper.claims
         case = PaperSearch(question, "Oslo", found) if is_papers else SearchCase(question, (), (), "Oslo", found)
         if self._judge and isinstance(error := self._rate([case])[case], RewardError):
-            raise InputError(f"{error}\nCheck ext.rewards.judge, ext.rewards.judge_model and JUDGE_API_KEY.")
+            raise InputError(f"{error}\nCheck ext.rewards.judge and JUDGE_API_KEY.")
 
     def score(self, plays: Sequence[tuple[Transcript, Instance]]) -> list[ProcessRewards | RewardError]:
         """For each episode its rewards, or the reason why it has none."""
         claimed = [self._claims(*play) for play in plays]
         ratings = self._rate([c for own in claimed for kind in own.values() for c in kind if isinstance(c, Case)])
 
-        def settle(claim: Claim) -> float | None:
-            rating = ratings[claim] if isinstance(claim, Case) else claim
-            if isinstance(rating, RewardError):
-                raise RewardError(str(rating))
-            return rating
-
-        results: list[ProcessRewards | RewardError] = []
-        outputs = {
-            kind: run_watched([partial(_call, function, *play) for play in plays], self._hang_seconds)
-            for kind, function in self._custom.items()
-        }
-        for i, ((transcript, _), own) in enumerate(zip(plays, claimed, strict=True)):
-            try:
-                custom = {kind: _checked(kind, output[i], transcript) for kind, output in outputs.items()}
-                results.append({kind: list(map(settle, values)) for kind, values in own.items()} | custom)
-            except RewardError as error:
-                results.append(error)
-        return results
+        earned: list[dict[str, Any]] = [
+            {kind: [ratings[c] if isinstance(c, Case) else c for c in values] for kind, values in own.items()}
+            for own in claimed
+        ]
+        for kind, reward in self._custom.items():
+            for own, values in zip(earned, reward.rate(plays), strict=True):
+                own[kind] = values
+        return [_first_error(own) or own for own in earned]
 
     def _claims(self, transcript: Transcript, instance: Instance) -> dict[str, list[Claim]]:
         every = self._claims_of(transcript, instance) if self._judge else {}
@@ -105,36 +95,40 @@ class Scorer:
         return ratings
 
 
-def _load(kind: str, path: str) -> RewardFunction:
-    try:
-        function = load_object(path, f"ext.rewards.custom.{kind}.function") if file_of(path) else resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"ext.rewards.custom.{kind}.function: cannot import {path!r} ({error}). "
-            "Write it as file.py:function, or as package.module.function with the package on PYTHONPATH."
-        ) from None
-    if not callable(function):
-        raise InputError(f"ext.rewards.custom.{kind}.function: {path!r} is not a function. Add the function's name.")
-    try:
-        inspect.signature(function).bind("transcript", "instance")
-    except TypeError as error:
-        raise InputError(f"ext.rewards.custom.{kind}.function must take (transcript, instance): {error}.") from None
-    return function
+def _first_error(rewards: dict[str, Any]) -> RewardError | None:
+    return next((value for values in rewards.values() for value in values if isinstance(value, RewardError)), None)
 
 
-def _call(function: RewardFunction, transcript: Transcript, instance: Instance) -> list[float | None]:
-    return list(function(transcript.model_copy(deep=True), instance))
+class _OwnReward:
+    """A user's function gives each turn a number from 0 to 1, or None where it does not apply."""
 
+    def __init__(self, kind: str, path: str, hang_seconds: float) -> None:
+        self._name = f"ext.rewards.custom.{kind}"
+        reference = path if ":" in path else ":".join(path.rsplit(".", 1))
+        self._function = load_function(reference, f"{self._name}.function", "transcript", "instance")
+        self._runner = Runner(self._name, hang_seconds)
 
-def _checked(kind: str, output: Future[list[float | None]], transcript: Transcript) -> list[float | None]:
-    try:
-        values = output.result()
-    except Exception as error:
-        raise RewardError(f"ext.rewards.custom.{kind} gave no list: {type(error).__name__}: {error}") from error
-    valid = all(value is None or (isinstance(value, Real) and 0 <= float(value) <= 1) for value in values)
-    if not valid or len(values) != len(transcript.turns):
-        raise RewardError(
-            f"ext.rewards.custom.{kind} must give each turn a number from 0 to 1, or None. "
-            f"For {len(transcript.turns)} turns it gave {values!r}."
-        )
-    return [None if value is None else float(value) for value in values]
+    def rate(self, plays: Sequence[tuple[Transcript, Instance]]) -> list[Sequence[float | RewardError | None]]:
+        """For each episode its values, or only the error. Calls take turns, so they need not be safe for threads."""
+        results: list[Sequence[float | RewardError | None]] = []
+        hangs = 0
+        for transcript, instance in plays:
+            if hangs < MAX_HANGS_IN_A_ROW:
+                try:
+                    values, hangs = run_blocking(self._runner.call(partial(self._values, transcript, instance))), 0
+                except TookTooLong as error:
+                    values, hangs = [RewardError(f"{self._name} {error} (ext.hang_seconds)")], hangs + 1
+                except Exception as error:
+                    values, hangs = [RewardError(f"{self._name} failed: {type(error).__name__}: {error}")], 0
+            results.append(values)
+        return results
+
+    def _values(self, transcript: Transcript, instance: Instance) -> list[float | None]:
+        values = list(self._function(transcript.model_copy(deep=True), instance))
+        valid = all(value is None or (isinstance(value, Real) and 0 <= float(value) <= 1) for value in values)
+        if not valid or len(values) != len(transcript.turns):
+            raise ValueError(
+                "it must give each turn a number from 0 to 1, or None. "
+                f"For {len(transcript.turns)} turns it gave {values!r}."
+            )
+        return [None if value is None else float(value) for value in values]

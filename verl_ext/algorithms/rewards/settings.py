@@ -1,39 +1,34 @@
 """The settings under `ext.rewards`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-import httpx
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from ragen_tasks.errors import suggest
-from ragen_tasks.settings.keys import Settings
-from ragen_tasks.utils.secrets import refuse_secrets
+from ragen_tasks.remote.judge import JudgeSettings
+from ragen_tasks.settings.keys import Settings, Trait, key
 
 BUILT_IN = ("format", "retrieval", "memory")
-LOCAL_JUDGES = ("lexical", "cross_encoder", "rouge_l")
+LocalJudgeName = Literal["lexical", "cross_encoder", "rouge_l"]
 
 
 class CustomReward(Settings):
-    function: str  # an import path
+    function: str  # `file.py:function`, or an import path
     weight: NonNegativeFloat
 
 
 class RewardSettings(Settings):
     # A reward of weight 0 is not computed.
-    format: NonNegativeFloat
-    retrieval: NonNegativeFloat
-    memory: NonNegativeFloat
-    custom: dict[Annotated[str, Field(pattern=r"^\w+$")], CustomReward]
-    limit: PositiveFloat  # under `paper`, the budget B
+    format: NonNegativeFloat = 0.0
+    retrieval: NonNegativeFloat = 0.0
+    memory: NonNegativeFloat = 0.0
+    custom: dict[Annotated[str, Field(pattern=r"^\w+$")], CustomReward] = key("Your own", Trait.CODE, default={})
+    limit: PositiveFloat = 0.5  # under `paper`, the budget B
     scheme: Literal["levelled", "paper"] = "levelled"
     mask_backtracked: bool = False  # what a backtrack removed gets no part of the outcome's advantage
     idle_costs: bool = True
-
-    judge: str
-    judge_model: str | None
-    judge_timeout: PositiveFloat
-    judge_concurrency: PositiveInt
-    judge_max_tokens: PositiveInt
+    judge: LocalJudgeName | JudgeSettings = "lexical"
+    reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2"  # the model of `cross_encoder`
 
     @property
     def weights(self) -> dict[str, float]:
@@ -48,29 +43,24 @@ class RewardSettings(Settings):
     @property
     def has_papers_judge(self) -> bool:
         """Whether the judge is shown what the paper's is. The two other local judges have cases of their own."""
-        return self.judge == "rouge_l" or (self.scheme == "paper" and self.judge not in LOCAL_JUDGES)
+        return self.judge == "rouge_l" or (self.scheme == "paper" and isinstance(self.judge, JudgeSettings))
 
     @field_validator("judge", mode="before")
     @classmethod
-    def _name_or_url(cls, judge: object) -> object:
-        if judge in LOCAL_JUDGES:
-            return judge
-        try:
-            url = httpx.URL(str(judge))
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host:
+    def _name_or_server(cls, judge: object) -> object:
+        if isinstance(judge, dict):
+            return JudgeSettings.parse(judge)
+        if judge not in get_args(LocalJudgeName):
             raise ValueError(
-                "give the URL of an OpenAI-compatible API, such as http://localhost:8000/v1, or a local judge. "
-                + suggest(str(judge), LOCAL_JUDGES)
+                "give an OpenAI-compatible API, as {url: http://localhost:8000/v1, model: NAME}, or a local judge. "
+                + suggest(str(judge), get_args(LocalJudgeName))
             )
-        refuse_secrets("the address", str(judge))
-        return str(judge)
+        return judge
 
     @model_validator(mode="after")
-    def _complete(self) -> "RewardSettings":
-        if self.judge not in LOCAL_JUDGES and not self.judge_model:
-            raise ValueError(f"set judge_model to the name of a model that {self.judge} serves.")
+    def _take_effect(self) -> "RewardSettings":
+        if self.judge != "cross_encoder" and self.reranker != type(self).model_fields["reranker"].default:
+            raise ValueError("reranker is for judge=cross_encoder. Set that, or remove it.")
         if taken := set(self.custom) & set(BUILT_IN):
             raise ValueError(f"custom.{taken.pop()} has the name of a built-in reward. Give it another.")
         return self

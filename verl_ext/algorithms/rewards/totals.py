@@ -1,6 +1,11 @@
-"""What a whole episode is worth in training."""
+"""What an episode is worth in training. No other module changes a reward.
+
+An episode ends with its task's rewards and penalties. `rescore` applies what verl's `reward.` settings make of them,
+at once, and that score is logged. `training_rewards` adds the costs that depend on the rest of its group.
+"""
 
 from collections.abc import Mapping, Sequence
+from operator import add
 from statistics import fmean
 
 from ragen_tasks.episode import StopReason, Transcript
@@ -10,6 +15,28 @@ from verl_ext.algorithms.advantages import ProcessRewards
 JUNK = 0.3
 #: An episode whose reply made the task's code fail scores this much under all others of its group.
 ERROR_PENALTY = 0.1
+
+
+def rescore(transcript: Transcript, score: float, replaces: bool) -> None:
+    """Give an episode another score. The change is booked as penalties, so the task's rewards and metrics stay.
+
+    If the score `replaces` the turns' rewards, all of it lies on the last turn. Otherwise only the difference does.
+    """
+    for number, turn in enumerate(transcript.turns if replaces else ()):
+        transcript.amend(number, penalty=-turn.reward)
+    transcript.amend(-1, penalty=transcript.turns[-1].penalty + score - transcript.score)
+
+
+def training_rewards(group: Sequence[Transcript], charges_idling: bool) -> list[list[float]]:
+    """The reward of each turn of an instance's episodes. One whose reply made the task's code fail comes last."""
+    rewards = [[turn.reward + turn.penalty for turn in transcript.turns] for transcript in group]
+    if charges_idling:
+        rewards = [list(map(add, own, costs)) for own, costs in zip(rewards, idle_costs(group), strict=True)]
+    last = min(map(sum, rewards)) - ERROR_PENALTY
+    for transcript, own in zip(group, rewards, strict=True):
+        if transcript.stop_reason is StopReason.CODE_ERROR:
+            own[-1] += last - sum(own)
+    return rewards
 
 
 def process_worth(rewards: ProcessRewards, weights: Mapping[str, float], limit: float) -> float:
@@ -73,10 +100,3 @@ def _turn_costs(transcript: Transcript, worst_move: float, most_turns: int) -> l
 
 def _return(transcript: Transcript) -> float:
     return sum(turn.reward for turn in transcript.turns)
-
-
-def error_costs(group: Sequence[Transcript], scores: Sequence[float]) -> list[float]:
-    """What to add to each score, so that an episode whose reply made the task's code fail comes last."""
-    last = min(scores) - ERROR_PENALTY
-    raised = (transcript.stop_reason is StopReason.CODE_ERROR for transcript in group)
-    return [last - score if has_raised else 0.0 for has_raised, score in zip(raised, scores, strict=True)]

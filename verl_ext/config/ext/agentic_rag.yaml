@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 ext:
+  recipe: agentic_rag
   tasks: [agentic_rag_mini]
   max_turns: ${ext.by_device:null,4}
   max_tokens: ${ext.by_device:null,48}
@@ -15,41 +16,6 @@ ext:
     memory: 0.2
   rejection:
     rule: upper_bound
-  env:  # null keeps the task's own value
-    questions: null
-    train_questions: null
-    question_column: null
-    answer_column: null
-    answer_separator: null
-    source: null
-    normalization: null
-    objectives: null
-    hub_questions: null
-    hub_train_questions: null
-    corpus: null
-    retriever: null
-    passage_chars: null
-    bm25_terms: null
-    index: null
-    encoder: null
-    device: null
-    nprobe: null
-    ef_search: null
-    timeout: null
-    top_k: null
-    max_result_chars: null
-    mode: null
-    memory_actions: null
-    pop_rule: null
-    outcome: null
-    seed: null
-    names: null
-    hops: null
-    distractors: null
-    dead_end_rate: null
-    train_size: null
-    validation_size: null
-    teacher: null
 
 data:
   train_batch_size: ${ext.per_rank:${ext.by_device:16,2}}

@@ -1,19 +1,19 @@
 # @package _global_
 # The experiment of the AgenticRAG-R1 paper. docs/reference/protocols.md says which values are ours.
-# It needs a judge: ext.rewards.judge=URL ext.rewards.judge_model=NAME.
+# It needs a judge: 'ext.rewards.judge={url:URL,model:NAME}'.
 
 defaults:
   - agentic_rag
   - _self_
 
 ext:
+  recipe: agentic_rag_paper
   tasks: [agentic_rag_mini_paper]
   format: agentic_rag_r1
   max_tokens: ${ext.by_device:2048,48}
   max_context_tokens: ${ext.by_device:6144,4096}  # the paper's context of 4,096, and a reply
-  env:  # under these names, they give way to ext.outcome, ext.pop_rule and ext.memory
-    outcome: f1
-    pop_rule: paper
+  outcome: f1
+  pop_rule: paper
   rewards:
     scheme: paper
     format: 1.0

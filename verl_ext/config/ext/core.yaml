@@ -1,19 +1,12 @@
 # @package _global_
 # What every `+ext=` run shares: our trainer and engines, and what differs between GPUs and the CPU backend.
 # Nothing here changes what is learned. ${ext.by_device:A,B} is A on GPUs and B on the CPU.
+# The keys under `ext` and their defaults come from schema.py and from the tasks' declarations.
 
 hydra:
   callbacks:
     verl_ext:
       _target_: verl_ext.trainer.launch.Launch
-
-ext:
-  device: auto
-  pop_mask: auto
-  max_failed_share: 0.1
-  hang_seconds: 120
-  max_gap: null
-  allow_overlap: false
 
 actor_rollout_ref:
   model:

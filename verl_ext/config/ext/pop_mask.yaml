@@ -7,14 +7,9 @@ defaults:
   - _self_
 
 ext:
-  tasks: []
+  recipe: pop_mask
   rewards:
     idle_costs: false  # the reward is the user's, as it is
-  rejection:
-    rule: none
-    keep: 0.5
-    k: 1.0
-    top_p: 0.9
 
 data:
   dataloader_num_workers: ${ext.by_device:8,0}

@@ -7,6 +7,7 @@ defaults:
   - _self_
 
 ext:
+  recipe: search_r1
   tasks: [search_r1_mini]
   format: search_r1
   max_turns: 5

@@ -7,6 +7,7 @@ defaults:
   - _self_
 
 ext:
+  recipe: starpo
   tasks: [ragen_sokoban]
   stabilize: true
   max_tokens: ${ext.by_device:null,32}
@@ -16,9 +17,6 @@ ext:
   collapse:
     freq: 5
     samples: ${ext.by_device:64,8}
-  env:  # null keeps the task's own value
-    levels: null
-    data_dir: null
 
 data:
   train_batch_size: ${ext.by_device:8,4}

@@ -9,16 +9,15 @@ from statistics import fmean
 from typing import Any
 
 from omegaconf import DictConfig
-from verl.trainer.ppo.checkpoint_callback import CheckpointCallback, build_checkpoint_callback
+from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 from verl.trainer.ppo.v1 import PPOTrainer
 
-from verl_ext.config.derived import compute_dtype, has_adaptive_kl
 from verl_ext.config.readers import matches
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.processors import copy_processor
 from verl_ext.trainer import compat
 from verl_ext.trainer.checkpoints import manifest
-from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
+from verl_ext.trainer.checkpoints.identity import RunIdentity
 from verl_ext.trainer.checkpoints.manifest import CheckpointState
 from verl_ext.trainer.monitoring.lines import say
 from verl_ext.trainer.monitoring.reporter import Reporter
@@ -30,23 +29,20 @@ _DATA_ORDER = """
 """
 
 
-class Checkpointer:
+class Checkpointer(CheckpointCallback):
     """Goes on only from complete checkpoints of the same run, with the state that verl does not keep.
 
-    It takes over the callback and the limits on checkpoints in `config`, so make it before verl's trainer reads them.
+    It stands before the user's checkpoint callback, and takes the limits on checkpoints out of `config`.
     """
 
-    def __init__(self, config: DictConfig, ext: ExtSettings, reporter: Reporter) -> None:
-        self._config, self._ext, self._reporter = config, ext, reporter
-        self._settings = shaping_settings(config, ext)
-        self._users_callback = build_checkpoint_callback(config)
-        config.trainer.checkpoint_callback_class = f"{__name__}.{CommitCallback.__name__}"
+    def __init__(self, config: RunConfig, reporter: Reporter, users_callback: CheckpointCallback) -> None:
+        self._config, self._reporter, self._users_callback = config, reporter, users_callback
         self._limits = _take_limits(config.trainer)
 
     def resume(self, trainer: PPOTrainer, load: Callable[[], None]) -> None:
         """Choose the checkpoint, have verl `load` it into `trainer`, and restore our own state."""
         settings = self._config.trainer
-        self._run = RunIdentity.of(self._config, self._ext, trainer.train_dataset, self._settings)
+        self._run = RunIdentity.of(trainer.as_started, trainer.train_dataset)
         folder = manifest.resume_point(self._config, self._run)
         if folder is None:
             settings.resume_mode, settings.resume_from_path = "disable", None
@@ -61,7 +57,7 @@ class Checkpointer:
         else:
             load()
             self._reporter.health, self._reporter.tokens = state.health, state.tokens
-        if state.kl_coefficient is not None and has_adaptive_kl(self._config):
+        if state.kl_coefficient is not None and self._config.has_adaptive_kl:
             trainer.kl_ctrl_in_reward.value = state.kl_coefficient
 
     def begin(self, step: int) -> None:
@@ -71,7 +67,7 @@ class Checkpointer:
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
         """Rank the step's checkpoint by mean success and then mean reward, or else by verl's own main metrics."""
         scores = []
-        for pattern in ("val/*/success_rate", "val/*/reward") if self._ext.tasks else ("val-core/*/mean@*",):
+        for pattern in ("val/*/success_rate", "val/*/reward") if self._config.ext.tasks else ("val-core/*/mean@*",):
             values = [value for name, value in metrics.items() if fnmatchcase(name, pattern)]
             scores += [fmean(values)] if values else []
         if scores and not self._config.trainer.val_only:
@@ -86,7 +82,7 @@ class Checkpointer:
     def _folder(self, step: int) -> Path:
         return Path(self._config.trainer.default_local_dir, f"global_step_{step}")
 
-    def finish(self, trainer: PPOTrainer, global_step: int, checkpoint_dir: str, **event: Any) -> None:
+    def on_save(self, trainer: PPOTrainer, global_step: int, checkpoint_dir: str, **event: Any) -> None:
         """Make what verl has saved count, tell the user's callback, and only then remove older checkpoints."""
         folder = Path(checkpoint_dir)
         # verl saves a processor only if it could load it. The model's folder may be gone, and that must cost no step.
@@ -96,9 +92,9 @@ class Checkpointer:
             step=global_step,
             saved_at=time.time(),
             run=self._run,
-            dtype=compute_dtype(self._config),
-            lora_adapter_path=self._config.actor_rollout_ref.model.lora_adapter_path,
-            kl_coefficient=float(trainer.kl_ctrl_in_reward.value) if has_adaptive_kl(self._config) else None,
+            dtype=self._config.compute_dtype,
+            lora_adapter_path=self._config.model.lora_adapter_path,
+            kl_coefficient=float(trainer.kl_ctrl_in_reward.value) if self._config.has_adaptive_kl else None,
             health=self._reporter.health,
             tokens=self._reporter.tokens,
             files=manifest.file_sizes(folder),
@@ -107,14 +103,6 @@ class Checkpointer:
         self._users_callback.on_save(trainer=trainer, global_step=global_step, checkpoint_dir=checkpoint_dir, **event)
         for role, limit in self._limits.items():
             manifest.prune(folder.parent, self._run, role, limit)
-
-
-class CommitCallback(CheckpointCallback):
-    """Our `trainer.checkpoint_callback_class`."""
-
-    def on_save(self, trainer: PPOTrainer, **event: Any) -> None:
-        """verl calls this once it has written all of a checkpoint."""
-        trainer.checkpointer.finish(trainer, **event)
 
 
 def _take_limits(settings: DictConfig) -> dict[str, int | None]:

@@ -7,40 +7,34 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-from pydantic import BaseModel, JsonValue
+from omegaconf import OmegaConf
+from pydantic import BaseModel, Field, JsonValue
 
+from ragen_tasks.settings.keys import Settings, Trait, keys_with
 from ragen_tasks.settings.layers import file_of
 from ragen_tasks.user_code.loading import code_files
-from verl_ext.config.derived import has_critic, rank_count
 from verl_ext.config.readers import matches, reader_of
 from verl_ext.config.recipes import flattened
-from verl_ext.config.schema import TASK_KEYS, ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.dataset import TaskDataset
 
 Shaping = dict[str, JsonValue]
 
 #: These may change between restarts: the length of a run, its validation and logs, and its use of time and memory.
-#: Any other key counts, so a new one errs on the safe side. The patterns are those of `readers.py`.
+#: Any other key of verl's counts, so a new one errs on the safe side. The patterns are those of `readers.py`.
 NOT_SHAPING = """
-    trainer hydra ray_kwargs transfer_queue global_profiler *._target_ *.profiler *.checkpoint ~.rollout ~.ref
+    ext trainer ray_kwargs transfer_queue global_profiler *._target_ *.profiler *.checkpoint ~.rollout ~.ref
     *_max_token_len_per_gpu *micro_batch_size* *use_dynamic_bsz *offload* *checkpointing *.entropy_from_logits_*
     *.use_fused_kernels *.fused_kernel_options *.use_liger *.use_torch_compile *.use_shm *.trust_remote_code *.lora
     *.reshard_after_forward *.forward_prefetch *.use_no_sync_* *.optim.total_training_steps *.model.path
     data.ext data.val* data.train_files data.*_workers data.cache_dir data.tool_config_path data.function_tool_path
     reward.num_workers algorithm.filter_groups.max_*
-    ext.device ext.pop_mask ext.max_failed_share ext.hang_seconds ext.transcript_freq ext.stabilize ext.tasks
-    ext.rewards.judge_timeout ext.rewards.judge_concurrency ext.step_timeout ext.env.timeout ext.env.device
-    ext.collapse ext.early_stop ext.max_gap ext.allow_overlap ext.max_open_envs ext.check_server
-    ext.env.questions ext.env.hub_questions ext.env.validation_size ext.env.train_questions ext.env.levels
 """
 _SHAPING_ALL_THE_SAME = """
     trainer.critic_warmup trainer.v1.sampler ~.rollout.n ~.rollout.temperature ~.rollout.top_? ~.rollout.seed
     ~.rollout.ignore_eos ~.rollout.quantization ~.rollout.multi_turn ~.rollout.agent.*agent_loop*
 """
 _LENGTHS = "data.max_*_length ~.rollout.*_length"  # tasks have limits of their own
-_OF_TASKS = " ".join(f"ext.{key}" for key in (*TASK_KEYS, "env", "task_env"))
-_HELPERS = "the helpers in "
 _CODE = (".py", ".yaml", ".yml")
 
 
@@ -54,21 +48,34 @@ class RunIdentity(BaseModel):
     tasks: list[str]
     training_instances: int
     instances_a_step: int
-    settings: Shaping | None = None  # release 0.1.0 stored none
+    settings: Shaping | None = None  # an early checkpoint has none
+    #: The settings that are compared only where both runs record them, such as a new key at its default.
+    optional: set[str] = Field(set(), exclude=True)
 
     @classmethod
-    def of(cls, config: DictConfig, ext: ExtSettings, dataset: Sized, settings: Shaping) -> "RunIdentity":
-        """The identity of a run on that training set. `settings` is what `shaping_settings` gave."""
-        model = config.actor_rollout_ref.model
+    def of(cls, config: RunConfig, dataset: Sized) -> "RunIdentity":
+        """The identity of a run on that training set. `config` must be as it was before the trainer changed it."""
+        is_heeded, specs = cache(lambda reader: reader.is_heeded(config)), config.ext.specs()
+        own, optional = _declared(config.ext, "ext.{}")
+        settings = {key: value for key, value in (_of_verl(config) | own).items() if is_heeded(reader_of(key))}
+        settings["ext.pop_mask"] = "off" if config.ext.pop_mask == "off" else "on"
+        for spec in specs:
+            own, own_optional = _declared(spec, f"ext.{{}} of {spec.task}")
+            settings, optional = settings | own, optional | own_optional
+        helpers: Shaping = {
+            f"the helpers in {key}": found for key, value in settings.items() if (found := _helpers_of(value))
+        }
+        portable = {key: _portable(value) for key, value in settings.items() if value is not None}
         return cls(
-            model=model.path,
-            lora_rank=model.lora_rank,
-            ranks=rank_count(config),
-            critic=has_critic(config),
-            tasks=[spec.task for spec in ext.specs()],
+            model=config.model.path,
+            lora_rank=config.model.lora_rank,
+            ranks=config.ranks,
+            critic=config.has_critic,
+            tasks=[spec.task for spec in specs],
             training_instances=len(dataset),
-            instances_a_step=config.data.train_batch_size,
-            settings=settings | _data(config, dataset),
+            instances_a_step=config.batch_size,
+            settings=portable | helpers | _data(config, dataset),
+            optional=optional | helpers.keys(),  # a file that has come to import helpers differs itself
         )
 
     def changes(self, earlier: "RunIdentity") -> dict[str, str]:
@@ -79,39 +86,37 @@ class RunIdentity(BaseModel):
             for run, values in ((earlier, then), (self, now)):
                 own = run.settings or {}
                 values |= {key: value for key, value in own.items() if not (are_other_tasks and " of " in key)}
-        differing = [key for key in then | now if then.get(key) != now.get(key)]
-        # Without these, either the checkpoint has no record of them, or the file that imports them differs too.
-        differing = [key for key in differing if key in then or not key.startswith(_HELPERS)]
+        unrecorded = self.optional - (then.keys() & now.keys())
+        differing = [key for key in then | now if then.get(key) != now.get(key) and key not in unrecorded]
         return {key: f"{key} {_shown(then.get(key))}, not {_shown(now.get(key))}" for key in differing}
 
 
-def shaping_settings(config: DictConfig, ext: ExtSettings) -> Shaping:
-    """The settings of verl, of `ext` and of each task that shape training. Take them before the trainer changes any."""
-    sections = {str(name): config[name] for name in config if name != "hydra" and OmegaConf.is_config(config[name])}
-    values = flattened({name: OmegaConf.to_container(section, resolve=True) for name, section in sections.items()})
-    counted = _SHAPING_ALL_THE_SAME if ext.tasks else f"{_SHAPING_ALL_THE_SAME} {_LENGTHS}"
-    is_heeded = cache(lambda reader: reader.is_heeded(config))
-    settings: dict[str, Any] = {"ext.pop_mask": "off" if ext.pop_mask == "off" else "on"}
-    for key, value in values.items():
-        counts = matches(key, counted) or not matches(key, f"{NOT_SHAPING} {_LENGTHS} {_OF_TASKS}")
-        if counts and is_heeded(reader_of(key)):
-            settings[key] = value
-    for spec in ext.specs():
-        for key, value in flattened(spec.model_dump(mode="json"), "ext.").items():
-            if not matches(key, NOT_SHAPING):
-                settings[f"{key} of {spec.task}"] = value
-    for key, value in list(settings.items()):
-        if helpers := _helpers_of(value):
-            settings[f"{_HELPERS}{key}"] = [_file_digest(path) for path in helpers]
-    return {key: _portable(value) for key, value in settings.items() if value is not None}
+def _of_verl(config: RunConfig) -> dict[str, Any]:
+    sections = {str(name): config.raw[name] for name in config.raw if name != "hydra"}
+    values = flattened(
+        {name: OmegaConf.to_container(own, resolve=True) for name, own in sections.items() if OmegaConf.is_config(own)}
+    )
+    counted = _SHAPING_ALL_THE_SAME if config.ext.tasks else f"{_SHAPING_ALL_THE_SAME} {_LENGTHS}"
+    exempt = f"{NOT_SHAPING} {_LENGTHS}"
+    return {key: value for key, value in values.items() if matches(key, counted) or not matches(key, exempt)}
 
 
-def _helpers_of(value: Any) -> list[Path]:
+def _declared(settings: Settings, form: str) -> tuple[dict[str, Any], set[str]]:
+    """The values of the keys that shape training, and the names of the other keys and of those at a default."""
+    values, chosen = (flattened(settings.model_dump(mode="json", exclude_defaults=only)) for only in (False, True))
+    exempt = " ".join(keys_with(type(settings), Trait.OPERATIONAL, Trait.RESUMABLE))
+    shaping = {key: value for key, value in values.items() if not matches(key, exempt)}
+    defaults = {key for key, value in shaping.items() if key not in chosen and value is not None}
+    optional = defaults | (values.keys() - shaping.keys())
+    return {form.format(key): value for key, value in shaping.items()}, set(map(form.format, optional))
+
+
+def _helpers_of(value: Any) -> list[str]:
     files = [Path(file) for item in (value if isinstance(value, list) else [value]) if (file := file_of(item))]
-    return [helper for file in files if file.is_file() for helper in code_files(file)[1:]]
+    return [_file_digest(helper) for file in files if file.is_file() for helper in code_files(file)[1:]]
 
 
-def _data(config: DictConfig, dataset: Sized) -> Shaping:
+def _data(config: RunConfig, dataset: Sized) -> Shaping:
     """Digests of what is trained on and searched in, since a file can change under its name."""
     if not isinstance(dataset, TaskDataset):
         files = config.data.train_files

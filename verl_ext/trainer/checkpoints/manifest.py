@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from omegaconf import DictConfig
 from pydantic import BaseModel, ValidationError
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.migrations.training import with_current_identity
 from ragen_tasks.utils.atomic import replacing
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.checkpoints.identity import RunIdentity
 from verl_ext.trainer.monitoring.health import Health
 from verl_ext.trainer.monitoring.reporter import RunTokens
@@ -38,7 +39,7 @@ class CheckpointState(BaseModel):
     lora_adapter_path: str | None
     kl_coefficient: float | None  # an adaptive one changes, and verl does not keep it
     health: Health
-    tokens: RunTokens = RunTokens()  # release 0.1.0 stored none
+    tokens: RunTokens = RunTokens()
     files: dict[str, int]  # sizes in bytes
 
 
@@ -103,6 +104,7 @@ def read_state(folder: Path, needed: tuple[str, ...] = ("",)) -> CheckpointState
         ) from None
     except (ValidationError, UnicodeDecodeError) as error:
         raise InputError(f"{folder / STATE} is damaged, or from a later release: {error}") from None
+    state.run.settings = state.run.settings and with_current_identity(state.run.settings)
     for name, size in state.files.items():
         if name.startswith(needed) and not ((folder / name).is_file() and _intact(folder / name, size)):
             raise IncompleteCheckpoint(f"{folder} is incomplete: {name} is missing or cut short.")
@@ -140,7 +142,7 @@ def latest(root: Path, needed: tuple[str, ...] = ("",)) -> Path | None:
     return None
 
 
-def resume_point(config: DictConfig, run: RunIdentity) -> Path | None:
+def resume_point(config: RunConfig, run: RunIdentity) -> Path | None:
     """The checkpoint to go on from, as `trainer.resume_mode` asks."""
     trainer = config.trainer
     if trainer.resume_mode == "disable":
@@ -173,9 +175,13 @@ def states(root: Path) -> dict[Path, CheckpointState]:
     return dict(sorted(found.items(), key=lambda item: item[1].saved_at))
 
 
+def _is_of(run: RunIdentity, state: CheckpointState) -> bool:
+    return state.run.settings is not None and not run.changes(state.run)
+
+
 def prune(root: Path, run: RunIdentity, role: str, keep: int | None) -> None:
     """Remove a role's files from all but the best and the last `keep` checkpoints of `run`. Other runs' stay."""
-    holders = [folder for folder, state in states(root).items() if state.run == run and (folder / role).is_dir()]
+    holders = [folder for folder, state in states(root).items() if _is_of(run, state) and (folder / role).is_dir()]
     if not keep or len(holders) <= keep:
         return
     kept = best(holders)

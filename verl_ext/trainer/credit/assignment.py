@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 
 from ragen_tasks.episode.memory import BACKTRACK
@@ -13,11 +12,10 @@ from ragen_tasks.errors import InputError
 from verl_ext.algorithms import advantages
 from verl_ext.algorithms.advantages import TOLERANCE, Floats, ProcessRewards, bi_level_gae, on_tokens, whitened
 from verl_ext.algorithms.rewards.actions import backtracked
-from verl_ext.algorithms.rewards.totals import error_costs, idle_costs, process_worth
-from verl_ext.config.derived import has_own_grpo
-from verl_ext.config.schema import ExtSettings
+from verl_ext.algorithms.rewards.totals import process_worth, training_rewards
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.rollout.records import EpisodeRecord
-from verl_ext.trainer.rollout.store import read_tensors, write_tensors
+from verl_ext.trainer.rollout.store import read_fields, write_tensors
 
 _BACKTRACKS = "memory/backtrack"  # no user's kind has this name
 
@@ -36,13 +34,16 @@ class Advantage(NamedTuple):
 class Assigner:
     """Applies `ext.rewards` and `ext.gigpo`. Settings that the estimator cannot serve raise `InputError`."""
 
-    def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
-        self._settings, self._gigpo, self._gamma = ext.rewards, ext.gigpo, ext.turn_gamma
+    def __init__(self, config: RunConfig) -> None:
+        self._settings, self._gigpo, self._gamma = config.ext.rewards, config.ext.gigpo, config.ext.turn_gamma
         self._by_std = config.algorithm.norm_adv_by_std_in_grpo
         # A user's function replaces the environment's rewards, and so what its moves cost.
-        self._has_idle_costs = ext.rewards.idle_costs and not config.reward.custom_reward_function.path
-        for name, is_on in {"ext.gigpo": ext.gigpo, "ext.rewards.scheme=paper": ext.rewards.scheme == "paper"}.items():
-            if is_on and not has_own_grpo(config):
+        self._has_idle_costs = config.ext.rewards.idle_costs and not config.reward.custom_reward_function.path
+        for name, is_on in {
+            "ext.gigpo": config.ext.gigpo,
+            "ext.rewards.scheme=paper": config.ext.rewards.scheme == "paper",
+        }.items():
+            if is_on and not config.has_own_grpo:
                 raise InputError(
                     f"{name} is a form of GRPO. Set algorithm.adv_estimator=grpo and algorithm.use_kl_in_reward=false."
                 )
@@ -62,15 +63,11 @@ class Assigner:
         return list(map(Advantage, outcomes, masks, credits, turn_rewards, totals, records))
 
     def _turn_rewards(self, records: Sequence[EpisodeRecord], groups: Sequence[str]) -> list[list[float]]:
-        rewards = [record.turn_rewards for record in records]
+        rewards: dict[int, list[float]] = {}
         for rows in advantages.members(groups).values():
-            group = [records[row].transcript for row in rows]
-            if self._has_idle_costs:
-                for row, costs in zip(rows, idle_costs(group), strict=True):
-                    rewards[row] = np.add(rewards[row], costs).tolist()
-            for row, cost in zip(rows, error_costs(group, [sum(rewards[row]) for row in rows]), strict=True):
-                rewards[row][-1] += cost
-        return rewards
+            settled = training_rewards([records[row].transcript for row in rows], self._has_idle_costs)
+            rewards.update(zip(rows, settled, strict=True))
+        return [rewards[row] for row in range(len(records))]
 
     def _levelled(
         self, records: Sequence[EpisodeRecord], scores: Floats, groups: Sequence[str]
@@ -120,44 +117,42 @@ TokenFields = Mapping[str, Floats]  # verl's fields, each with one entry for eve
 
 
 def store_costs(batch: KVBatchMeta, kept: Mapping[str, Advantage]) -> None:
-    """Add the costs that follow from an episode's group to the score that verl's estimators read."""
+    """Have verl's estimators read each episode's training rewards, where those are not its score."""
     costs = {key: sum(own.turn_rewards) - own.record.transcript.score for key, own in kept.items()}
     if keys := [key for key, cost in costs.items() if abs(cost) > TOLERANCE]:
-        scores = [row["rm_scores"].clone() for row in read_tensors(batch.partition_id, keys, ["rm_scores"]).values()]
+        scores = [row["rm_scores"].clone() for row in read_fields(batch.partition_id, keys, ["rm_scores"]).values()]
         for key, own in zip(keys, scores, strict=True):
             own[-1] += costs[key]
         write_tensors(batch.partition_id, keys, {"rm_scores": scores})
 
 
-def store_advantages(
-    batch: KVBatchMeta, kept: Mapping[str, Advantage], config: DictConfig, ext: ExtSettings
-) -> KVBatchMeta:
+def store_advantages(batch: KVBatchMeta, kept: Mapping[str, Advantage], config: RunConfig) -> KVBatchMeta:
     """Replace the advantages and returns that verl has computed for `batch` by `token_advantages`."""
     fields = ["advantages", "returns", "loss_mask"]  # rollout correction may have changed `response_mask`
-    if ext.bi_level_gae:
+    if config.ext.bi_level_gae:
         fields += ["values", "rm_scores"]
         if config.algorithm.use_kl_in_reward:
             fields.append("token_level_rewards")
     rows = {}
-    for key, tensors in read_tensors(batch.partition_id, batch.keys, fields).items():
+    for key, tensors in read_fields(batch.partition_id, batch.keys, fields).items():
         rows[key] = {field: tensor.float().numpy() for field, tensor in tensors.items()}
     columns = {}
-    for field, arrays in token_advantages(rows, kept, config, ext).items():
+    for field, arrays in token_advantages(rows, kept, config).items():
         columns[field] = [torch.from_numpy(array).float() for array in arrays]
     return write_tensors(batch.partition_id, batch.keys, columns)
 
 
 def token_advantages(
-    rows: Mapping[str, TokenFields], kept: Mapping[str, Advantage], config: DictConfig, ext: ExtSettings
+    rows: Mapping[str, TokenFields], kept: Mapping[str, Advantage], config: RunConfig
 ) -> dict[str, list[Floats]]:
     """The `advantages` and `returns` of each row, in order. A row that is not in `kept` is padding."""
     outcome, returns = ({key: row[field].copy() for key, row in rows.items()} for field in ("advantages", "returns"))
     sampled = {key: rows[key]["loss_mask"] > 0 for key in kept}
-    if has_own_grpo(config):
+    if config.has_own_grpo:
         outcome |= {key: (sampled[key] * own.outcome).astype(float) for key, own in kept.items()}
         returns = dict(outcome)
-    elif ext.bi_level_gae:
-        discounts = config.algorithm.gamma, config.algorithm.lam, ext.turn_gamma
+    elif config.ext.bi_level_gae:
+        discounts = config.algorithm.gamma, config.algorithm.lam, config.ext.turn_gamma
         raw = {}
         for key, own in kept.items():
             row, places = rows[key], own.record.sampled_places
@@ -167,9 +162,9 @@ def token_advantages(
             returns[key][places] = raw[key] + values
         for key, standard in zip(raw, whitened(list(raw.values())), strict=True):
             outcome[key][kept[key].record.sampled_places] = standard
-    advantages = dict(outcome)
+    combined = dict(outcome)
     for key, own in kept.items():
         layout = own.record.reply_tokens, sampled[key], own.record.sampled_places
         masked_out = on_tokens(1 - own.outcome_mask, *layout)
-        advantages[key] = outcome[key] * (1 - masked_out) + on_tokens(own.credit, *layout)
-    return {"advantages": list(advantages.values()), "returns": list(returns.values())}
+        combined[key] = outcome[key] * (1 - masked_out) + on_tokens(own.credit, *layout)
+    return {"advantages": list(combined.values()), "returns": list(returns.values())}

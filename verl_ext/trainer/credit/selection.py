@@ -1,28 +1,24 @@
 """What is settled from all of a step's episodes, before any is dropped: their advantages, and which are kept."""
 
-import inspect
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from numbers import Real
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
-from omegaconf import DictConfig
 
 from ragen_tasks.episode import Transcript
-from ragen_tasks.errors import InputError
-from ragen_tasks.user_code.loading import load_object
+from ragen_tasks.user_code.loading import load_function
+from ragen_tasks.user_code.runner import Runner
+from ragen_tasks.utils.threads import run_blocking
 from verl_ext.algorithms import rejection
 from verl_ext.algorithms.advantages import Floats, members
-from verl_ext.config.derived import has_critic
-from verl_ext.config.schema import ExtSettings, RejectionSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.credit.assignment import Advantage, Assigner
 from verl_ext.trainer.rollout.records import EpisodeRecord
-from verl_ext.watchdog import run_watched
 
 logger = logging.getLogger(__name__)
 
@@ -30,18 +26,16 @@ logger = logging.getLogger(__name__)
 class Selector:
     """Applies `ext.rewards` and `ext.rejection` to a step's episodes. Sizes count instances, as verl's do."""
 
-    def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
-        parts = config.actor_rollout_ref
-        self._assigner, self._kinds, self._rollouts = Assigner(config, ext), list(ext.rewards.weights), parts.rollout.n
-        self.rejection: RejectionSettings = ext.rejection
+    def __init__(self, config: RunConfig) -> None:
+        ext = config.ext
+        self._assigner, self._kinds, self._rollouts = Assigner(config), list(ext.rewards.weights), config.rollouts
+        self.rejection = ext.rejection
         self._own_rule = OwnRule(ext.rejection.rule, ext.hang_seconds) if ":" in ext.rejection.rule else None
         # verl pads a batch to whole mini-batches, which would eat the saving, so whole ones are kept.
-        self.mini_batch = parts.actor.ppo_mini_batch_size
-        if has_critic(config):
-            self.mini_batch = int(np.lcm(self.mini_batch, config.critic.ppo_mini_batch_size))
+        self.mini_batch = math.lcm(*(config.select(f"{role}.ppo_mini_batch_size") for role in config.trained_roles))
         # Ranking groups of one would be ranking by reward, which drops the negative examples.
         self.rejects = self._own_rule is not None or (self.rejection.rule != "none" and self._rollouts > 1)
-        self.quota = rejection.whole_batches(self.rejection.keep * config.data.train_batch_size, self.mini_batch)
+        self.quota = rejection.whole_batches(self.rejection.keep * config.batch_size, self.mini_batch)
 
     def select(self, episodes: Mapping[str, EpisodeRecord]) -> tuple[dict[str, Advantage], dict[str, float]]:
         """The advantages of the episodes to train on, by their keys, and the step's metrics."""
@@ -109,45 +103,26 @@ class Selector:
         return metrics
 
 
-_KEY = "ext.rejection.rule"
-
-
 class OwnRule:
-    """`function(rewards, transcripts)` scores the rollouts of one instance, and the best groups are kept.
-
-    Args:
-        reference: `file.py:function` or `module:function`.
-        hang_seconds: How long one call may take.
-    """
+    """A user's `function(rewards, transcripts)` scores the rollouts of one instance, and the best groups are kept."""
 
     def __init__(self, reference: str, hang_seconds: float) -> None:
-        self._name, self._hang_seconds = f"{_KEY}={reference}", hang_seconds
-        self._function = load_object(reference, _KEY)
-        try:
-            inspect.signature(self._function).bind([], [])
-            is_usable = not inspect.iscoroutinefunction(self._function)
-        except (TypeError, ValueError):
-            is_usable = False
-        if not is_usable:
-            raise InputError(f"{self._name} must be a plain function of (rewards, transcripts) that gives a number.")
+        self._name = f"ext.rejection.rule={reference}"
+        self._function = load_function(reference, "ext.rejection.rule", "rewards", "transcripts")
+        self._runner = Runner(self._name, hang_seconds)
 
     def scores(self, rewards: Floats, transcripts: Sequence[Transcript], groups: Sequence[str]) -> Floats:
         """For each episode, its group's score. A call that gives no number raises `RuntimeError`."""
-        rows_of_groups = list(members(groups).values())
-        calls = [
-            partial(self._function, rewards[rows], [transcripts[row].model_copy(deep=True) for row in rows])
-            for rows in rows_of_groups
-        ]
         scores = np.zeros(len(groups))
-        for rows, output in zip(rows_of_groups, run_watched(calls, self._hang_seconds), strict=True):
-            scores[rows] = self._checked(output, transcripts[rows[0]])
+        for rows in members(groups).values():
+            scores[rows] = self._score(rewards[rows], [transcripts[row].model_copy(deep=True) for row in rows])
         return scores
 
-    def _checked(self, output: Future[object], first: Transcript) -> float:
-        place = f"{self._name}, on {first.task} instance {first.instance!r},"
+    def _score(self, rewards: Floats, group: list[Transcript]) -> float:
+        place = f"{self._name}, on {group[0].task} instance {group[0].instance!r},"
         try:
-            score = output.result()
-        except (Exception, SystemExit) as error:
+            score = run_blocking(self._runner.call(partial(self._function, rewards, group)))
+        except Exception as error:
             raise RuntimeError(f"{place} gave no score: {type(error).__name__}: {error}") from error
         if not isinstance(score, Real | np.bool_) or math.isnan(score):
             raise RuntimeError(f"{place} gave {score!r}. It must give one number for the group.")

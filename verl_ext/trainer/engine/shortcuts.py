@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_corr_metrics_from_logprobs
@@ -20,26 +19,25 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.workers.utils.padding import response_from_nested
 
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.engine.passes import SKIP_ZERO_ADVANTAGE
-from verl_ext.trainer.rollout.store import read_padded, read_tensors, write_tensors
+from verl_ext.trainer.rollout.store import read_fields, read_padded, write_tensors
 
 #: verl's policy losses whose gradient is 0 on a sequence without advantage, whatever else the micro-batch holds.
 _PROPORTIONAL_LOSSES = {"vanilla", "gspo", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl"}
-#: verl's estimators that are handed the old log-probabilities.
-_READING_ESTIMATORS = {"optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"}
 _NOISE_SETTING = re.compile("drop|jitter")
 
 
 class Shortcuts:
     """Reads verl's settings for what needs the old policy's pass, and the backward pass of every sequence."""
 
-    def __init__(self, config: DictConfig) -> None:
-        self._config, self._actor = config, config.actor_rollout_ref.actor
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
 
     def updates(self, sequences: int) -> int:
         """How many optimizer steps the actor takes on a padded batch."""
-        mini_batch = self._actor.ppo_mini_batch_size * self._config.actor_rollout_ref.rollout.n
-        return self._actor.ppo_epochs * sequences // mini_batch
+        actor = self._config.actor
+        return actor.ppo_epochs * sequences // (actor.ppo_mini_batch_size * self._config.rollouts)
 
     def is_on_policy(self, sequences: int, step: int) -> bool:
         """Whether the old log-probabilities are the update's own, and nothing reads them before it."""
@@ -47,23 +45,18 @@ class Shortcuts:
         return not (
             self.updates(sequences) != 1
             or step < config.trainer.critic_warmup
-            or config.trainer.v1.trainer_mode != "sync"
             or correction.bypass_mode
             or correction.rollout_is
             or correction.rollout_rs
             or config.algorithm.use_kl_in_reward
-            or config.algorithm.adv_estimator in _READING_ESTIMATORS
-            or config.distillation.enabled
             or self._trains_with_noise
         )
 
     @property
     def skips_zero_advantage(self) -> bool:
         """Whether a sequence with no advantage on any token adds nothing to the gradient."""
-        actor = self._actor
-        return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not (
-            actor.use_kl_loss or actor.entropy_coeff or self._config.distillation.enabled
-        )
+        actor = self._config.actor
+        return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not (actor.use_kl_loss or actor.entropy_coeff)
 
     def for_update(self, batch: KVBatchMeta, on_policy: bool) -> KVBatchMeta:
         """The batch, with what the engine may leave out of its update."""
@@ -72,7 +65,7 @@ class Shortcuts:
     @cached_property
     def _trains_with_noise(self) -> bool:
         """Whether the model may have dropout or the like, which the old policy's pass goes without."""
-        model = omega_conf_to_dataclass({**self._config.actor_rollout_ref.model, "load_tokenizer": False})
+        model = omega_conf_to_dataclass({**self._config.model, "load_tokenizer": False})
         settings = model.hf_config.get_text_config().to_dict()
         rates = [value for name, value in settings.items() if _NOISE_SETTING.search(name)]
         return any(rates) or model.lora_adapter_path is not None  # a saved adapter brings its own dropout
@@ -80,7 +73,7 @@ class Shortcuts:
 
 def defer_old_log_probs(batch: KVBatchMeta) -> KVBatchMeta:
     """Store NaN for them, since verl reads the field for its diagnostics. Any real use would then show."""
-    masks = read_tensors(batch.partition_id, batch.keys, ["response_mask"]).values()
+    masks = read_fields(batch.partition_id, batch.keys, ["response_mask"]).values()
     blanks = [torch.full(fields["response_mask"].shape, torch.nan) for fields in masks]
     return write_tensors(batch.partition_id, batch.keys, {"old_log_probs": blanks})
 

@@ -9,13 +9,12 @@ from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from ray.exceptions import RayTaskError
 from rich.console import Console
 
 from ragen_tasks.errors import InputError
-from verl_ext.config import hardware
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.dataset import close_tasks
 from verl_ext.trainer.launch.checks import check_run
 from verl_ext.trainer.launch.console import LOG_NAME, QuietConsole, show
@@ -39,7 +38,7 @@ class Launch(Callback):
         """Complete `config`, or exit with the reason why the run cannot work."""
         # Hydra turns a callback's Exception into a warning and goes on; SystemExit gets through.
         try:
-            for line in self._prepare(config):
+            for line in self._prepare(RunConfig(config)):
                 show(Console(), PREFIX + line)
         except Finished as reason:
             say(str(reason))
@@ -76,16 +75,16 @@ class Launch(Callback):
         """Refuse a sweep."""
         raise SystemExit(f"{PREFIX}--multirun is not supported. Start one run for each setting.")
 
-    def _prepare(self, config: DictConfig) -> Iterator[str]:
-        ext, trainer = ExtSettings.of(config.ext), config.trainer
+    def _prepare(self, config: RunConfig) -> Iterator[str]:
+        trainer = config.trainer
         # What is still an interpolation is the recipe's, and not the user's.
-        is_a_trial = is_trial(config, hardware.choose_device(config).device)
+        is_a_trial = is_trial(config)
         is_quiet = OmegaConf.is_interpolation(trainer, "logger") or "console" not in trainer.logger
         if is_quiet:
             say_warnings()
-        yield settle_hardware(config, ext)
-        yield from check_run(config, ext)
-        if not hardware.cluster_address(config):
+        yield settle_hardware(config)
+        yield from check_run(config)
+        if not config.cluster_address:
             stay_on_this_machine()
         if is_a_trial:
             yield _TRIAL
@@ -98,6 +97,5 @@ class Launch(Callback):
             raise InputError(f"Cannot write to trainer.default_local_dir: {error}") from None
         if is_quiet:
             self._log = log
-            with open_dict(config):
-                config.ray_kwargs.ray_init.runtime_env.env_vars[QUIET_VARIABLE] = "1"
+            config.give_workers(**{QUIET_VARIABLE: "1"})
             yield f"verl's output goes to {log}. To see it here, set 'trainer.logger=[console]'."

@@ -6,7 +6,6 @@ from contextlib import redirect_stdout
 from heapq import nlargest
 from typing import Any
 
-from omegaconf import DictConfig
 from transformers import PretrainedConfig
 from verl.trainer.ppo.utils import create_rl_dataset
 from verl.utils.config import omega_conf_to_dataclass
@@ -21,59 +20,55 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from ragen_tasks.utils.threads import gather, run_blocking
 from verl_ext.algorithms.rewards.scorer import Scorer
-from verl_ext.algorithms.rewards.settings import RewardSettings
-from verl_ext.config import hardware
-from verl_ext.config.derived import has_critic, has_own_grpo
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.popmask.families import longest_exact_context
 from verl_ext.sampling import check_tags
 from verl_ext.trainer.credit.selection import Selector
 from verl_ext.trainer.dataset import TaskDataset, normal_form, open_tasks
 from verl_ext.trainer.launch.models import settle_models
 from verl_ext.trainer.launch.names import check_agent_loops, check_names
-from verl_ext.trainer.launch.refusals import idle_settings, refuse_uneven_ranks, refuse_unsupported
+from verl_ext.trainer.launch.refusals import idle_settings, refuse_uneven_ranks
 from verl_ext.trainer.launch.resuming import settle_steps
 
 
-def check_run(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
+def check_run(config: RunConfig) -> Iterator[str]:
     """Raise `InputError` for the first problem, and yield what the user should know of the run.
 
     Settings that depend on the data or the model get their values here.
     """
-    refuse_unsupported(config, ext)
     refuse_uneven_ranks(config)
-    check_names(config, ext)
+    check_names(config)
     yield from idle_settings(config)
-    if ext.tasks:
+    if config.ext.tasks:
         train, validation = (
-            TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], ext)
+            TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], config.ext)
             for name in ("train", "val")
         )
         held_out = ", held out of data.train_files" if validation.held_out else ""
         yield from check_sets(config, len(train), len(validation), held_out)
         if train.left_out:
             yield f"{train.left_out} more are validation instances too, and are left out of training."
-        refuse_copies_on_gpus(config, ext)
-        yield check_rewards(config, ext.rewards)
-    yield from check_rejection(config, ext)
+        refuse_copies_on_gpus(config)
+        yield check_rewards(config)
+    yield from check_rejection(config)
 
-    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    yield from settle_models(config, ext, model)
-    if ext.tasks:
-        yield from settle_steps(config, ext, train)
-        yield from check_tasks(config, ext, model, train.items + validation.items)
+    model = omega_conf_to_dataclass(config.model)
+    yield from settle_models(config, model)
+    if config.ext.tasks:
+        yield from settle_steps(config, train)
+        yield from check_tasks(config, model, train.items + validation.items)
     else:
         rows, validation_rows = (open_own_data(config, split, model) for split in ("train", "val"))
         yield from check_sets(config, len(rows), len(validation_rows))
-        if not ext.allow_overlap:
+        if not config.ext.allow_overlap:
             refuse_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
-        yield from check_own_data(config, ext, rows)
-        yield from settle_steps(config, ext, rows)
+        yield from check_own_data(config, rows)
+        yield from settle_steps(config, rows)
 
 
-def check_sets(config: DictConfig, training: int, validation: int, remark: str = "") -> Iterator[str]:
+def check_sets(config: RunConfig, training: int, validation: int, remark: str = "") -> Iterator[str]:
     """Refuse a training set that fills no step, and give the sizes of both sets."""
-    if training < config.data.train_batch_size:
+    if training < config.batch_size:
         raise InputError(f"There are only {training} training instances. Lower data.train_batch_size to that.")
     yield f"{training} training instances; {validation} for validation{remark}."
 
@@ -88,26 +83,25 @@ def refuse_overlap(training: Iterable[str], validation: Sequence[str]) -> None:
         )
 
 
-def refuse_copies_on_gpus(config: DictConfig, ext: ExtSettings) -> None:
+def refuse_copies_on_gpus(config: RunConfig) -> None:
     """A retriever that the trainer cannot share would be opened by every worker, each time on the same GPU."""
-    for name, (spec, task) in open_tasks(ext).items():
-        device = spec.model_dump().get("env", {}).get("device")
+    for name, task in open_tasks(config.ext).items():
+        device = task.spec.model_dump().get("env", {}).get("device")
         if device in (None, "cpu"):
             continue
         with task.sharing() as shared:
-            if not shared or len(ext.tasks) > 1 or config.trainer.nnodes > 1 or hardware.cluster_address(config):
+            if not shared or len(config.ext.tasks) > 1 or config.trainer.nnodes > 1 or config.cluster_address:
                 raise InputError(
                     f"{name}: with env.device={device}, each of the workers would put a copy of the index on that GPU. "
                     f"Start `verl-ext serve CORPUS --device {device}` once, and set ext.env.retriever to its URL."
                 )
 
 
-def check_tasks(
-    config: DictConfig, ext: ExtSettings, model: HFModelConfig, items: Sequence[tuple[str, Instance]]
-) -> Iterator[str]:
+def check_tasks(config: RunConfig, model: HFModelConfig, items: Sequence[tuple[str, Instance]]) -> Iterator[str]:
     """Check each task's prompts and lengths against the model, and give its limits."""
-    for name, (spec, task) in open_tasks(ext).items():
-        instances = [instance for task_name, instance in items if task_name == name]
+    tasks = open_tasks(config.ext)
+    for name, task in tasks.items():
+        spec, instances = task.spec, [instance for task_name, instance in items if task_name == name]
         if not instances:
             continue
         task.prepare(None)
@@ -116,11 +110,11 @@ def check_tasks(
         turns = f"{spec.max_turns} turns of {spec.max_tokens} tokens"
         yield f"{name}: up to {turns} in a context of {spec.max_context_tokens}; memory: {spec.memory}."
     # vLLM does not start unless its cache holds a context of this length, by default the model's longest.
-    server = config.actor_rollout_ref.rollout
-    server.max_model_len = server.max_model_len or max(spec.max_context_tokens for spec, _ in open_tasks(ext).values())
+    server = config.rollout
+    server.max_model_len = server.max_model_len or max(task.spec.max_context_tokens for task in tasks.values())
 
 
-def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instances: list[Instance]) -> None:
+def check_first_prompts(config: RunConfig, tokenizer: Any, task: Task, instances: list[Instance]) -> None:
     """Refuse a task whose longest first prompt does not fit, or none of whose sampled instances starts."""
     # Tokenising every prompt of a large set takes long; the longest are among those with the most text.
     episodes = [
@@ -146,28 +140,30 @@ def check_first_prompts(config: DictConfig, tokenizer: Any, task: Task, instance
         )
 
 
-def check_rewards(config: DictConfig, rewards: RewardSettings) -> str:
+def check_rewards(config: RunConfig) -> str:
     """Try the judge, and describe the rewards."""
+    rewards = config.ext.rewards
     Scorer(rewards).check_judge()
     kinds = "".join(f", {kind} x {weight:g}" for kind, weight in rewards.weights.items())
     function, manager = config.reward.custom_reward_function, config.reward.reward_manager.name
     outcome = f"{function.path}:{function.name}" if function.path else "the outcome"
     if manager != "naive":
         outcome += f" through the reward manager {manager}"
-    return f"rewards: {outcome}{kinds}{f'; judge: {rewards.judge}' if rewards.needs_judge else ''}."
+    judge = rewards.judge if isinstance(rewards.judge, str) else rewards.judge.url
+    return f"rewards: {outcome}{kinds}{f'; judge: {judge}' if rewards.needs_judge else ''}."
 
 
-def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
+def check_rejection(config: RunConfig) -> Iterator[str]:
     """Refuse a rule that would bias the estimator, and say how much of a step is kept."""
-    selector, batch, rollouts = Selector(config, ext), config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    selector, batch, rollouts = Selector(config), config.batch_size, config.rollouts
     rule = selector.rejection.rule
-    if rule == "paper" and (has_critic(config) or not has_own_grpo(config)):
+    if rule == "paper" and (config.has_critic or not config.has_own_grpo):
         raise InputError(
             "ext.rejection.rule=paper keeps single episodes by their reward, which biases a critic, and any baseline "
             "that is taken from the kept ones. Use it with algorithm.adv_estimator=grpo, no critic and "
             "algorithm.use_kl_in_reward=false, or set ext.rejection.rule=upper_bound."
         )
-    if rollouts == 1 and has_own_grpo(config):
+    if rollouts == 1 and config.has_own_grpo:
         yield "WARNING: GRPO learns nothing from the outcome of one rollout. Raise actor_rollout_ref.rollout.n."
     if not selector.rejects:
         yield f"no rejection{'' if rule == 'none' else ', since one rollout an instance has no spread'}."
@@ -189,9 +185,9 @@ def check_rejection(config: DictConfig, ext: ExtSettings) -> Iterator[str]:
         yield f"rejection by {rule} keeps {selector.quota * rollouts} of {batch * rollouts} episodes a step."
 
 
-def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: PretrainedConfig) -> None:
+def check_lengths(config: RunConfig, spec: TaskSpec, hf_config: PretrainedConfig) -> None:
     """Compare a task's limits with those of the model and of verl."""
-    served, exact = config.actor_rollout_ref.rollout.max_model_len, longest_exact_context(hf_config)
+    served, exact = config.rollout.max_model_len, longest_exact_context(hf_config)
     limits = {
         "the model serves": served or getattr(hf_config.get_text_config(), "max_position_embeddings", None),
         "the model's RoPE changes past": exact,
@@ -211,7 +207,7 @@ def check_lengths(config: DictConfig, spec: TaskSpec, hf_config: PretrainedConfi
         )
 
 
-def open_own_data(config: DictConfig, split: str, model: HFModelConfig) -> Sized:
+def open_own_data(config: RunConfig, split: str, model: HFModelConfig) -> Sized:
     """The `train` or `val` set, as verl's trainer will open it."""
     files, limit = config.data[f"{split}_files"], config.data[f"{split}_max_samples"]
     try:
@@ -223,14 +219,14 @@ def open_own_data(config: DictConfig, split: str, model: HFModelConfig) -> Sized
     return dataset
 
 
-def check_own_data(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterator[str]:
+def check_own_data(config: RunConfig, dataset: Sized) -> Iterator[str]:
     """Refuse what our engines cannot train on, and say which agent loops play."""
-    rollout = config.actor_rollout_ref.rollout
+    rollout = config.rollout
     for key in (config.data.image_key, config.data.video_key, config.data.audio_key):
         if any(_column(dataset, key)):
             raise InputError(f"The dataset has {key}, and the pop mask is for text. Train on it without +ext=.")
     loops = sorted(set(_column(dataset, "agent_name"))) or [rollout.agent.default_agent_loop]
-    check_agent_loops(config, loops, ext)
+    check_agent_loops(config, loops)
     tools = rollout.multi_turn
     asks_for_tools = tools.enable or tools.tool_config_path or tools.function_tool_path
     if asks_for_tools and loops == ["single_turn_agent"] and isinstance(dataset, RLHFDataset):
@@ -243,7 +239,7 @@ def check_own_data(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iter
     yield f"agent loop: {', '.join(loops)}; reward: {named}."
 
 
-def prompts_of(config: DictConfig, dataset: Sized) -> list[str]:
+def prompts_of(config: RunConfig, dataset: Sized) -> list[str]:
     """One text for each row, or none where the dataset is not verl's."""
     return [json.dumps(prompt, default=str) for prompt in _column(dataset, config.data.prompt_key)]
 

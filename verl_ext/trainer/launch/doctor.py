@@ -7,12 +7,12 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from hydra import compose, initialize_config_module
 from hydra.errors import HydraException
 from packaging.requirements import Requirement
-from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.config import validate_config
 
 from ragen_tasks.errors import InputError
 from verl_ext.config import hardware
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.launch.checks import check_run
 from verl_ext.trainer.launch.machines import settle_hardware
 from verl_ext.trainer.launch.resuming import Finished
@@ -30,22 +30,21 @@ def examine(overrides: Sequence[str]) -> Iterator[str]:
         yield "No +ext= was given, so this is for +ext=agentic_rag."
     try:
         with initialize_config_module("verl.trainer.config", version_base=None):
-            config = compose("ppo_trainer", list(overrides))
+            config = RunConfig(compose("ppo_trainer", list(overrides)))
     except HydraException as error:
         raise InputError(str(error)) from None
-    ext = ExtSettings.of(config.ext)
     runs_here = bool(hardware.local_gpus() or hardware.nvidia_device_files())
-    yield settle_hardware(config, ext, runs_here)
-    if not runs_here and ExtSettings.of(config.ext).device == "cuda":
+    yield settle_hardware(config, runs_here)
+    if not runs_here and config.device == "cuda":
         yield "This machine has no GPU, so the GPUs, their driver and vLLM are not checked."
-    yield from _version_conflicts(["train", "vllm"] if config.actor_rollout_ref.rollout.name == "vllm" else ["train"])
+    yield from _version_conflicts(["train", "vllm"] if config.rollout.name == "vllm" else ["train"])
     try:
-        yield from check_run(config, ext)
+        yield from check_run(config)
     except Finished as reason:
         yield str(reason)
         return
     try:
-        validate_config(config, need_reference_policy(config), need_critic(config))
+        validate_config(config.raw, need_reference_policy(config.raw), config.has_critic)
     except Exception as error:
         raise InputError(f"verl refuses this config: {error}") from None
 

@@ -13,23 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import OmegaConf, open_dict
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.migrations.training import current_worker_command
+from ragen_tasks.settings.keys import Settings, Trait, keys_with
 from ragen_tasks.settings.layers import located_code
 from ragen_tasks.utils.flashinfer import sampler_variables
 from verl_ext.config import hardware
-from verl_ext.config.derived import rank_count, reserved_cpus
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
 from verl_ext.trainer.launch.names import join_external_modules
 from verl_ext.trainer.launch.refusals import refuse_unread, refuse_unsupported
 
 #: Where our data lies. No secret belongs here, since verl prints its settings.
 _FORWARDED = ("RAGEN_WEBSHOP_DIR", "RAGEN_CACHE_DIR")
+#: Beside the keys that are declared as paths.
 _PATH_KEYS = (
-    "ext.tasks",
-    *(f"ext.env.{key}" for key in ("questions", "train_questions", "corpus", "index", "encoder", "levels", "data_dir")),
+    "ext.env.encoder",  # a folder, or a name on the Hub
     "data.train_files",
     "data.val_files",
     "actor_rollout_ref.model.path",
@@ -41,88 +42,81 @@ _PATH_KEYS = (
     "actor_rollout_ref.rollout.multi_turn.tool_config_path",
     "actor_rollout_ref.rollout.multi_turn.function_tool_path",
 )
-#: These may be `file.py:name`, or a plain name that no file of that name must replace.
-_CODE_KEYS = [f"ext.{key}" for key in ("agent", "outcome", "tools", "memory", "format", "rejection", "rewards.custom")]
 SAVE_EVERY, ONLY_THE_LAST = 50, 10**9
 #: The first Linux driver that runs each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 
 
-def settle_hardware(config: DictConfig, ext: ExtSettings, runs_here: bool = True) -> str:
+def settle_hardware(config: RunConfig, runs_here: bool = True) -> str:
     """Replace every interpolation by its value, and describe the result.
 
     The choice must be made here: Ray may hide the GPUs from the process that runs the trainer. Unless it
     `runs_here`, this machine need not have the run's GPUs.
     """
-    ext.specs()  # a fault in the tasks reads better here than from inside a resolver
-    refuse_unsupported(config, ext)
+    config.ext.specs()  # a fault in the tasks reads better here than from inside a resolver
+    refuse_unsupported(config)
     users_modules = join_external_modules(config)
     refuse_unread(config)
-    device, reason = hardware.choose_device(config)
-    config.ext.device = device
-    _save_unless_told_not_to(config, ext, device)
-    for section in config:
-        if section != "hydra" and OmegaConf.is_config(config[section]):
-            OmegaConf.resolve(config[section])
-    if ext.tasks:
+    device, reason = hardware.choose_device(config.raw)
+    config.raw.ext.device = device
+    _save_unless_told_not_to(config)
+    for section in config.raw:
+        if section != "hydra" and OmegaConf.is_config(config.raw[section]):
+            OmegaConf.resolve(config.raw[section])
+    if config.ext.tasks:
         config.data.ext = "${ext}"  # the dataset's copy follows what is settled from here on
-    ranks = rank_count(config)
     if device == "cpu":
-        _use_cpu(config, ranks)
+        _use_cpu(config)
         if users_modules:  # forked workers import them before Ray has put this folder on their path
-            _default_variables(
-                config, PYTHONPATH=os.pathsep.join(filter(None, [str(Path.cwd()), os.getenv("PYTHONPATH")]))
-            )
-    elif hardware.cluster_address(config):
+            config.give_workers(PYTHONPATH=os.pathsep.join(filter(None, [str(Path.cwd()), os.getenv("PYTHONPATH")])))
+    elif config.cluster_address:
         _use_cluster(config)
     elif runs_here:
         _check_local_gpus(config, reason)
         _offer_cpus(config)
-        _default_variables(config, **sampler_variables())
-    parts = config.actor_rollout_ref
+        config.give_workers(**sampler_variables())
     return (
-        f"training on {'the CPU' if device == 'cpu' else f'{ranks} GPU(s)'} ({reason}): {parts.model.path}, "
-        f"{parts.rollout.name} rollouts, {parts.actor.strategy}, "
-        f"{config.data.train_batch_size} instances x {parts.rollout.n} rollouts a step."
+        f"training on {'the CPU' if device == 'cpu' else f'{config.ranks} GPU(s)'} ({reason}): {config.model.path}, "
+        f"{config.rollout.name} rollouts, {config.actor.strategy}, "
+        f"{config.batch_size} instances x {config.rollouts} rollouts a step."
     )
 
 
-def is_trial(config: DictConfig, device: str) -> bool:
+def is_trial(config: RunConfig) -> bool:
     """Whether the run takes a recipe's few steps for the CPU. Ask while they are still an interpolation."""
-    return device == "cpu" and OmegaConf.is_interpolation(config.trainer, "total_training_steps")
+    return config.device == "cpu" and OmegaConf.is_interpolation(config.trainer, "total_training_steps")
 
 
-def _save_unless_told_not_to(config: DictConfig, ext: ExtSettings, device: str) -> None:
-    trainer, overrides = config.trainer, OmegaConf.select(config, "hydra.overrides.task", default=[])
+def _save_unless_told_not_to(config: RunConfig) -> None:
+    trainer, overrides = config.trainer, config.select("hydra.overrides.task", default=[])
     is_the_users = any(override.lstrip("+").startswith("trainer.save_freq=") for override in overrides)
-    is_default = OmegaConf.is_interpolation(trainer, "save_freq") if ext.tasks else not is_the_users
-    if is_default and trainer.save_freq <= 0 and not is_trial(config, device):
-        trainer.save_freq = SAVE_EVERY if ext.tasks else ONLY_THE_LAST
+    is_default = OmegaConf.is_interpolation(trainer, "save_freq") if config.ext.tasks else not is_the_users
+    if is_default and trainer.save_freq <= 0 and not is_trial(config):
+        trainer.save_freq = SAVE_EVERY if config.ext.tasks else ONLY_THE_LAST
 
 
-def _use_cpu(config: DictConfig, ranks: int) -> None:
+def _use_cpu(config: RunConfig) -> None:
     if config.trainer.nnodes > 1:
         raise InputError("The CPU backend runs on one machine. Set trainer.nnodes=1, or ext.device=cuda.")
     _offer_cpus(config)
-    ray_init = config.ray_kwargs.ray_init
+    ray_init = config.ray_init
     with open_dict(ray_init):
         # verl schedules by GPUs, so each rank gets a logical one.
-        ray_init.num_gpus = ranks
+        ray_init.num_gpus = config.ranks
         ray_init.address = "local"
         # The dashboard starts many processes at once. On a few busy cores, Ray's own start then times out.
         ray_init.setdefault("include_dashboard", False)
-        ray_init.runtime_env.env_vars = {
-            "VERL_PLATFORM": "cpu",
-            "VERL_DISABLE_FLASH_ATTN_CE": "1",
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, _cores() // ranks))),  # Ray's default is 1
-            "TQ_NUM_THREADS": "2",
-            **ray_init.runtime_env.env_vars,
-        }
-        if config.actor_rollout_ref.rollout.name == TRANSFORMERS_ROLLOUT:
+        if command := ray_init.runtime_env.get("py_executable"):
+            ray_init.runtime_env.py_executable = current_worker_command(command)
+        if config.rollout.name == TRANSFORMERS_ROLLOUT:
             from verl_ext.cpu.forking import fork_workers
 
             fork_workers(ray_init.runtime_env)
-            config.actor_rollout_ref.model.lora.merge = False  # the server merges adapters itself; verl rounds to bf16
+            config.model.lora.merge = False  # the server merges adapters itself; verl rounds to bf16
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, _cores() // config.ranks)))  # Ray's default is 1
+    config.give_workers(
+        VERL_PLATFORM="cpu", VERL_DISABLE_FLASH_ATTN_CE="1", OMP_NUM_THREADS=threads, TQ_NUM_THREADS="2"
+    )
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs, even logical ones, than this lists
 
 
@@ -132,8 +126,8 @@ def _cores() -> int:
     return min(allowed, compat.cpus_for_ray())
 
 
-def _offer_cpus(config: DictConfig) -> None:
-    ray_init, needed = config.ray_kwargs.ray_init, reserved_cpus(config) + 1  # Ray needs one to start an actor
+def _offer_cpus(config: RunConfig) -> None:
+    ray_init, needed = config.ray_init, config.reserved_cpus + 1  # Ray needs one to start an actor
     if ray_init.num_cpus is None and _cores() < needed:
         ray_init.num_cpus = needed
     elif ray_init.num_cpus is not None and ray_init.num_cpus < needed:
@@ -143,17 +137,18 @@ def _offer_cpus(config: DictConfig) -> None:
         )
 
 
-def _use_cluster(config: DictConfig) -> None:
+def _use_cluster(config: RunConfig) -> None:
     """A cluster's workers have neither this process's folder nor its environment."""
-
-    for keys, absolute in ((_PATH_KEYS, _absolute_path), (_CODE_KEYS, _absolute_code)):
-        for key in keys:
-            if value := OmegaConf.select(config, key):
-                OmegaConf.update(config, key, _mapped(absolute, value))
-    config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).absolute())
-    _default_variables(
-        config, **{name: _absolute_path(os.environ[name]) for name in _FORWARDED if os.environ.get(name)}
+    declared: list[Settings] = [config.ext, *config.ext.specs()]
+    paths, code = (
+        {f"ext.{key}" for own in declared for key in keys_with(type(own), trait)} for trait in (Trait.PATH, Trait.CODE)
     )
+    for keys, absolute in ((paths.union(_PATH_KEYS), _absolute_path), (code, _absolute_code)):
+        for key in keys:
+            if value := config.select(key):
+                OmegaConf.update(config.raw, key, _mapped(absolute, value))
+    config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).absolute())
+    config.give_workers(**{name: _absolute_path(os.environ[name]) for name in _FORWARDED if os.environ.get(name)})
 
 
 def _mapped(change: Callable[[str], str], value: Any) -> Any:
@@ -172,13 +167,7 @@ def _absolute_code(reference: str) -> str:
     return located_code(reference, lambda file: Path(file).absolute())
 
 
-def _default_variables(config: DictConfig, **variables: str) -> None:
-    with open_dict(config):
-        for name, value in variables.items():
-            config.ray_kwargs.ray_init.runtime_env.env_vars.setdefault(name, value)
-
-
-def _check_local_gpus(config: DictConfig, reason: str) -> None:
+def _check_local_gpus(config: RunConfig, reason: str) -> None:
     if config.trainer.nnodes > 1:
         raise InputError(f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster. Set RAY_ADDRESS.")
     _check_driver()
@@ -187,7 +176,7 @@ def _check_local_gpus(config: DictConfig, reason: str) -> None:
             f"GPUs were chosen ({reason}), but torch can use none. Check the driver, CUDA_VISIBLE_DEVICES and that "
             "torch is a CUDA build; or set ext.device=cpu."
         )
-    if config.actor_rollout_ref.rollout.name == "vllm" and find_spec("vllm") is None:
+    if config.rollout.name == "vllm" and find_spec("vllm") is None:
         raise InputError("Training on GPUs needs vLLM. Run: pip install 'ragen-agent-eval[vllm]'")
 
 
@@ -218,7 +207,7 @@ _VARIABLES = {
 
 
 def stay_on_this_machine() -> None:
-    """Call this before Ray starts. Its processes inherit the variables."""
+    """Have a run with no cluster listen on loopback alone, and report to nobody. Call this before Ray starts."""
     os.environ.update(_VARIABLES)
     # Even with usage statistics off, Ray's dashboard asks cloud metadata addresses who its host is, unless its home
     # folder has this file. So that one process gets another home.

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from cachetools import cached
-from omegaconf import DictConfig, open_dict
+from omegaconf import open_dict
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.model import get_hf_auto_model_class
 from verl.workers.config import HFModelConfig
 
 from ragen_tasks.errors import InputError
-from verl_ext.config.derived import has_critic
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.popmask.exactness import Probe, by_logits
 from verl_ext.popmask.layouts import Layout, picking
 from verl_ext.trainer import compat
@@ -22,10 +21,10 @@ from verl_ext.trainer.engine.critics import value_model_class
 from verl_ext.trainer.engine.engines import MODE_VARIABLE, unfusable_reason
 
 
-def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) -> Iterator[str]:
+def settle_models(config: RunConfig, actor: HFModelConfig) -> Iterator[str]:
     """Choose the mode that serves the actor and the critic, give it to the workers, and say which it is."""
     trials = [_trial(actor, is_critic=False)]
-    if has_critic(config):
+    if config.has_critic:
         trials.append(_trial(omega_conf_to_dataclass(config.critic.model), is_critic=True))
         if trials[1].untried and not trials[0].untried and trials[1].path == trials[0].path:
             raise InputError(f"{actor.path} gives no critic: {trials[1].untried}. Set critic.model.path to another.")
@@ -33,7 +32,7 @@ def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) ->
     def first_fault(replays: bool) -> str | None:
         return next((f"{trial.path}: {fault}" for trial in trials if (fault := trial.fault(replays))), None)
 
-    mode, obstacle = ext.pop_mask, first_fault(replays=False)
+    mode, obstacle = config.ext.pop_mask, first_fault(replays=False)
     untried = next((f"{trial.path}: {trial.untried}" for trial in trials if trial.untried), None)
     if obstacle and mode in ("tree", "off"):
         raise InputError(f"The pop mask cannot serve {obstacle}. Set ext.pop_mask=auto or replay.")
@@ -42,9 +41,9 @@ def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) ->
         mode = "replay" if obstacle else "tree"
     if mode == "replay" and (fault := first_fault(replays=True)):
         raise InputError(f"Not even replay is exact for {fault}. See the families in docs/reference/pop-mask.md.")
-    config.ext.pop_mask = mode
-    with open_dict(config):
-        config.ray_kwargs.ray_init.runtime_env.env_vars[MODE_VARIABLE] = mode  # an engine sees no `ext`
+    config.raw.ext.pop_mask = mode
+    with open_dict(config.raw):
+        config.worker_variables[MODE_VARIABLE] = mode  # an engine sees no `ext`
     why = f", since no mask can serve {obstacle}" if obstacle else ", as a control" if mode == "off" else ""
     yield f"pop mask: {mode}{why}."
     if untried and untried != obstacle:
@@ -59,7 +58,7 @@ def settle_models(config: DictConfig, ext: ExtSettings, actor: HFModelConfig) ->
                 f"Fused kernels cannot serve {actor.path}: {reason}. "
                 "Set actor_rollout_ref.model.use_fused_kernels=false."
             )
-        config.actor_rollout_ref.model.use_fused_kernels = actor.use_fused_kernels or not (reason or trials[0].untried)
+        config.model.use_fused_kernels = actor.use_fused_kernels or not (reason or trials[0].untried)
 
 
 class _Trial:
@@ -84,9 +83,7 @@ class _Trial:
         )
 
 
-@cached({}, key=lambda model, is_critic: (model.path, model.hf_config.to_json_string(), is_critic))
-def _trial(model: HFModelConfig, is_critic: bool) -> _Trial:
-    return _Trial(model, is_critic)
+_trial = cached({}, key=lambda model, is_critic: (model.path, model.hf_config.to_json_string(), is_critic))(_Trial)
 
 
 def _by_fused_kernels(model: Any, layout: Layout, labels: torch.Tensor) -> torch.Tensor:

@@ -14,17 +14,17 @@ from verl.experimental.agent_loop.utils import resolve_config_path
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.checkpoint_callback import build_checkpoint_callback
 from verl.trainer.ppo.reward import resolve_reward_manager_cls
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import get_dataset_class
 from verl.utils.import_utils import load_extern_object
 from verl.utils.tracking import Tracking
 
 from ragen_tasks.errors import InputError, suggest
-from verl_ext.config.derived import has_critic
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer import compat
 from verl_ext.trainer.dataset import TaskDataset
-from verl_ext.trainer.rollout.screening import users_sampler
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 
 _MODULES = "VERL_USE_EXTERNAL_MODULES"
 _PLUGIN = "verl_ext.trainer.plugin"
@@ -40,16 +40,16 @@ _LACKING = {
 }
 
 
-def join_external_modules(config: DictConfig) -> list[str]:
+def join_external_modules(config: RunConfig) -> list[str]:
     """Have the workers load ours first, and then the user's, from the config and the environment. Gives the user's."""
-    variables = config.ray_kwargs.ray_init.runtime_env.env_vars
+    variables = config.worker_variables
     named = f"{variables[_MODULES] or ''},{os.environ.get(_MODULES, '')}".replace(" ", "").split(",")
     own = [name for name in dict.fromkeys(named) if name not in ("", _PLUGIN)]
     variables[_MODULES] = ",".join([_PLUGIN, *own])
     return own
 
 
-def check_names(config: DictConfig, ext: ExtSettings) -> None:
+def check_names(config: RunConfig) -> None:
     """Raise `InputError` for the first name that leads nowhere, or to a function that verl could not call."""
     for module in [_PLUGIN, *join_external_modules(config)]:
         with _blaming(f"{_MODULES}: {module}"):
@@ -57,32 +57,30 @@ def check_names(config: DictConfig, ext: ExtSettings) -> None:
     _check_estimator(config)
     _check_losses(config)
     _check_reward(config)
-    check_agent_loops(config, [config.actor_rollout_ref.rollout.agent.default_agent_loop], ext)
+    check_agent_loops(config, [config.rollout.agent.default_agent_loop])
     with _blaming("data.custom_cls"), redirect_stdout(None):
         dataset = get_dataset_class(config.data)
-    if ext.tasks and not issubclass(dataset, TaskDataset):
+    if config.ext.tasks and not issubclass(dataset, TaskDataset):
         raise InputError("data.custom_cls would replace the tasks' instances. For your own dataset, use +ext=pop_mask.")
-    users_sampler(config.trainer.v1.sampler.custom_sampler)
+    _check_sampler(config.trainer.v1.sampler.custom_sampler)
     with _blaming("trainer.checkpoint_callback_class"):
-        build_checkpoint_callback(config)
+        build_checkpoint_callback(config.raw)
     loggers = config.trainer.logger
     for name in [loggers] if isinstance(loggers, str) else loggers:
         _check_choice("trainer.logger", name, [*Tracking.supported_backend, "tracking"])
-    _check_choice("actor_rollout_ref.rollout.name", config.actor_rollout_ref.rollout.name, compat.rollout_names())
+    _check_choice("actor_rollout_ref.rollout.name", config.rollout.name, compat.rollout_names())
     with _blaming("actor_rollout_ref.rollout"):
-        omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-    for role in [_ACTOR, "critic"] if has_critic(config) else [_ACTOR]:
+        omega_conf_to_dataclass(config.rollout)
+    for role in config.trained_roles:
         with _blaming(f"{role}.optim"):
-            optimizer = omega_conf_to_dataclass(OmegaConf.select(config, f"{role}.optim"))
+            optimizer = omega_conf_to_dataclass(config.select(f"{role}.optim"))
             getattr(import_module(optimizer.optimizer_impl), optimizer.optimizer)
 
 
-def check_agent_loops(config: DictConfig, names: Iterable[str], ext: ExtSettings) -> None:
+def check_agent_loops(config: RunConfig, names: Iterable[str]) -> None:
     """Each of them must be registered, and in a run of tasks must play their episodes."""
-    from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
-
     known = dict(compat.agent_loops())
-    if path := config.actor_rollout_ref.rollout.agent.agent_loop_config_path:
+    if path := config.rollout.agent.agent_loop_config_path:
         with _blaming("actor_rollout_ref.rollout.agent.agent_loop_config_path"):
             entries: Any = OmegaConf.load(resolve_config_path(path))
             known |= {entry.name: entry for entry in entries}
@@ -90,29 +88,39 @@ def check_agent_loops(config: DictConfig, names: Iterable[str], ext: ExtSettings
         _check_choice("The agent loop", name, known)
         with _blaming(f"The agent loop {name}"):
             loop = get_class(known[name]["_target_"])
-        if ext.tasks and not issubclass(loop, EpisodeLoop):
+        if config.ext.tasks and not issubclass(loop, EpisodeLoop):
             raise InputError(
                 f"The agent loop {name} cannot play tasks. Use it with +ext=pop_mask and a dataset of verl's, or give "
                 "the task an agent of your own with ext.agent=file.py:function."
             )
-        if not ext.tasks and issubclass(loop, EpisodeLoop):
+        if not config.ext.tasks and issubclass(loop, EpisodeLoop):
             raise InputError(f"The agent loop {name} plays tasks, and ext.tasks names none.")
 
 
-def _check_estimator(config: DictConfig) -> None:
+def _check_sampler(named: DictConfig | None) -> None:
+    if named and named.get("path") and named.get("name"):
+        sampler = load_extern_object(named.path, named.name)
+        if not (isinstance(sampler, type) and issubclass(sampler, ReplayBuffer)):
+            raise InputError(
+                f"trainer.v1.sampler.custom_sampler: {named.name} must be a subclass of verl's ReplayBuffer, "
+                "so that failed episodes and dead workers are noticed."
+            )
+
+
+def _check_estimator(config: RunConfig) -> None:
     key, name = "algorithm.adv_estimator", config.algorithm.adv_estimator
     _check_choice(key, name, core_algos.ADV_ESTIMATOR_REGISTRY)
     if name in _LACKING:
         raise InputError(f"{key}={name} needs {_LACKING[name]}, which verl's trainer never gives it. Use grpo or rloo.")
-    if name == "gae" and not has_critic(config):
+    if name == "gae" and not config.has_critic:
         raise InputError(f"{key}=gae needs a critic's values. Remove critic.enable=false, or use grpo.")
     if name not in ("gae", "grpo"):  # verl calls these two in ways of their own
         arguments = ("token_level_rewards", "response_mask", "config", "index")
         _check_call(f"{key}={name}", core_algos.get_adv_estimator_fn(name), arguments)
 
 
-def _check_losses(config: DictConfig) -> None:
-    actor, key = config.actor_rollout_ref.actor, f"{_ACTOR}.policy_loss.loss_mode"
+def _check_losses(config: RunConfig) -> None:
+    actor, key = config.actor, f"{_ACTOR}.policy_loss.loss_mode"
     _check_choice(key, actor.policy_loss.loss_mode, core_algos.POLICY_LOSS_REGISTRY)
     _check_call(
         f"{key}={actor.policy_loss.loss_mode}",
@@ -124,19 +132,19 @@ def _check_losses(config: DictConfig) -> None:
         core_algos.agg_loss(ones, ones, actor.loss_agg_mode)
     for key in (f"{_ACTOR}.kl_loss_type", "algorithm.kl_penalty"):
         try:
-            core_algos.kl_penalty(ones, ones, OmegaConf.select(config, key))
+            core_algos.kl_penalty(ones, ones, config.select(key))
         except NotImplementedError:
-            raise InputError(f"{key}: verl has no {OmegaConf.select(config, key)}. Use k1, k2, k3 or abs.") from None
+            raise InputError(f"{key}: verl has no {config.select(key)}. Use k1, k2, k3 or abs.") from None
     _check_choice("algorithm.kl_ctrl.type", config.algorithm.kl_ctrl.type, ("fixed", "adaptive"))
 
 
-def _check_reward(config: DictConfig) -> None:
+def _check_reward(config: RunConfig) -> None:
     # Other managers may start workers, or call the function in another way.
     is_plain = config.reward.reward_manager.source == "register" and config.reward.reward_manager.name in _MANAGERS
     with _blaming("reward.reward_manager"):
-        manager = resolve_reward_manager_cls(config)
+        manager = resolve_reward_manager_cls(config.raw)
         if is_plain:
-            manager(config=config, tokenizer=None, compute_score=None)
+            manager(config=config.raw, tokenizer=None, compute_score=None)
     named = config.reward.custom_reward_function
     if not named.path:
         return

@@ -6,14 +6,12 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import verl
-from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from ragen_tasks.errors import InputError, needing_extra, suggest
-from verl_ext.config.derived import has_critic, rank_count
-from verl_ext.config.hardware import choose_device
 from verl_ext.config.readers import UNKNOWN, Reader, reader_of
-from verl_ext.config.recipes import flattened, recipe_names, recipe_values
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.recipes import flattened, recipe_names, recipe_values, unresolved
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer import NAME
 
 VERL_VERSION = "0.9.1"
@@ -46,44 +44,41 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def refuse_unsupported(config: DictConfig, ext: ExtSettings) -> None:
+def refuse_unsupported(config: RunConfig) -> None:
     """Raise `InputError` for another verl, or for a setting of its that cannot work here."""
     if verl.__version__ != VERL_VERSION:
         raise InputError(f"verl {verl.__version__} is not supported. Run: pip install verl=={VERL_VERSION}")
     with needing_extra("train"):  # verl by itself lacks it, and only Ray's workers would notice
         import transfer_queue  # noqa: F401
     for key, (values, reason) in _SUPPORTED.items():
-        if (value := OmegaConf.select(config, key, default=values[0])) not in values:
+        if (value := config.select(key, default=values[0])) not in values:
             raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
     roles = ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic")
-    on_fsdp1 = [role for role in roles if OmegaConf.select(config, f"{role}.strategy") == "fsdp"]
-    if on_fsdp1 and choose_device(config).device == "cpu":
+    on_fsdp1 = [role for role in roles if config.select(f"{role}.strategy") == "fsdp"]
+    if on_fsdp1 and config.device == "cpu":
         raise InputError(f"{on_fsdp1[0]}.strategy=fsdp needs GPUs. On the CPU, use fsdp2.")
-    if ext.bi_level_gae and config.algorithm.adv_estimator != "gae":
+    if config.ext.bi_level_gae and config.algorithm.adv_estimator != "gae":
         raise InputError("ext.bi_level_gae needs a critic's values. Set algorithm.adv_estimator=gae, or turn it off.")
     dapo = config.algorithm.filter_groups
     if dapo and dapo.enable and not dapo.metric:
         raise InputError("algorithm.filter_groups has no metric. Set algorithm.filter_groups.metric=reward.")
-    if dapo and dapo.enable and config.actor_rollout_ref.rollout.n < 2:
+    if dapo and dapo.enable and config.rollouts < 2:
         raise InputError("algorithm.filter_groups compares an instance's rollouts. Raise actor_rollout_ref.rollout.n.")
     if dapo and dapo.enable and dapo.metric in ("seq_reward", "seq_final_reward"):
         raise InputError(f"{dapo.metric} is a name of older verls. Set algorithm.filter_groups.metric=reward.")
-    if not ext.tasks and "ext" in config.data:
+    if not config.ext.tasks and "ext" in config.data:
         raise InputError("ext.tasks is empty. Name a task, or use +ext=pop_mask with a dataset of your own.")
-    if ext.tasks and "ext" not in config.data:
+    if config.ext.tasks and "ext" not in config.data:
         raise InputError("+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag.")
-    if config.actor_rollout_ref.rollout.temperature <= 0:
+    if config.rollout.temperature <= 0:
         raise InputError("Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature.")
 
 
-def refuse_uneven_ranks(config: DictConfig) -> None:
+def refuse_uneven_ranks(config: RunConfig) -> None:
     """verl finds these out only after a whole step's rollouts, or when it starts its servers."""
-    ranks, rollout = rank_count(config), config.actor_rollout_ref.rollout
-    roles = ["actor_rollout_ref.actor"]
-    if has_critic(config):
-        roles.append("critic")
-    for role in roles:
-        if (rows := OmegaConf.select(config, f"{role}.ppo_mini_batch_size") * rollout.n) % ranks:
+    ranks, rollout = config.ranks, config.rollout
+    for role in config.trained_roles:
+        if (rows := config.select(f"{role}.ppo_mini_batch_size") * rollout.n) % ranks:
             raise InputError(
                 f"A mini-batch of {rows} episodes does not divide among {ranks} ranks. Change "
                 f"{role}.ppo_mini_batch_size, data.train_batch_size or actor_rollout_ref.rollout.n."
@@ -104,12 +99,12 @@ class Unread(NamedTuple):
 def verls_defaults() -> dict[str, Any]:
     """By their dotted keys, with interpolations unresolved."""
     text = (files("verl") / "trainer/config/_generated_ppo_trainer.yaml").read_text(encoding="utf-8")
-    return flattened(_unresolved(OmegaConf.create(text)))
+    return flattened(unresolved(OmegaConf.create(text)))
 
 
-def refuse_unread(config: DictConfig) -> None:
+def refuse_unread(config: RunConfig) -> None:
     """Raise `InputError` for every setting that should shape the run and would not. `config` is still unresolved."""
-    settings = flattened(_unresolved(config))
+    settings = flattened(unresolved(config.raw))
     interpolations = " ".join(value for value in settings.values() if isinstance(value, str) and "${" in value)
     lines = []
     for unread in find_unread(config):
@@ -123,7 +118,7 @@ def refuse_unread(config: DictConfig) -> None:
         raise InputError("\n".join(lines))
 
 
-def idle_settings(config: DictConfig) -> Iterator[str]:
+def idle_settings(config: RunConfig) -> Iterator[str]:
     """A warning for each cause by which settings are without effect and yet allowed."""
     keys: dict[str, list[str]] = {}
     for unread in find_unread(config):
@@ -133,21 +128,20 @@ def idle_settings(config: DictConfig) -> Iterator[str]:
         yield f"WARNING: {', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect: {cause}."
 
 
-def find_unread(config: DictConfig) -> Iterator[Unread]:
+def find_unread(config: RunConfig) -> Iterator[Unread]:
     """Compare `config` with what verl and its recipe would give, wherever `READERS` says that none reads it."""
-    shared = ("core", "base" if "ext" in config.data else "pop_mask")
-    defaults = verls_defaults() | flattened(recipe_values(shared[0])) | flattened(recipe_values(shared[1]))
+    defaults = verls_defaults() | recipe_values("base" if "ext" in config.data else "pop_mask")
     is_heeded = cache(lambda reader: reader.is_heeded(config))
-    scratch = cache(config.copy)
-    settings = flattened(_unresolved(config))
-    # A recipe's own value may lie idle: the user can turn off what it is for. A recipe is known by its keys.
-    recipes = [flattened(recipe_values(name)) for name in recipe_names()]
-    recipes = [defaults, *(recipe for recipe in recipes if recipe.keys() <= settings.keys())]
+    scratch = cache(config.raw.copy)
+    settings = flattened(unresolved(config.raw))
+    # A recipe's own value may lie idle: the user can turn off what it is for. A saved config may not name its recipe.
+    names = [config.ext.recipe] if config.ext.recipe in recipe_names() else recipe_names()
+    recipes = [defaults, *map(recipe_values, names)]
     for key, written in settings.items():
         is_default = any(key in recipe and recipe[key] == written for recipe in recipes)
         if is_default or key.endswith("._target_") or is_heeded(reader_of(key)):
             continue
-        value = OmegaConf.select(config, key)
+        value = config.select(key)
         if value != _default(scratch, key, defaults):
             yield Unread(key, value, reader_of(key))
 
@@ -169,7 +163,3 @@ def _default(scratch: Callable[[], DictConfig], key: str, defaults: dict[str, An
     if parent[name] != chosen:  # other defaults follow what was chosen
         parent[name] = chosen
     return value
-
-
-def _unresolved(config: Container) -> Any:
-    return OmegaConf.to_container(config, resolve=False)

@@ -3,24 +3,23 @@
 from collections.abc import Iterator, Sized
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.spec import counted
-from verl_ext.config.derived import has_critic
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.checkpoints import manifest
-from verl_ext.trainer.checkpoints.identity import RunIdentity, shaping_settings
+from verl_ext.trainer.checkpoints.identity import RunIdentity
 
 
 class Finished(Exception):
     """The same run has taken all of its steps."""
 
 
-def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterator[str]:
+def settle_steps(config: RunConfig, dataset: Sized) -> Iterator[str]:
     """Fit the number of steps to the training set, and say where the run resumes and what it keeps."""
     trainer = config.trainer
-    steps = trainer.total_epochs * (len(dataset) // config.data.train_batch_size)
+    steps = trainer.total_epochs * (len(dataset) // config.batch_size)
     if steps < (trainer.total_training_steps or 0):  # verl would stop there too, with no last checkpoint or validation
         yield f"WARNING: trainer.total_epochs={trainer.total_epochs} ends the run after {steps} steps."
         trainer.total_training_steps = steps
@@ -31,7 +30,7 @@ def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterat
     if steps < 1 and not trainer.val_only:
         raise InputError("The run has no step to take. Raise trainer.total_training_steps or trainer.total_epochs.")
 
-    run, done = RunIdentity.of(config, ext, dataset, shaping_settings(config, ext)), 0
+    run, done = RunIdentity.of(config, dataset), 0
     if folder := manifest.resume_point(config, run):
         state = manifest.read_state(folder)
         done = state.step
@@ -58,7 +57,7 @@ def settle_steps(config: DictConfig, ext: ExtSettings, dataset: Sized) -> Iterat
     yield f"{left}, with a checkpoint every {trainer.save_freq} in {trainer.default_local_dir}; {which}."
 
 
-def _nothing_left(config: DictConfig, folder: Path, state: manifest.CheckpointState, steps: int) -> Exception:
+def _nothing_left(config: RunConfig, folder: Path, state: manifest.CheckpointState, steps: int) -> Exception:
     """Only a run that is known to be the same one ends well."""
     text = (
         f"nothing is left to do: {folder} is at step {state.step}, and the run ends at {steps}. Raise "
@@ -68,14 +67,14 @@ def _nothing_left(config: DictConfig, folder: Path, state: manifest.CheckpointSt
     return Finished(text) if is_same else InputError(text)
 
 
-def _resume(config: DictConfig, folder: Path, run: RunIdentity, earlier: RunIdentity) -> Iterator[str]:
+def _resume(config: RunConfig, folder: Path, run: RunIdentity, earlier: RunIdentity) -> Iterator[str]:
     changes = run.changes(earlier)
     yield f"resuming from {folder}. For a new run, set trainer.experiment_name."
     if changes:
         yield f"that checkpoint had {'; '.join(changes.values())}."
     if earlier.settings is None:
-        yield "WARNING: release 0.1.0 saved it without its settings, so they cannot be compared with these."
-    for role in ["actor_rollout_ref.actor", "critic"] if has_critic(config) else ["actor_rollout_ref.actor"]:
+        yield "WARNING: it was saved without its settings, so they cannot be compared with these."
+    for role in config.trained_roles:
         if any(key.startswith(f"{role}.optim.") for key in changes):  # the saved optimizer would bring its own back
-            OmegaConf.update(config, f"{role}.checkpoint.load_contents", ["model"])
+            OmegaConf.update(config.raw, f"{role}.checkpoint.load_contents", ["model"])
             yield f"{role}.optim has changed, so that optimizer and its schedule start afresh."

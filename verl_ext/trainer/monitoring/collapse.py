@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl.utils.tensordict_utils import get_tensordict
 
 from ragen_tasks.collapse import STD_EPSILON, Floats, Ids, PlayedTurn, collapse_metrics
-from verl_ext.config.derived import rank_count
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.popmask import Row, pack
 from verl_ext.trainer.rollout.records import EpisodeRecord
-from verl_ext.trainer.rollout.store import read_tensors
+from verl_ext.trainer.rollout.store import read_fields
 
 _DECAY = 0.9  # of the running standard deviation
 
@@ -27,10 +25,8 @@ Actor = Callable[[TensorDict], TensorDict]
 class CollapseMeter:
     """Applies `ext.collapse`."""
 
-    def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
-        self._settings, self._temperature = ext.collapse, config.actor_rollout_ref.rollout.temperature
-        self._branches = ext.pop_mask != "off"  # without the mask, branches would meet
-        self._ranks = rank_count(config)
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
 
     def measure(
         self,
@@ -41,22 +37,25 @@ class CollapseMeter:
         running_std: dict[str, float],
     ) -> dict[str, float]:
         """The metrics of a step's episodes, at the first step and at every `freq`-th. It updates `running_std`."""
-        freq = self._settings.freq
+        freq = self._config.ext.collapse.freq
         if not (freq and (step == 1 or step % freq == 0)):
             return {}
         groups = defaultdict(list)
-        for key, tensors in read_tensors("train", list(records), ["input_ids", "depths", "loss_mask"]).items():
+        for key, tensors in read_fields("train", list(records), ["input_ids", "depths", "loss_mask"]).items():
             groups[records[key].group].append(played_turns(records[key], tensors))
         score = partial(self.cross_log_probs, actor)
-        metrics = collapse_metrics(list(groups.values()), tokenizer, score, self._settings.samples, seed=step)
+        metrics = collapse_metrics(
+            list(groups.values()), tokenizer, score, self._config.ext.collapse.samples, seed=step
+        )
         metrics |= running_zscores(metrics, running_std)
         return {f"ext/{name}": value for name, value in metrics.items()}
 
     def cross_log_probs(self, actor: Actor, prompts: Sequence[Ids], continuations: Sequence[Ids]) -> Floats:
         """The log-probability of each continuation (rows) after each prompt (columns)."""
-        parts = [continuations] if self._branches else [[ids] for ids in continuations]
+        # Without the mask, branches would meet.
+        parts = [continuations] if self._config.ext.pop_mask != "off" else [[ids] for ids in continuations]
         rows = [pack((prompt, ids) for ids in part) for prompt in prompts for part in parts]
-        padding = [pack([(prompts[0][:1], continuations[0][:1])])] * (-len(rows) % self._ranks)
+        padding = [pack([(prompts[0][:1], continuations[0][:1])])] * (-len(rows) % self._config.ranks)
         outputs = actor(self._batch(rows + padding))["log_probs"].unbind()
         by_token = torch.cat([own[:-1][row.loss_mask[1:]] for row, own in zip(rows, outputs, strict=False)])
         starts = np.cumsum([0, *map(len, continuations[:-1])])
@@ -69,7 +68,7 @@ class CollapseMeter:
             "loss_mask": [row.loss_mask[1:].long() for row in rows],  # verl's covers a sequence's end
         }
         nested = {name: torch.nested.as_nested_tensor(own, layout=torch.jagged) for name, own in columns.items()}
-        return get_tensordict(nested, {"temperature": self._temperature, "compute_loss": False})
+        return get_tensordict(nested, {"temperature": self._config.rollout.temperature, "compute_loss": False})
 
 
 def played_turns(record: EpisodeRecord, tensors: Mapping[str, torch.Tensor]) -> list[PlayedTurn]:

@@ -5,21 +5,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 import torch
-from omegaconf import DictConfig
 from pydantic import BaseModel
 
-from verl_ext.config.derived import compute_dtype
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.rollout.records import EpisodeRecord
-from verl_ext.trainer.rollout.store import read_tensors
+from verl_ext.trainer.rollout.store import read_fields
 
-FIRST_STEPS, COLLAPSED_SHARE, COLLAPSED_STEPS = 10, 0.1, 10
-EMPTY_STEPS = 5
-LOW_SUCCESS, LOW_VALIDATIONS = 0.01, 5
+#: A collapse is a mean over the last steps under this share of the mean over the first ones, as in RAGEN-2.
+COLLAPSE_SHARE, FIRST_STEPS, LAST_STEPS = 0.1, 10, 5
+#: RAGEN-2 stops after so many steps of collapse, steps with nothing to learn, or validations with low success.
+COLLAPSED_STEPS, EMPTY_STEPS, LOW_VALIDATIONS, LOW_SUCCESS = 10, 5, 5, 0.01
+#: A spike is this many times the median of the steps before it.
+SPIKE_FACTOR, SPIKE_STEPS = 10, 20
+SEARCHLESS_STEPS = 3
+#: In nats. In 16 bits single tokens of a correct run are far off, so the limit is on the mean.
+MAX_GAP_FP32, MAX_MEAN_GAP_16_BITS = 1e-3, 0.1
+
+Metrics = Mapping[str, float]
 
 
 class EarlyStopping(BaseModel):
-    """What the rules need of earlier steps. Checkpoints hold it."""
+    """RAGEN-2's rules for ending a run that has collapsed, and what they need of earlier steps. Checkpoints hold it."""
 
     first_stds: list[float] = []
     collapsed_steps: int = 0  # each count is of those in a row
@@ -34,13 +40,13 @@ class EarlyStopping(BaseModel):
         if len(self.first_stds) < FIRST_STEPS:
             self.first_stds.append(std)
         else:
-            self.collapsed_steps = self.collapsed_steps + 1 if std < COLLAPSED_SHARE * fmean(self.first_stds) else 0
+            self.collapsed_steps = self.collapsed_steps + 1 if std < COLLAPSE_SHARE * fmean(self.first_stds) else 0
         if self.empty_steps >= EMPTY_STEPS:
             return f"for {self.empty_steps} steps, no instance's rollouts have differed in their outcome"
         if self.collapsed_steps >= COLLAPSED_STEPS:
             return (
                 f"for {self.collapsed_steps} steps, the rewards' standard deviation has been under "
-                f"{COLLAPSED_SHARE:.0%} of its mean over the first {FIRST_STEPS}"
+                f"{COLLAPSE_SHARE:.0%} of its mean over the first {FIRST_STEPS}"
             )
         return None
 
@@ -55,17 +61,6 @@ class EarlyStopping(BaseModel):
         return None
 
 
-#: A collapse is a mean over the last steps under this share of the mean over the first ones, as in RAGEN-2.
-COLLAPSE_SHARE, FIRST_STEPS, LAST_STEPS = 0.1, 10, 5
-#: A spike is this many times the median of the steps before it.
-SPIKE_FACTOR, SPIKE_STEPS = 10, 20
-SEARCHLESS_STEPS = 3
-#: In nats. In 16 bits single tokens of a correct run are far off, so the limit is on the mean.
-MAX_GAP_FP32, MAX_MEAN_GAP_16_BITS = 1e-3, 0.1
-
-Metrics = Mapping[str, float]
-
-
 class Health(BaseModel):
     """What the warnings and monitors need of earlier steps. Checkpoints hold it."""
 
@@ -75,7 +70,7 @@ class Health(BaseModel):
     running_std: dict[str, float] = {}  # of the collapse metric
     stopping: EarlyStopping = EarlyStopping()
 
-    def observe(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> list[str]:
+    def observe(self, metrics: Metrics, config: RunConfig) -> list[str]:
         """The warnings that begin with this step. One comes again only after a step without it.
 
         It raises `RuntimeError` if the trainer and the sampler are not the same policy.
@@ -84,15 +79,15 @@ class Health(BaseModel):
             if math.isfinite(value := metrics.get(f"ext/{name}", math.nan)):
                 self.first[name] = [*self.first.get(name, []), value][:FIRST_STEPS]
                 self.last[name] = [*self.last.get(name, []), value][-SPIKE_STEPS - 1 :]
-        found = dict(self._signs(metrics, config, ext))
+        found = dict(self._signs(metrics, config))
         # One token can be far off by chance, as where two experts tie. That does not last, or move the mean.
-        is_off = "gap" in found and ("gap" in self.warned or _mean_gap(metrics) > _gap_limit(config, ext))
-        if is_off and not _is_gap_meant(config, ext):
+        is_off = "gap" in found and ("gap" in self.warned or _mean_gap(metrics) > _gap_limit(config))
+        if is_off and not _chosen_cause(config):
             raise RuntimeError(f"{found['gap']} Training on this would be wrong. To allow it, raise ext.max_gap.")
         new, self.warned = [text for name, text in found.items() if name not in self.warned], set(found)
         return new
 
-    def _signs(self, metrics: Metrics, config: DictConfig, ext: ExtSettings) -> Iterator[tuple[str, str]]:
+    def _signs(self, metrics: Metrics, config: RunConfig) -> Iterator[tuple[str, str]]:
         if fall := self._collapse("reward_std"):
             success = metrics.get("ext/success_rate")  # only tasks know it
             cause = (
@@ -118,7 +113,7 @@ class Health(BaseModel):
                 else "the model answers without looking. Train on questions that it cannot answer from memory"
             )
             yield "search", f"No episode of the last {SEARCHLESS_STEPS} steps searched: {cause}."
-        if gap := gap_warning(metrics, config, ext):
+        if gap := gap_warning(metrics, config):
             yield "gap", gap
 
     def _collapse(self, name: str) -> str | None:
@@ -138,42 +133,40 @@ class Health(BaseModel):
         return None
 
 
-def _is_in_fp32(config: DictConfig) -> bool:
-    return {compute_dtype(config), config.actor_rollout_ref.rollout.dtype} == {"float32"}
+def _is_in_fp32(config: RunConfig) -> bool:
+    return {config.compute_dtype, config.rollout.dtype} == {"float32"}
 
 
-def _gap_limit(config: DictConfig, ext: ExtSettings) -> float:
-    return ext.max_gap or (MAX_GAP_FP32 if _is_in_fp32(config) else MAX_MEAN_GAP_16_BITS)
+def _gap_limit(config: RunConfig) -> float:
+    return config.ext.max_gap or (MAX_GAP_FP32 if _is_in_fp32(config) else MAX_MEAN_GAP_16_BITS)
 
 
 def _mean_gap(metrics: Metrics) -> float:
     return max(metrics.get(f"ext/logprob_gap_mean_{part}_pop", 0.0) for part in ("before", "after"))
 
 
-def _is_gap_meant(config: DictConfig, ext: ExtSettings) -> bool:
-    """Whether the user has chosen a setting under which the two differ."""
-    rollout = config.actor_rollout_ref.rollout
-    is_truncated = rollout.name == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0)
-    return bool(ext.pop_mask == "off" or is_truncated or rollout.quantization)
+def _chosen_cause(config: RunConfig) -> str | None:
+    """The user's setting under which sampler and trainer differ, if there is one."""
+    rollout = config.rollout
+    if config.ext.pop_mask == "off":
+        return "ext.pop_mask=off lets tokens see what was popped"
+    if rollout.name == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0):
+        return "vLLM reports them after top_p and top_k, which the trainer does not apply"
+    return "the sampler's weights are quantized" if rollout.quantization else None
 
 
-def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str | None:
+def gap_warning(metrics: Metrics, config: RunConfig) -> str | None:
     """Whether sampler and trainer differ by more than their number formats explain, and why."""
     if "ext/logprob_gap_max" not in metrics:
         return None
-    rollout = config.actor_rollout_ref.rollout
     in_fp32 = _is_in_fp32(config)
     before, after = (metrics.get(f"ext/logprob_gap_mean_{part}_pop", 0.0) for part in ("before", "after"))
-    by_largest, limit = in_fp32 and ext.max_gap is None, _gap_limit(config, ext)
+    by_largest, limit = in_fp32 and config.ext.max_gap is None, _gap_limit(config)
     gap = metrics["ext/logprob_gap_max"] if by_largest else _mean_gap(metrics)
     if gap <= limit:
         return None
-    if ext.pop_mask == "off" and after > before:
-        cause = "ext.pop_mask=off lets tokens see what was popped"
-    elif rollout.name == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0):
-        cause = "vLLM reports them after top_p and top_k, which the trainer does not apply"
-    elif rollout.quantization:
-        cause = "the sampler's weights are quantized"
+    if (chosen := _chosen_cause(config)) and (config.ext.pop_mask != "off" or after > before):
+        cause = chosen
     elif after > 3 * before:
         cause = "it opens after a pop, so the mask does not serve this model. Set ext.pop_mask=replay"
     else:
@@ -187,7 +180,7 @@ def gap_warning(metrics: Metrics, config: DictConfig, ext: ExtSettings) -> str |
 
 def measure_gap(partition_id: str, records: Mapping[str, EpisodeRecord]) -> dict[str, float]:
     """The `gap_metrics` of these episodes, by their keys, once verl has stored both log-probabilities."""
-    stored = read_tensors(partition_id, list(records), ["old_log_probs", "rollout_log_probs", "response_mask"])
+    stored = read_fields(partition_id, list(records), ["old_log_probs", "rollout_log_probs", "response_mask"])
     gaps = []
     for fields in stored.values():
         difference = fields["old_log_probs"] - fields["rollout_log_probs"]

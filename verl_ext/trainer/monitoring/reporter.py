@@ -5,23 +5,22 @@ import logging
 import random
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
 from pydantic import BaseModel
 from verl.utils.tracking import ValidationGenerationsLogger
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import TokenTotals
 from ragen_tasks.utils.atomic import replacing
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.trainer.monitoring import scores
 from verl_ext.trainer.monitoring.health import Health
 from verl_ext.trainer.monitoring.lines import END, episode_lines, say, step_line
 from verl_ext.trainer.rollout.records import EpisodeRecord
-from verl_ext.trainer.rollout.store import group_of, read_tensors
+from verl_ext.trainer.rollout.store import group_of, read_fields
 
 
 class RunTokens(BaseModel):
@@ -46,8 +45,8 @@ class Reporter:
     Without tasks it knows only each episode's reward, and leaves validation to verl.
     """
 
-    def __init__(self, config: DictConfig, ext: ExtSettings) -> None:
-        self._config, self._ext = config, ext
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
         self._unreported: dict[str, dict[str, Transcript]] = defaultdict(dict)  # by partition and key
         self._advantages: dict[str, list[float]] | None = None  # of a step whose episodes are saved
         self.health = Health()
@@ -64,8 +63,8 @@ class Reporter:
 
     def collect_advantages(self, step: int, steps: int, kept: Mapping[str, EpisodeRecord]) -> None:
         """If this step's episodes are to be saved, read the advantages that the update gets."""
-        periods = (self._ext.transcript_freq, self._config.trainer.test_freq)
-        if self._ext.tasks and any(every > 0 and (step % every == 0 or step == steps) for every in periods):
+        periods = (self._config.ext.transcript_freq, self._config.trainer.test_freq)
+        if self._config.ext.tasks and any(every > 0 and (step % every == 0 or step == steps) for every in periods):
             self._advantages = turn_advantages("train", kept)
 
     def report_step(self, step: int, steps: int, seconds: float, metrics: dict[str, Any]) -> None:
@@ -73,30 +72,30 @@ class Reporter:
         episodes = self._unreported.pop("train", {})
         groups = _grouped(episodes)
         figures = scores.mean_scores(groups)
-        if not self._ext.tasks:
+        if not self._config.ext.tasks:
             figures = {name: figures[name] for name in ("reward", "reward_std") if name in figures}
-        if len(self._ext.tasks) > 1:
+        if len(self._config.ext.tasks) > 1:
             figures |= scores.scores_by_task(groups)
         figures |= {ours: metrics[verls] for ours, verls in _ALIASES.items() if verls in metrics}
         metrics.update({f"ext/{name}": value for name, value in figures.items()})
         say(step_line(step, steps, metrics, seconds))
-        for warning in self.health.observe(metrics, self._config, self._ext):
+        for warning in self.health.observe(metrics, self._config):
             logger.warning("Step %d: %s", step, warning)
         if self._advantages is not None:
-            write_transcripts(self._transcripts_file("train", step), episodes.items(), self._advantages)
+            self._write_transcripts(f"train_{step:06d}", episodes, self._advantages)
             self._advantages = None
 
     def report_validation(self, step: int, table: ValidationGenerationsLogger) -> dict[str, float]:
         """The scores of the validation that has just ended. Some of its episodes go to `table`, and one is shown."""
         episodes = self._unreported.pop("val", {})
-        groups, tasks = _grouped(episodes), self._ext.tasks
+        groups, tasks = _grouped(episodes), self._config.ext.tasks
         figures = scores.scores_by_task(groups)
         for task in sorted({group[0].task for group in groups if f"{group[0].task}/reward" in figures}):
             success = f"success {figures[f'{task}/success_rate']:.1%}, " if tasks else ""
             say(f"validation at step {step}, {task}: {success}return {figures[f'{task}/reward']:.3f}")
         if not tasks:
             return {}
-        write_transcripts(self._transcripts_file("validation", step), episodes.items())
+        self._write_transcripts(f"validation_{step:06d}", episodes)
         played = [group[0] for group in groups if group[0].stop_reason is not StopReason.FAILED]
         count = self._config.trainer.log_val_generations
         shown = random.Random(0).sample(played, min(max(count, 1), len(played)))  # the same instances every time
@@ -110,12 +109,22 @@ class Reporter:
     def report_end(self) -> None:
         """Print the run's token totals, and how to see its episodes."""
         folder = Path(self._config.trainer.default_local_dir)
-        if self._ext.tasks and (folder / "transcripts").is_dir():
+        if self._config.ext.tasks and (folder / "transcripts").is_dir():
             say(f"to see the episodes: ragen-tasks report {shlex.quote(str(folder))}")
-        say(f"{END}: {self.tokens}." if self._ext.tasks else f"{END}.")
+        say(f"{END}: {self.tokens}." if self._config.ext.tasks else f"{END}.")
 
-    def _transcripts_file(self, split: str, step: int) -> Path:
-        return Path(self._config.trainer.default_local_dir, "transcripts", f"{split}_{step:06d}.jsonl")
+    def _write_transcripts(
+        self, name: str, episodes: Mapping[str, Transcript], advantages: Mapping[str, list[float]] | None = None
+    ) -> None:
+        """A JSON line for each key's episode. In training, one that has no `advantages` was not kept."""
+        path = Path(self._config.trainer.default_local_dir, "transcripts", f"{name}.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+            for key, transcript in episodes.items():
+                fields = transcript.model_dump(mode="json")
+                if advantages is not None:
+                    fields["training"] = {"kept": key in advantages, "advantages": advantages.get(key, [])}
+                file.write(json.dumps(fields, separators=(",", ":")) + "\n")
 
 
 def _grouped(episodes: Mapping[str, Transcript]) -> list[list[Transcript]]:
@@ -128,23 +137,8 @@ def _grouped(episodes: Mapping[str, Transcript]) -> list[list[Transcript]]:
 def turn_advantages(partition_id: str, kept: Mapping[str, EpisodeRecord]) -> dict[str, list[float]]:
     """For each episode, by its key, the mean over each reply's tokens of the advantage that the update gets."""
     means = {}
-    for key, fields in read_tensors(partition_id, list(kept), ["advantages"]).items():
+    for key, fields in read_fields(partition_id, list(kept), ["advantages"]).items():
         spans = zip(kept[key].reply_starts, kept[key].reply_tokens, strict=True)
         replies = [fields["advantages"][start : start + length] for start, length in spans]
         means[key] = [round(float(reply.mean()), 6) if len(reply) else 0.0 for reply in replies]
     return means
-
-
-def write_transcripts(
-    path: Path, episodes: Iterable[tuple[str, Transcript]], advantages: Mapping[str, Sequence[float]] | None = None
-) -> None:
-    """Write a JSON line for each key's episode. In training, one that has no `advantages` was not kept."""
-    lines = []
-    for key, transcript in episodes:
-        fields = transcript.model_dump(mode="json")
-        if advantages is not None:
-            fields["training"] = {"kept": key in advantages, "advantages": advantages.get(key, [])}
-        lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_text("".join(lines), "utf-8")

@@ -1,18 +1,14 @@
 """The benchmark's metrics over a batch of transcripts, by the code that lm-eval's results come from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import instance_scores, macro_average, macro_terms
+from verl_ext.trainer.rollout.records import apart_from_the_score
 
 Groups = Sequence[Sequence[Transcript]]  # each holds the rollouts of one instance
-
-
-def apart_from_the_score(metrics: Mapping[str, float]) -> dict[str, float]:
-    """A task's metrics, with its own `reward` as `task_reward`. In verl's logs, `reward` is an episode's score."""
-    return {"task_reward" if name == "reward" else name: value for name, value in metrics.items()}
 
 
 def mean_scores(groups: Iterable[Sequence[Transcript]]) -> dict[str, float]:

@@ -19,13 +19,12 @@ from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.seeds import derive_seed
 from verl_ext.algorithms.rewards.cases import RewardError
 from verl_ext.algorithms.rewards.scorer import Scorer
-from verl_ext.config.schema import ExtSettings
+from verl_ext.config.view import RunConfig
 from verl_ext.sampling import SampledCall, ServerPolicy
 from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.dataset import open_tasks
-from verl_ext.trainer.monitoring.scores import apart_from_the_score
 from verl_ext.trainer.rollout.packed import PackedOutput, packed_output
-from verl_ext.trainer.rollout.records import EpisodeRecord
+from verl_ext.trainer.rollout.records import EpisodeRecord, apart_from_the_score
 from verl_ext.trainer.rollout.reward_managers import VerlReward, has_verl_reward
 from verl_ext.trainer.rollout.store import batch_this_workers_rows
 
@@ -35,24 +34,22 @@ logger = logging.getLogger(__name__)
 class _Worker:
     """What the episodes of one process share. OmegaConf is too slow to read for each of them."""
 
-    def __init__(self, config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        ext, server = ExtSettings.of(config.ext), config.actor_rollout_ref.rollout
-        self.config = config
-        self.tasks = {name: task for name, (_, task) in open_tasks(ext).items()}
+    def __init__(self, raw: DictConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.config = config = RunConfig(raw)
+        ext, server = config.ext, config.rollout
+        self.tasks = open_tasks(ext)
+        batch_this_workers_rows()
         # Finished episodes are rated together, while the others play on.
         self.scorer = Batcher(Scorer(ext.rewards, ext.hang_seconds).score, max_size=1024)
         self.template_kwargs = dict(config.data.apply_chat_template_kwargs)
         self.decoder = ReplyDecoder(tokenizer, self.template_kwargs, ext.think_end_token)
-        self.verl_reward = VerlReward(config, tokenizer, ext.hang_seconds) if has_verl_reward(config) else None
+        self.verl_reward = VerlReward(config, tokenizer) if has_verl_reward(config) else None
         self.rollouts, self.needs_states = server.n, ext.gigpo > 0
         # Seeds slow vLLM's sampler down, so there they are for runs that ask to be repeatable.
         self.seed = (server.seed or 0) if server.name == TRANSFORMERS_ROLLOUT or server.full_determinism else None
 
 
-@cached(LRUCache(maxsize=1), key=lambda config, _: id(config))  # the worker keeps the id in use
-def _worker(config: DictConfig, tokenizer: PreTrainedTokenizerBase) -> _Worker:
-    batch_this_workers_rows()
-    return _Worker(config, tokenizer)
+_worker = cached(LRUCache(maxsize=1), key=lambda raw, _: id(raw))(_Worker)  # it keeps the id in use
 
 
 @register(NAME)

@@ -8,7 +8,7 @@ from pydantic import Field
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_ext.popmask import Forest, pack, pack_forest
+from verl_ext.popmask import pack_forest
 from verl_ext.sampling import SampledCall
 from verl_ext.trainer.rollout.records import PLACEMENT_FIELD, RECORD_FIELD, EpisodeRecord, Placement
 
@@ -51,7 +51,7 @@ def packed_output(
     if not any(call.reply_ids for call in sampled):
         raise ValueError("packed_output needs a call that sampled at least one token.")
     pairs = [(call.prompt_ids, call.reply_ids) for call in sampled]
-    row, spans = _pack_in_order(pairs) if keep_order else pack_forest(pairs)
+    row, spans = pack_forest(pairs, keep_order)
     start, length = int(row.loss_mask.int().argmax()), len(row.input_ids)
 
     log_probs = None
@@ -98,14 +98,4 @@ def _sampled_call(prompt_ids: Sequence[int], output: TokenOutput) -> SampledCall
             "packed_output takes pairs of prompt ids and what server_manager.generate returned for them, "
             f"not of prompt ids and a {type(output).__name__}."
         )
-    versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
-    known_versions = [version for version in versions if version is not None]
-    return SampledCall(list(prompt_ids), list(output.token_ids), list(output.log_probs or []), known_versions)
-
-
-def _pack_in_order(pairs: Sequence[tuple[list[int], list[int]]]) -> Forest:
-    row = pack(pairs)
-    spans = []
-    for places in row.loss_mask.nonzero().flatten().split([len(reply) for _, reply in pairs]):
-        spans.append(slice(int(places[0]), int(places[-1]) + 1) if len(places) else slice(0, 0))
-    return Forest(row, spans)
+    return SampledCall.of(prompt_ids, output)

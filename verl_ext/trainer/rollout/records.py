@@ -2,16 +2,16 @@
 
 import math
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transfer_queue as tq
 from pydantic import BaseModel
 from transfer_queue import KVBatchMeta
 
 from ragen_tasks.episode import StopReason, Transcript, Turn
 from ragen_tasks.utils.seeds import derive_seed
-from verl_ext.trainer.rollout.store import group_of, write_tensors
+from verl_ext.trainer.rollout.store import group_of, read_fields, write_tensors
 
 #: The field of verl's store that holds each record, as JSON.
 RECORD_FIELD = "episode_record"
@@ -56,29 +56,29 @@ class EpisodeRecord(Placement):
             return None
         return self.transcript.failure or "the task gave no cause"
 
-    @property
-    def turn_rewards(self) -> list[float]:
-        """Each turn's reward with its penalty. They add up to the transcript's score."""
-        return [turn.reward + turn.penalty for turn in self.transcript.turns]
+
+def apart_from_the_score(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A task's metrics, with its own `reward` as `task_reward`. In verl's logs, `reward` is an episode's score."""
+    return {"task_reward" if name == "reward" else name: value for name, value in metrics.items()}
 
 
-_FIELDS = ["prompts", "loss_mask", "rm_scores", "extra_fields", "data_source"]
+def read_records(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+    """The record of each episode of a task, by its key."""
+    rows = read_fields(batch.partition_id, batch.keys, [RECORD_FIELD])
+    return {key: EpisodeRecord.model_validate_json(row[RECORD_FIELD]) for key, row in rows.items()}
 
 
 def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
-    """A record for each row, by its key. A row that is not from `packed_output` is one chain, and gets its depths."""
-    if not batch.keys:
-        return {}
+    """The same for any agent loop's outputs. One that is not from `packed_output` is a chain, and gets its depths."""
     if any(not key.endswith("_0") for key in batch.keys):
         raise RuntimeError(
             "An agent loop returned several outputs for one episode, which rejection and GRPO would take for several "
             "episodes. Return one verl_ext.trainer.packed_output(calls) in their place."
         )
-    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=_FIELDS)
-    columns = {name: column.unbind() if torch.is_tensor(column) else column.tolist() for name, column in data.items()}
+    fields = ["prompts", "loss_mask", "rm_scores", "extra_fields", "data_source"]
+    rows = read_fields(batch.partition_id, batch.keys, fields)
     records, chains = {}, {}
-    for number, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
-        row = {name: column[number] for name, column in columns.items()}
+    for (key, row), tag in zip(rows.items(), batch.tags, strict=True):
         records[key] = record_of(key, row, tag["global_steps"])
         if PLACEMENT_FIELD not in row["extra_fields"]:
             chains[key] = torch.arange(tag["seq_len"])

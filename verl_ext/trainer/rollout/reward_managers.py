@@ -18,11 +18,13 @@ from verl.trainer.ppo.reward import get_custom_reward_fn, load_reward_manager, r
 
 from ragen_tasks.episode import Instance, Transcript
 from verl_ext.algorithms.rewards.cases import RewardError
+from verl_ext.algorithms.rewards.totals import rescore
+from verl_ext.config.view import RunConfig
 from verl_ext.sampling import SampledCall
 from verl_ext.trainer.rollout.records import PLACEMENT_FIELD, Placement
 
 
-def has_verl_reward(config: DictConfig) -> bool:
+def has_verl_reward(config: RunConfig) -> bool:
     """Whether the settings under `reward.` change an episode's score."""
     manager = config.reward.reward_manager
     return bool(config.reward.custom_reward_function.path) or (manager.source, manager.name) != ("register", "naive")
@@ -31,18 +33,15 @@ def has_verl_reward(config: DictConfig) -> bool:
 class VerlReward:
     """Scores the episodes of tasks by `reward.custom_reward_function` and `reward.reward_manager`."""
 
-    def __init__(self, config: DictConfig, tokenizer: PreTrainedTokenizerBase, hang_seconds: float) -> None:
-        function = get_custom_reward_fn(config)
-        self._replaces, self._hang_seconds = function is not None, hang_seconds
+    def __init__(self, config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        function = get_custom_reward_fn(config.raw)
+        self._replaces, self._hang_seconds = function is not None, config.ext.hang_seconds
         self._name = "reward.custom_reward_function" if function else "reward.reward_manager"
-        manager = resolve_reward_manager_cls(config)
-        self._manager = manager(config=config, tokenizer=tokenizer, compute_score=function or _task_score)
+        manager = resolve_reward_manager_cls(config.raw)
+        self._manager = manager(config=config.raw, tokenizer=tokenizer, compute_score=function or _task_score)
 
     async def apply(self, transcript: Transcript, instance: Instance, calls: Sequence[SampledCall]) -> dict[str, Any]:
-        """Make the manager's reward the transcript's score, and return the other figures that it gave.
-
-        The change is booked as penalties, so the environment's own rewards and the task's metrics stay as they are.
-        """
+        """Make the manager's reward the transcript's score, and return the other figures that it gave."""
         extra_info = {
             **instance.get("row", {}),
             "answer": transcript.answer,
@@ -63,10 +62,7 @@ class VerlReward:
             reward, figures = await asyncio.wait_for(self._run(data), self._hang_seconds)
         except asyncio.TimeoutError:
             raise RewardError(f"{self._name} gave no answer in {self._hang_seconds:g} s (ext.hang_seconds).") from None
-        if self._replaces:
-            for number, turn in enumerate(transcript.turns):
-                transcript.amend(number, penalty=-turn.reward)
-        transcript.amend(-1, penalty=transcript.turns[-1].penalty + reward - transcript.score)
+        rescore(transcript, reward, self._replaces)
         return figures
 
     async def _run(self, data: DataProto) -> tuple[float, dict[str, Any]]:
@@ -82,7 +78,7 @@ class VerlReward:
         return reward, {name: value.item() if torch.is_tensor(value) else value for name, value in figures.items()}
 
 
-def use_unpacking_manager(config: DictConfig) -> None:
+def use_unpacking_manager(config: RunConfig) -> None:
     """Make `UnpackingManager` the reward manager. What was set before travels to it under another key."""
     with open_dict(config.reward):
         config.reward.users_reward_manager = config.reward.reward_manager

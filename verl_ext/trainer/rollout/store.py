@@ -13,7 +13,6 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from ragen_tasks.utils.batcher import Batcher
 from verl_ext.trainer import compat
-from verl_ext.trainer.rollout.records import RECORD_FIELD, EpisodeRecord
 
 
 def group_of(key: str) -> str:
@@ -21,20 +20,12 @@ def group_of(key: str) -> str:
     return key.rsplit("_", 2)[0]
 
 
-def read_records(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
-    """Each episode's record, by its key."""
-    if not batch.keys:
+def read_fields(partition_id: str, keys: Sequence[str], fields: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """For each key, in order, its value of each field."""
+    if not keys:
         return {}
-    data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=[RECORD_FIELD])
-    records = map(EpisodeRecord.model_validate_json, data.pop(RECORD_FIELD).tolist())
-    return dict(zip(batch.keys, records, strict=True))
-
-
-def read_tensors(partition_id: str, keys: Sequence[str], fields: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
-    """For each key, in order, its tensor of each field."""
     data = tq.kv_batch_get(keys=list(keys), partition_id=partition_id, select_fields=list(fields))
-    columns = {field: data[field].unbind() for field in fields}
-    return {key: {field: columns[field][i] for field in fields} for i, key in enumerate(keys)}
+    return dict(zip(keys, _rows(data), strict=True))
 
 
 def read_padded(batch: KVBatchMeta, fields: Sequence[str]) -> list[torch.Tensor]:
@@ -69,7 +60,10 @@ class _Put(NamedTuple):
 
 @cache
 def batch_this_workers_rows() -> None:
-    """From now on, this process stores the episodes that end within 5 ms of each other together."""
+    """From now on, this process stores the episodes that end within 5 ms of each other together.
+
+    verl stores each by itself, in three round trips, which cost more than a small model's episode.
+    """
     batcher = Batcher(_store, max_size=1024, patience=0.005)
 
     @wraps(async_kv_batch_put)

@@ -1,0 +1,8 @@
+- +ext=agentic_rag
+- ext.env.outcome=f1
+- ext.env.memory_actions=false
+- ext.device=cpu
+- ext.env.train_size=8
+- ext.env.validation_size=4
+- trainer.default_local_dir=run
+- trainer.logger=[console]

@@ -1,0 +1,9 @@
+- +ext=agentic_rag
+- ext.tasks=[agentic_rag_mini,ragen_sokoban,ragen_bandit,ragen_frozenlake]
+- ext.env.pop_rule=one
+- ext.env.outcome=f1
+- ext.device=cpu
+- ext.env.train_size=8
+- ext.env.validation_size=4
+- trainer.default_local_dir=run
+- trainer.logger=[console]

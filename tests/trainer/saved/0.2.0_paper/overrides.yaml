@@ -1,0 +1,10 @@
+- +ext=agentic_rag_paper
+- ext.outcome=em
+- ext.rewards.judge=http://127.0.0.1:34029/v1
+- ext.rewards.judge_model=big
+- ext.rewards.judge_timeout=9
+- ext.device=cpu
+- ext.env.train_size=8
+- ext.env.validation_size=4
+- trainer.default_local_dir=run
+- trainer.logger=[console]
