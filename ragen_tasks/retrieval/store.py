@@ -18,7 +18,6 @@ from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.atomic import replacing
 
 IndexKind = Literal["flat", "hnsw", "ivfpq"]
-Kind = IndexKind  # until verl_ext/cli.py has the new name
 
 MANIFEST, PROBE, VECTORS = "index.json", "probe.f32", "vectors.f32"
 

@@ -21,7 +21,7 @@ from support import write_rows
 from support.search import retrieval_server, search_r1_answer, write_corpus
 from support.tiny_model import tiny_tokenizer
 from support.verl_runs import compose_config
-from verl_ext.trainer.agent_loop import EpisodeLoop
+from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 
 PASSAGES = [("Ada", "Ada was taught by De Morgan."), ("Alan", "Alan was taught by Church."), ("Owls", "Owls hoot.")]
 ROWS = [

@@ -17,8 +17,8 @@ from ragen_tasks.retrieval.terms import any_script_terms, english_terms
 from ragen_tasks.spec import load_spec
 from support import reference_path, write_rows
 from support.search import made_up_passages, write_corpus
-from verl_ext.rewards.cases import Search
-from verl_ext.rewards.local import LexicalJudge
+from verl_ext.algorithms.rewards.cases import SearchCase
+from verl_ext.algorithms.rewards.local import LexicalJudge
 
 PASSAGES = [Passage("Cats", "Cats purr."), Passage("Dogs", "Dogs are barking."), Passage("Pups", "Dogs are barking.")]
 
@@ -117,5 +117,5 @@ def test_many_searches_that_find_nothing_give_one_warning(caplog, misses, warnin
 
 def test_the_lexical_judge_uses_the_same_terms():
     passages = [Passage("青石港", "这里的灯塔由林小满设计。"), Passage("白鹭镇", "每年秋天举办风筝比赛。")]
-    relevant, other = LexicalJudge().rate([Search("青石港的灯塔是谁设计的", (), (), "", (p,)) for p in passages])
+    relevant, other = LexicalJudge().rate([SearchCase("青石港的灯塔是谁设计的", (), (), "", (p,)) for p in passages])
     assert relevant > 0.8 and other == 0

@@ -109,13 +109,6 @@ def pooled_rows(path: Path, columns: ColumnSettings, findings: Findings) -> Tabl
         seen.update(own)
 
 
-def open_corpus(*arguments: Any) -> Any:
-    """Until its callers import it from `ragen_tasks.retrieval`."""
-    from ragen_tasks.retrieval import open_corpus
-
-    return open_corpus(*arguments)
-
-
 def _question(name: str, cells: Cells, columns: ColumnSettings, doubts: Doubts) -> Question:
     text, column = question_of(cells, columns)
     answers = answers_of(cells, columns)
