@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ragen_tasks.data.escaping import valid_unicode
-from ragen_tasks.episode.chat.reasoning import after_reasoning, as_thought
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.environment import Environment, Opening, StepResult
 from ragen_tasks.episode.formats import Format
@@ -186,11 +185,10 @@ class Episode:
             raise RuntimeError("This episode is over; check `done` before `step`.")
         syntax, turns = self.format, self.transcript.turns
         reading = syntax.read(syntax.with_think_tags(valid_unicode(reply.text)))
-        kept = reading.kept
-        if not syntax.keeps_reasoning:
-            kept = as_thought(kept) if self.memory.needs_notes else (after_reasoning(kept) or "").strip()
         written, invalid = list(reading.written_calls), reading.invalid_calls
-        self.record(reply, kept=kept, well_formed=bool(reading.calls), written_calls=written, invalid_actions=invalid)
+        self.record(
+            reply, kept=reading.kept, well_formed=bool(reading.calls), written_calls=written, invalid_actions=invalid
+        )
         with self.blaming("the environment's step"):
             await self._act(reading)
         turns[-1] = syntax.as_history(turns[-1], policy, turns[-1].memory_action == "think" or self.memory.needs_notes)

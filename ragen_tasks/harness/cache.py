@@ -41,7 +41,7 @@ class CallCache:
     def _key(self, pending: PendingCall) -> str:
         """The prompt stands for the task's settings. So a run with more rollouts or instances reuses a smaller one."""
         _, episode, number, call = pending
-        beside = [] if isinstance(call.prompt, str) else [*call.tools, *(getattr(call, "options", None) or {}).items()]
+        beside = [] if isinstance(call.prompt, str) else [*call.tools, *(call.options or {}).items()]
         parts = [self._model, episode.instance, episode.rollout, number, call.seed, call.prompt, *beside]
         return f"{FORMAT}:{hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()}"
 

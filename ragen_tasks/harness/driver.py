@@ -60,7 +60,7 @@ class _Play(Policy):
         so_far = episode.transcript
         number = len(so_far.turns) if prompt.key is None else None
         seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, prompt.key or number)
-        call = Call(prompt.text, prompt.ids, seed, prompt.tools, episode.format.stops)
+        call = Call(prompt.text, prompt.ids, seed, prompt.tools, episode.format.stops, prompt.options)
         reply = await self._schedule.ask(PendingCall(self._place, so_far, number, call))
         self.calls += 1
         if reply.prompt_tokens is None and prompt.ids is None and not (reply.failure or reply.overflow):

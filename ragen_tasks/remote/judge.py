@@ -84,8 +84,3 @@ class JudgeClient:
         if choice.get("finish_reason") == "length":  # "Score: 1" may be the start of "Score: 10"
             raise truncated
         return text
-
-
-class ChatClient(JudgeClient):  # goes once its two callers use JudgeClient
-    def __init__(self, url: str, model: str, *, api_key: str = "", settings: str = "", **limits: Any) -> None:
-        super().__init__(JudgeSettings.model_construct(url=url, model=model, **limits), settings)

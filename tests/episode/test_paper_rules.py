@@ -4,7 +4,7 @@ import pytest
 
 from ragen_tasks import load_task
 from ragen_tasks.spec import load_spec
-from verl_ext.rewards import actions, paper
+from verl_ext.algorithms.rewards import actions, paper
 
 INSTANCE = {"id": "q", "question": "Who?", "answers": ["Ki"], "passages": [["Bo", "Bo knows <Summary> Ki"]]}
 

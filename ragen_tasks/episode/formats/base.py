@@ -39,8 +39,6 @@ class Format(ABC):
 
     #: The tags that hold an action.
     tags: tuple[str, ...] = ()
-    #: Whether reasoning stays in the context, as far as the format decides that.
-    keeps_reasoning = True
     #: Texts after which nothing can change how a reply is read, so sampling may stop. They stay in the reply.
     stops: tuple[str, ...] = ()
     #: Whether a tag may be written in any letter case.

@@ -107,6 +107,8 @@ class ApiBackend(Backend):
 
     async def drops_tools(self, call: Call) -> bool:
         """Whether the server counts as many tokens without the call's tools as with them."""
+        if self.prompt_format != "messages":  # then the prompt holds them
+            return False
         given, bare = await self.ask_once(call), await self.ask_once(call._replace(tools=()))
         return bool(given and bare and given.prompt_tokens and given.prompt_tokens == bare.prompt_tokens)
 
@@ -123,15 +125,14 @@ class ApiBackend(Backend):
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
         payload = self._payload(message := lm.create_message([prompt]), {**self.kwargs, **seed})
         if self.prompt_format == "messages":
-            options = getattr(call, "options", None) or {}
             is_plain = not (
                 call.tools
-                or options
+                or call.options
                 or any(own.keys() & {"tool_calls", "native", "name"} or own["role"] == "system" for own in message[1:])
             )
             # lm-eval's own payload serves a plain conversation, and a subclass may have shaped it.
             if self._dialect is RESPONSES or not is_plain:
-                payload = self._dialect.write(payload, message, call.tools, options)
+                payload = self._dialect.write(payload, message, call.tools, call.options or {})
         elif call.tools:  # vLLM would strip the special tokens that open a call
             payload = {"skip_special_tokens": False, "spaces_between_special_tokens": False, **payload}
         response, imposed = await self._endpoint.complete(payload, partial(self._send, prompt))
@@ -155,11 +156,14 @@ class ApiBackend(Backend):
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
         text = self._whole_reply(call, reply.text, reply.cut)
-        text, native = map_texts([text, reply.native if call.tools else None], self._without_keys)
+        native = reply.native if call.tools else None
+        if self._keys or "\\ud" in response.text.lower():
+            text, native = map_texts([text, native], self._storable)
         return reply._replace(text=text, native=native, prompt_tokens=prompt_tokens, imposed=imposed)
 
-    def _without_keys(self, text: str) -> str:
-        for key in self._keys:  # a server may echo them
+    def _storable(self, text: str) -> str:
+        """A server may echo a key, and JSON can spell a lone surrogate."""
+        for key in self._keys:
             text = text.replace(key, "***")
         return valid_unicode(text)
 
