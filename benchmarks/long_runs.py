@@ -20,7 +20,7 @@ from pathlib import Path
 from ragen_tasks import load_task
 from ragen_tasks.episode import Task, Transcript
 from ragen_tasks.leaderboard.entry import MAX_EPISODE_BYTES, MAX_ROLLOUTS
-from ragen_tasks.leaderboard.replay import stored
+from ragen_tasks.leaderboard.verify import stored
 
 TASK, STAMP = "ragen_sokoban_long", "2026-01-01T00-00-00"
 

@@ -39,7 +39,7 @@ class PlayedTurn(NamedTuple):
     reply: str
 
 
-class Pair(NamedTuple):
+class ReasoningPair(NamedTuple):
     """Reasoning without its tags, and all that came before it."""
 
     prompt: Ids
@@ -107,7 +107,7 @@ def retrieval_accuracy(log_probs: Floats, is_own: NDArray[np.bool_]) -> dict[str
     return figures
 
 
-def _figures(pairs: Sequence[Pair], score: CrossScorer) -> dict[str, float]:
+def _figures(pairs: Sequence[ReasoningPair], score: CrossScorer) -> dict[str, float]:
     prompt_of: dict[object, Ids] = {}
     for pair in pairs:
         prompt_of.setdefault(pair.source, pair.prompt)
@@ -127,14 +127,14 @@ def _reasoning(turn: PlayedTurn) -> re.Match[str] | None:
     return found if found and found[2].strip() else None
 
 
-def _pair(turn: PlayedTurn, source: object, tokenizer: Any) -> Pair:
+def _pair(turn: PlayedTurn, source: object, tokenizer: Any) -> ReasoningPair:
     found = _reasoning(turn)
     assert found
     opening = found[1] if found[1] in turn.reply else turn.reply.partition(found[2])[0]  # in the model's own marks
     if prefilled(tokenizer.decode(turn.prompt_ids[-16:])):
         opening = ""
     opening_ids, reasoning_ids = (tokenizer.encode(text, add_special_tokens=False) for text in (opening, found[2]))
-    return Pair((*turn.prompt_ids, *opening_ids), tuple(reasoning_ids), source)
+    return ReasoningPair((*turn.prompt_ids, *opening_ids), tuple(reasoning_ids), source)
 
 
 def in_parts(continuations: Sequence[Ids], tokens: int) -> list[list[Ids]]:

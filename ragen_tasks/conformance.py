@@ -4,7 +4,7 @@ import json
 import logging
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -44,42 +44,28 @@ _SHOWN_MOVE = re.compile(r"\\boxed\{[^{}]+\}|\[[^\[\]\n]+\]")
 logger = logging.getLogger(__name__)
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """A check's description, and what is wrong. None if nothing is."""
 
     check: str
     fault: str | None
 
 
-def check_task(spec: TaskSpec) -> Iterator[Finding]:
-    """One finding for each check. A task that cannot be opened raises instead."""
+def check_task(spec: TaskSpec) -> Iterator[CheckResult]:
+    """One result for each check. A task that cannot be opened raises instead."""
     suite = _Suite(spec)
-    checks: list[Callable[[], str | None]] = [
-        suite.instances,
-        suite.training,
-        suite.rollouts,
-        suite.determinism,
-        suite.own_randomness,
-        suite.independence,
-        suite.together,
-        suite.variety,
-        suite.plain_text,
-        suite.odd_replies,
-        suite.transcripts,
-    ]
-    if spec.agent:
-        checks.append(suite.agent)
+    checks = [getattr(suite, name) for name in vars(_Suite) if name[0] != "_" and (spec.agent or name != "agent")]
     for check in checks:
         try:
             with ending_cleanly():
                 fault = check()
-        except Exception as error:  # whatever a user's environment raises is a finding
+        except Exception as error:  # whatever a user's environment raises fails the check
             fault = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        yield Finding(str(check.__doc__), fault)
+        yield CheckResult(str(check.__doc__), fault)
 
 
 class _Suite:
-    """Each check returns what is wrong, or None. Its docstring is shown to the user."""
+    """Each public method is a check, which returns what is wrong, or None. Its docstring is shown to the user."""
 
     def __init__(self, spec: TaskSpec) -> None:
         self._declared = spec

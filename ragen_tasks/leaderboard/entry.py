@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import IO, Annotated, Any, Literal, TypeVar
+from typing import IO, Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
@@ -23,7 +23,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings
 from ragen_tasks.utils.atomic import new_folder
 
-FORMAT_VERSION = 2  # version 1 has no hashes of contexts
+FORMAT_VERSION = 2
 ENTRY_FILE = "entry.json"
 
 MAX_ROLLOUTS = 64
@@ -106,7 +106,7 @@ class TaskResult(Settings):
 
 
 class Entry(Settings):
-    format_version: Literal[1, 2]
+    format_version: int
     name: Name
     note: Annotated[str, Field(max_length=500), AfterValidator(_one_line)] | None = None
     date: str = Field(pattern=r"^\d{4}-\d\d-\d\d$")
@@ -185,7 +185,7 @@ def read_entry(folder: Path) -> Entry:
     return _validate(Entry, values, str(path))
 
 
-def read_episodes(folder: Path, task: str) -> Iterator[tuple[str, StoredEpisode]]:
+def read_episodes(folder: Path, task: str, has_contexts: bool = True) -> Iterator[tuple[str, StoredEpisode]]:
     """Each episode of a task, with its place ("FILE, line N")."""
     paths = [path for path in (folder / f"{task}.jsonl", folder / f"{task}.jsonl.gz") if path.exists()]
     if len(paths) != 1:
@@ -198,7 +198,10 @@ def read_episodes(folder: Path, task: str) -> Iterator[tuple[str, StoredEpisode]
                 values = _parse(line.strip(), place)
                 if isinstance(values.get("turns"), list) and len(values["turns"]) > MAX_TURNS:
                     raise InputError(f"{place} has over {MAX_TURNS:,} turns, the limit for an episode.")
-                yield place, _validate(StoredEpisode, values, place)
+                episode = _validate(StoredEpisode, values, place)
+                if has_contexts and any(turn.context is None for turn in episode.turns):
+                    raise InputError(f"{place} lacks the hash of a context. Use it as `ragen-tasks submit` wrote it.")
+                yield place, episode
 
 
 @contextmanager
@@ -209,11 +212,6 @@ def new_entry(folder: Path) -> Iterator[Path]:
             yield draft
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-
-
-def write_entry(draft: Path, entry: Entry) -> None:
-    """Write entry.json."""
-    (draft / ENTRY_FILE).write_bytes(entry.model_dump_json(indent=2).encode() + b"\n")
 
 
 def write_episodes(draft: Path, task: str, episodes: Iterable[StoredEpisode]) -> None:

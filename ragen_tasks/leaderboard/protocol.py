@@ -5,15 +5,13 @@ those of a custom task name code to run.
 """
 
 import copy
-import hashlib
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from typing import Any
 
 from ragen_tasks.episode import Bounds, Instance
 from ragen_tasks.errors import InputError
-from ragen_tasks.migrations.task_keys import recorded_settings
+from ragen_tasks.results.played import short_hash
 from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
 
@@ -25,7 +23,7 @@ class Protocol:
         if (spec := eligible_spec(name)) is None:
             raise InputError(f"{name!r} is no protocol. Entries hold the built-in games and synthetic questions.")
         self.name, self.spec = name, spec
-        if data_dir and needs_catalogue(spec):
+        if data_dir and spec.needs_catalogue():
             self.spec = load_spec(name, {"env": {"data_dir": data_dir}})
         self.task = self.spec.open()
         self.instances: dict[str, Instance] = {row["id"]: row for row in self.task.instances("validation")}
@@ -56,8 +54,7 @@ class Protocol:
         return short_hash([limits, list(self.instances.values()), self.catalogue], 16)
 
 
-def short_hash(value: Any, digits: int) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
+OpenProtocol = Callable[[str], Protocol]
 
 
 @cache
@@ -65,11 +62,6 @@ def eligible_spec(name: str) -> TaskSpec | None:
     """That of a built-in task that needs nothing but this package, or for WebShop its catalogue."""
     spec = load_spec(name) if name in shipped_tasks() else None
     return spec if spec and spec.is_self_contained() else None
-
-
-def needs_catalogue(spec: TaskSpec) -> bool:
-    """Whether a task shows other people's product text, which the package does not hold."""
-    return _flat(spec.model_dump()).get("env.catalogue", "mini") != "mini"
 
 
 def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
@@ -92,15 +84,8 @@ def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
     )
 
 
-def version_of(protocol: Protocol, task: str, settings: Mapping[str, Any]) -> int:
-    """The version of `protocol` whose rules a run played. A task of another name may count its versions itself."""
-    if task == protocol.name:
-        return settings["version"]
-    return protocol.spec.version if "memory" in settings else 1  # release 0.1.0 had no such key
-
-
 def _departures(spec: TaskSpec, settings: Mapping[str, Any]) -> list[str]:
-    shipped, used = _flat(spec.model_dump(mode="json")), _flat(recorded_settings(settings))
+    shipped, used = _flat(spec.model_dump(mode="json")), _flat(settings)
     free = keys_with(type(spec), Trait.OPERATIONAL, Trait.UNRANKED)
     changed = [key for key in shipped if key not in free and used.get(key, shipped[key]) != shipped[key]]
     return [f"{key} is {used[key]!r:.60}, not {shipped[key]!r:.60}" for key in changed]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.leaderboard.entry import (
+    ENTRY_FILE,
     FORMAT_VERSION,
     FREE_GEN_KWARGS,
     MAX_ROLLOUTS,
@@ -18,12 +19,10 @@ from ragen_tasks.leaderboard.entry import (
     TaskResult,
     new_entry,
     read_episodes,
-    write_entry,
     write_episodes,
 )
-from ragen_tasks.leaderboard.protocol import Protocol, protocol_of, version_of
-from ragen_tasks.leaderboard.replay import replay_task, stored
-from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores
+from ragen_tasks.leaderboard.protocol import Protocol, protocol_of
+from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores, replay_task, stored
 from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
 from ragen_tasks.results.marks import ADVICE, GRAVE, imposed_in, imposed_in_words
@@ -70,7 +69,7 @@ def submit(path: Path, out: Path, claims: Claims, tasks: Sequence[str] = ()) -> 
         values = {**about, "model": model, "sampling": sampling, "command": "", "tasks": scored}
         entry = Entry.parse(values, "The entry")
         entry = entry.model_copy(update={"command": entry.own_command()})
-        write_entry(draft, entry)
+        (draft / ENTRY_FILE).write_bytes(entry.model_dump_json(indent=2).encode() + b"\n")
     if claims.trained_on is None:
         remarks.append("The entry does not say if the model was trained on these tasks. --trained-on does.")
     return entry, remarks
@@ -190,7 +189,9 @@ def _task(
     settings, departures = record["settings"], record["departures"]
     data_dir = (settings.get("env") or {}).get("data_dir")
     protocol = Protocol(name, data_dir if data_dir and Path(data_dir).is_dir() else None)
-    protocol = protocol.at_version(version_of(protocol, task, settings))
+    # A task of another name may count its versions itself.
+    played_version = settings["version"] if task == name else record.get("base_version", protocol.spec.version)
+    protocol = protocol.at_version(played_version)
     check_catalogue(protocol, record["resources"].get("catalogue"), f"{results.path}: {task}")
     if name != task:
         remarks.append(f"{task} was run with the settings of {name}, and is entered as that.")

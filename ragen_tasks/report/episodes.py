@@ -4,40 +4,33 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ragen_tasks.episode import Instance, Message, Transcript, Turn
+from ragen_tasks.episode import Message, Transcript, Turn
 from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
-from ragen_tasks.episode.transcript import Check
 from ragen_tasks.results.played import Credit
 
 LONG_TEXT = 400  # characters; gzip finds the repeats of shorter ones
-
-# The transcripts of release 0.1.0 list no tools. Those that count pops had these.
-_TOOLS_IN_FIRST_RELEASE = ["plan", "think", "search", "backtrack", "summary", "conclusion"]
 _TURN_FIELDS = {
     *("reply", "kept", "well_formed", "actions", "observation", "popped", "popped_result", "dropped"),
     *("reward", "penalty", "invalid_actions", "process_rewards", "prompt_tokens", "reply_tokens", "cut"),
 }
 
 
-def episode_data(transcript: Transcript, instance: Instance, credit: Credit | None) -> dict[str, Any]:
-    """`instance` is empty where it is not known."""
-    counts_pops = "pops" in transcript.metrics
-    tools = transcript.tools or (_TOOLS_IN_FIRST_RELEASE if counts_pops else [])
+def episode_data(transcript: Transcript, credit: Credit | None) -> dict[str, Any]:
+    """Plain JSON, in which each message and each long text stands once."""
     messages: dict[tuple[str, str], int] = {}
     contexts = [
         [messages.setdefault(shown, len(messages)) for one in transcript.context(played) for shown in _pieces(one)]
         for played in range(len(transcript.turns) + 1)
     ]
-    turns = [_turn(turn, tools) for turn in transcript.turns]
+    turns = [_turn(turn, transcript.tools) for turn in transcript.turns]
     for number, turn in enumerate(turns):
         if schemas := transcript.schemas(number):
             turn["schemas"] = "\n".join(map(_as_json, schemas))
     for turn, advantage in zip(turns, credit.advantages if credit else (), strict=False):
         turn["advantage"] = advantage
     episode = {
-        **transcript.model_dump(include={"system", "prompt", "metrics", "failure"}),
-        "stack": counts_pops or any(turn.dropped for turn in transcript.turns),
-        "checks": [check.model_dump() for check in transcript.checks or _checks_in_first_release(transcript, instance)],
+        **transcript.model_dump(include={"system", "prompt", "metrics", "checks", "failure"}),
+        "stack": "pops" in transcript.metrics or any(turn.dropped for turn in transcript.turns),
         "turns": turns,
         "messages": list(messages),
         "contexts": contexts,
@@ -95,14 +88,6 @@ def _message(message: Message) -> tuple[str, str]:
     """Its role, and its text with a line for each native function call."""
     calls = [_as_json(call["function"]) for call in message.get("tool_calls") or ()]
     return message["role"], "\n".join(filter(None, [message.get("content"), *calls]))
-
-
-def _checks_in_first_release(transcript: Transcript, instance: Instance) -> list[Check]:
-    """Release 0.1.0 recorded none, but an evaluation's instance has a question's answers."""
-    if not isinstance(instance.get("answers"), list):
-        return []
-    wanted = " | ".join(map(str, instance["answers"]))
-    return [Check(name="exact match", wanted=wanted, got=transcript.answer or "", met=transcript.success)]
 
 
 def _turn(turn: Turn, tools: Sequence[str]) -> dict[str, Any]:

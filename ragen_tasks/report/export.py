@@ -1,20 +1,20 @@
 """Episodes or turns as CSV or Parquet, one row each."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from ragen_tasks.episode import Transcript
 from ragen_tasks.errors import InputError
-from ragen_tasks.report.runs import Run
+from ragen_tasks.report.runs import SavedRun
 from ragen_tasks.results.outcomes import FAILED
 from ragen_tasks.results.played import EpisodeSummary, Played
 from ragen_tasks.utils.atomic import replacing
 
 Unit = Literal["episodes", "turns"]
-Row = dict[str, Any]
-Columns = Mapping[str, type]
+Cells = dict[str, Any]
+ColumnTypes = Mapping[str, type]
 
 MAX_CELL_CHARS = 32_000  # Excel spills a longer cell into the next rows, where its rest could start a formula
 _ROW_GROUP_CHARS = 16 << 20
@@ -40,13 +40,12 @@ def check_destination(path: Path, unit: Unit) -> None:
         raise InputError(f"--{unit}: {path} exists. Give another name, or remove it.")
 
 
-def export(runs: Sequence[Run], unit: Unit, path: Path) -> str:
+def export(runs: Sequence[SavedRun], unit: Unit, path: Path) -> str:
     """Write the file, and say what it holds."""
-    rows_of, own_columns = (_episode_rows, _OF_EPISODES) if unit == "episodes" else (_turn_rows, _OF_TURNS)
     tasks = [(run, played) for run in runs for played in run.tasks.values()]
     figures = {name for _, played in tasks for name in _figure_columns(played, unit)}
-    columns = {**_KEYS, **own_columns, **dict.fromkeys(sorted(figures), float)}
-    rows = (row for run, played in tasks for row in _rows(run, played, rows_of))
+    columns = {**_KEYS, **(_OF_EPISODES if unit == "episodes" else _OF_TURNS), **dict.fromkeys(sorted(figures), float)}
+    rows = (row for run, played in tasks for row in _rows(run, played, unit))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
@@ -63,14 +62,15 @@ def _figure_columns(played: Played, unit: Unit) -> list[str]:
     return [f"process_rewards.{name}" for name in played.process_reward_names]
 
 
-def _rows(run: Run, played: Played, rows_of: Callable[[EpisodeSummary, Transcript], Iterator[Row]]) -> Iterator[Row]:
+def _rows(run: SavedRun, played: Played, unit: Unit) -> Iterator[Cells]:
+    rows_of = _episode_rows if unit == "episodes" else _turn_rows
     source = run.stage._asdict() if run.stage else {"run": run.name}
     for summary, transcript in played.read():
         keys = {**source, "task": played.task, "instance": summary.instance, "rollout": summary.rollout}
         yield from (keys | row for row in rows_of(summary, transcript))
 
 
-def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Row]:
+def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Cells]:
     row = {
         **transcript.model_dump(mode="json", include={"stop_reason", "answer", "failure", "prompt"}),
         "outcome": summary.outcome,
@@ -85,7 +85,7 @@ def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[R
     yield row
 
 
-def _turn_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Row]:
+def _turn_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Cells]:
     advantages = dict(enumerate(summary.credit.advantages if summary.credit else ()))
     for place, turn in enumerate(transcript.turns):
         yield {
@@ -101,7 +101,7 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
-def _write_csv(path: Path, columns: Columns, rows: Iterable[Row]) -> str:
+def _write_csv(path: Path, columns: ColumnTypes, rows: Iterable[Cells]) -> str:
     """Excel needs the byte-order mark to read UTF-8."""
     truncated = 0
     with path.open("w", encoding="utf-8-sig", newline="") as file:
@@ -121,7 +121,7 @@ def _as_text(text: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _write_parquet(path: Path, columns: Columns, rows: Iterable[Row]) -> str:
+def _write_parquet(path: Path, columns: ColumnTypes, rows: Iterable[Cells]) -> str:
     import pyarrow as pa  # it is slow to import, and only this command needs it
     import pyarrow.parquet as pq
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import Entry, TaskResult, entry_folders
-from ragen_tasks.leaderboard.protocol import Protocol, needs_catalogue
+from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.verify import ABOVE_THE_CEILING, CANNOT_PROVE, Verified, verify
 from ragen_tasks.report.pages import is_ours, render, render_page, write_pages
 from ragen_tasks.report.runs import entry_run
@@ -24,17 +24,8 @@ from ragen_tasks.spec import description_of, shipped_groups, shipped_tasks
 
 PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
 
-#: What each kind of task asks, and what counts as a success in it.
-_KINDS = {
-    "bandit": "Success is pulling the arm with the higher expected reward.",
-    "sokoban": "The model pushes boxes on a grid, and cannot pull them. Success is every box on a target.",
-    "frozenlake": "The model crosses a grid with holes, where a move may slip sideways. Success is reaching the goal.",
-    "webshop": "The model searches and clicks through a shop. Success is a purchase that meets the whole instruction.",
-    "agentic_rag": "The model searches passages to answer synthetic multi-hop questions. Success is an exact match.",
-}
 
-
-class Published(Settings):
+class PaperFigure(Settings):
     """A figure from a paper, which nobody can replay."""
 
     task: str  # the built-in task that is nearest to its protocol
@@ -43,7 +34,7 @@ class Published(Settings):
     source: str
 
 
-class Row(NamedTuple):
+class Standing(NamedTuple):
     """One entry on one task."""
 
     rank: int
@@ -55,7 +46,7 @@ class Row(NamedTuple):
     link: str | None  # to its episodes
 
 
-class Table(NamedTuple):
+class Ranking(NamedTuple):
     """One task's ranking."""
 
     task: str
@@ -65,7 +56,7 @@ class Table(NamedTuple):
     bound_labels: tuple[str, str]
     floor: float | None
     ceiling: float | None
-    rows: list[Row]
+    rows: list[Standing]
 
 
 def write_leaderboard(folder: Path, out: Path, repository: str | None = None) -> None:
@@ -91,21 +82,17 @@ def write_leaderboard(folder: Path, out: Path, repository: str | None = None) ->
         out / TABLE_FILE: render("leaderboard.md", **values),
     }
     for verified in entries:
-        # The site is public, and WebShop's product text is other people's.
-        shown = {
-            task: played for task, played in verified.tasks.items() if not needs_catalogue(open_protocol(task).spec)
-        }
-        if shown:
-            pages[out / _page_of(verified)] = render_report(
-                [entry_run(verified)._replace(tasks=shown)], "../index.html"
-            )
+        shown = {task: own for task, own in verified.tasks.items() if not open_protocol(task).spec.needs_catalogue()}
+        if shown:  # the site is public, and a catalogue's text is other people's
+            run = entry_run(verified)._replace(tasks=shown)
+            pages[out / _page_of(verified)] = render_report([run], "../index.html")
     write_pages(pages)
     for page in (out / "entries").glob("*.html"):
         if page not in pages and page.is_file() and is_ours(page):  # its entry was removed
             page.unlink()
 
 
-def rank(protocol: Protocol, entries: Sequence[Verified]) -> Table:
+def rank(protocol: Protocol, entries: Sequence[Verified]) -> Ranking:
     """An entry's rank is 1 plus the number of entries that a paired test puts above it."""
     task, rows = protocol.name, []
     for own in entries:
@@ -121,12 +108,12 @@ def rank(protocol: Protocol, entries: Sequence[Verified]) -> Table:
             tied += [] if difference.separable else [other.entry.name]
         success = played.success()
         assert success  # in an entry, every episode has a score
-        link = None if needs_catalogue(protocol.spec) else f"{quote(_page_of(own))}#task={task}"
-        rows.append(Row(1 + above, own.entry, own.entry.tasks[task], played, success, tied, link))
+        link = None if protocol.spec.needs_catalogue() else f"{quote(_page_of(own))}#task={task}"
+        rows.append(Standing(1 + above, own.entry, own.entry.tasks[task], played, success, tied, link))
     rows.sort(key=lambda row: (row.rank, -row.success.mean, row.entry.name))
     spec, floor, ceiling = protocol.spec, played.mean("success_floor"), played.mean("success_ceiling")
-    about = f"{description_of(task)} {_KINDS.get(spec.kind, '')}".strip()
-    return Table(task, about, _limits(protocol), spec.rollouts, spec.bound_labels, floor, ceiling, rows)
+    about = f"{description_of(task)} {spec.about}".strip()
+    return Ranking(task, about, _limits(protocol), spec.rollouts, spec.bound_labels, floor, ceiling, rows)
 
 
 def _page_of(verified: Verified) -> str:
@@ -141,5 +128,5 @@ def _limits(protocol: Protocol) -> str:
     return ", ".join([*parts, f"{spec.max_tokens:,} tokens a reply", f"temperature {spec.temperature:g}"])
 
 
-def _published(path: Path) -> list[Published]:
-    return [Published.parse(row, place) for place, row in read_jsonl(path)] if path.exists() else []
+def _published(path: Path) -> list[PaperFigure]:
+    return [PaperFigure.parse(row, place) for place, row in read_jsonl(path)] if path.exists() else []

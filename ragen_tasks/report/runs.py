@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +13,12 @@ from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.leaderboard.entry import ENTRY_FILE, entry_folders
-from ragen_tasks.leaderboard.protocol import Protocol, eligible_spec, needs_catalogue
+from ragen_tasks.leaderboard.protocol import OpenProtocol, Protocol, eligible_spec
 from ragen_tasks.leaderboard.verify import Verified, verify
+from ragen_tasks.migrations.runs import update_transcript
 from ragen_tasks.results.lm_eval_output import Results, laid_out, results_files
 from ragen_tasks.results.marks import record_notes
-from ragen_tasks.results.played import Credit, Played, text_hash
+from ragen_tasks.results.played import Credit, Played, short_hash
 from ragen_tasks.results.privacy import public_model_name
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.spec import shipped_groups
@@ -35,7 +36,7 @@ class Stage(NamedTuple):
     step: int
 
 
-class Run(NamedTuple):
+class SavedRun(NamedTuple):
     """One evaluation, one entry, or one step of a training run."""
 
     name: str
@@ -49,10 +50,10 @@ class Run(NamedTuple):
         return self.stage is not None and self.stage.split == "train"
 
 
-def read_runs(paths: list[Path], with_transcripts: bool = True) -> list[Run]:
+def read_runs(paths: list[Path], with_transcripts: bool = True) -> list[SavedRun]:
     """The runs at each path, under names that differ. Their transcripts go to a temporary file."""
     open_protocol, spool = cache(Protocol), Spool() if with_transcripts else None
-    found: list[tuple[Path, Run]] = []
+    found: list[tuple[Path, SavedRun]] = []
     for place, path in {path.resolve(): path for path in paths}.items():
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
@@ -67,30 +68,30 @@ def read_runs(paths: list[Path], with_transcripts: bool = True) -> list[Run]:
 
     # Checkpoints' folders, and so their runs, often have the same name.
     places = Counter(name for name, _ in {(run.name, place.name) for place, run in found})
-    runs: list[Run] = []
+    runs: list[SavedRun] = []
     for place, run in found:
         name = f"{run.name} ({place.name})" if places[run.name] > 1 else run.name
         runs.append(run._replace(name=_unused(name, {other.name for other in runs})))
     return runs
 
 
-def entry_run(verified: Verified) -> Run:
+def entry_run(verified: Verified) -> SavedRun:
     """An entry that was verified with a spool."""
     entry = verified.entry
-    return Run(entry.name, f"{entry.model.name} on {entry.model.backend}, {entry.date}; replayed", verified.tasks)
+    return SavedRun(entry.name, f"{entry.model.name} on {entry.model.backend}, {entry.date}; replayed", verified.tasks)
 
 
 def _unused(name: str, taken: set[str]) -> str:
     return next(new for new in (name, *(f"{name} ({n})" for n in range(2, len(taken) + 2))) if new not in taken)
 
 
-def _entries(path: Path, open_protocol: Callable[[str], Protocol], spool: Spool | None) -> list[Run]:
+def _entries(path: Path, open_protocol: OpenProtocol, spool: Spool | None) -> list[SavedRun]:
     if not (path.name == ENTRY_FILE or (path / ENTRY_FILE).exists() or any(path.glob(f"*/{ENTRY_FILE}"))):
         return []
     return [entry_run(verify(folder, open_protocol, spool)) for folder in entry_folders(path)]
 
 
-def _evaluations(path: Path, spool: Spool | None) -> list[Run]:
+def _evaluations(path: Path, spool: Spool | None) -> list[SavedRun]:
     runs, files = [], results_files(path)
     for results in map(Results, files):
         if len(files) > 1 and not any(results.samples_file(task).exists() for task in results.records):
@@ -103,7 +104,7 @@ def _evaluations(path: Path, spool: Spool | None) -> list[Run]:
         name = public_model_name(results.arguments("model_args"), results.path)
         started = f"{results.date} {results.stamp[11:16].replace('-', ':')}"
         if tasks:
-            runs.append(Run(name or _last_part(results), f"lm-eval, {started}", tasks))
+            runs.append(SavedRun(name or _last_part(results), f"lm-eval, {started}", tasks))
     return runs
 
 
@@ -123,7 +124,7 @@ def _notes(results: Results, task: str) -> list[str]:
     return notes + record_notes(record)
 
 
-def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol], spool: Spool | None) -> list[Run]:
+def _stages(path: Path, taken: set[str], open_protocol: OpenProtocol, spool: Spool | None) -> list[SavedRun]:
     if path.is_file():
         is_transcripts = path.suffix == ".jsonl" and not path.name.startswith("samples_")
         folder, files = path.parent, [path] if is_transcripts else []
@@ -138,9 +139,9 @@ def _stages(path: Path, taken: set[str], open_protocol: Callable[[str], Protocol
         tasks = _transcripts(file, spool)
         if numbered := _STAGE.fullmatch(file.name):
             stage = Stage(name, numbered[1], int(numbered[2]))
-            run = Run(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage)
+            run = SavedRun(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage)
         else:
-            run = Run(file.stem, "transcripts", tasks)
+            run = SavedRun(file.stem, "transcripts", tasks)
         for played in tasks.values():
             _add_bounds(played, open_protocol)
         runs += [run] if tasks else []
@@ -153,6 +154,7 @@ def _transcripts(path: Path, spool: Spool | None) -> dict[str, Played]:
         with laid_out(place, "a transcript"):
             transcript = Transcript.model_validate(row)
             credit = Credit.model_validate(row["training"]) if row.get("training") else None
+        update_transcript(transcript, {})
         if (name := transcript.task) not in tasks:
             tasks[name] = Played(name, {"kind": getattr(eligible_spec(name), "kind", None)}, spool)
         tasks[name].add(transcript, credit)
@@ -161,22 +163,22 @@ def _transcripts(path: Path, spool: Spool | None) -> dict[str, Played]:
     return tasks
 
 
-def _add_bounds(played: Played, open_protocol: Callable[[str], Protocol]) -> None:
+def _add_bounds(played: Played, open_protocol: OpenProtocol) -> None:
     """Transcripts record no settings. A built-in task's bounds hold if it gives the same prompts, which state its
     limits and show its instances."""
-    if not (spec := eligible_spec(played.task)) or needs_catalogue(spec):
+    if not (spec := eligible_spec(played.task)) or spec.needs_catalogue():
         return
     protocol = open_protocol(played.task)
     for instance, [first, *_] in played.groups.items():
         if instance not in protocol.instances:
             return
         prompt = preview(protocol.task.episode(protocol.instances[instance], first.rollout)).prompt
-        if first.prompt_hash not in (text_hash(prompt), None):
+        if first.prompt_hash not in (short_hash(prompt), None):
             return
     played.instances, played.bounds = protocol.instances, protocol.bounds
 
 
-def with_tasks(runs: list[Run], names: Sequence[str]) -> list[Run]:
+def with_tasks(runs: list[SavedRun], names: Sequence[str]) -> list[SavedRun]:
     """The runs with only these tasks and the members of these groups. No names stand for all."""
     known = {task for run in runs for task in run.tasks}
     members = {name: known & set(shipped_groups().get(name, [name])) for name in names}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.report.published import Paper
-from ragen_tasks.report.runs import Run
+from ragen_tasks.report.runs import SavedRun
 from ragen_tasks.results.outcomes import FAILED
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.stats import Difference, paired_difference, standard_error
@@ -48,13 +48,13 @@ class _Figure(NamedTuple):
         return paired_difference(by_place, dict.fromkeys(by_place, 0.0), 1.0 if is_share else math.inf)
 
 
-def final_runs(runs: Sequence[Run]) -> list[Run]:
+def final_runs(runs: Sequence[SavedRun]) -> list[SavedRun]:
     """A training run counts by its last validation, or else by its last batch."""
     last = {run.stage.run: run for run in runs if run.stage}  # they come sorted by split and step
     return [run for run in runs if not run.stage or last[run.stage.run] is run]
 
 
-def comparison(runs: Sequence[Run], metric: str) -> str:
+def comparison(runs: Sequence[SavedRun], metric: str) -> str:
     """A Markdown table with a row for each task, and each later run's difference from the first."""
     _check_metric(runs, metric)
     is_share, tasks = bool(_SHARE.fullmatch(metric)), list(dict.fromkeys(task for run in runs for task in run.tasks))
@@ -83,7 +83,7 @@ def comparison(runs: Sequence[Run], metric: str) -> str:
     return _page(rows, [*caption, *_remarks(runs)])
 
 
-def beside_paper(runs: Sequence[Run], paper: Paper) -> str:
+def beside_paper(runs: Sequence[SavedRun], paper: Paper) -> str:
     """A Markdown table in the paper's layout: a row for each run, and then the paper's own rows."""
     columns = [_in_columns(run, paper) for run in runs]
     figures = [[*(_Figure([scores]) for scores in own), _Figure(own)] for own in columns]
@@ -99,7 +99,7 @@ def beside_paper(runs: Sequence[Run], paper: Paper) -> str:
     return _page(rows, [*caption, *_remarks(runs)])
 
 
-def _in_columns(run: Run, paper: Paper) -> list[Scores]:
+def _in_columns(run: SavedRun, paper: Paper) -> list[Scores]:
     """A run's scores on each of the paper's data sets, known by the name of a task or of a mixed file's source."""
     found: dict[str, tuple[str, Scores]] = {}
     for task, played in run.tasks.items():
@@ -120,17 +120,17 @@ def _in_columns(run: Run, paper: Paper) -> list[Scores]:
     return [found[data_set][1] if data_set in found else {} for data_set in paper.data_sets]
 
 
-def _scores(run: Run, task: str, metric: str) -> Scores:
+def _scores(run: SavedRun, task: str, metric: str) -> Scores:
     return run.tasks[task].by_metric.get(metric, {}) if task in run.tasks else {}
 
 
-def _check_metric(runs: Sequence[Run], metric: str) -> None:
+def _check_metric(runs: Sequence[SavedRun], metric: str) -> None:
     known = {name for run in runs for played in run.tasks.values() for name in played.by_metric}
     if metric not in known:
         raise InputError(f"--metric: no run has {metric!r}. {suggest(metric, known)}")
 
 
-def _remarks(runs: Sequence[Run]) -> list[str]:
+def _remarks(runs: Sequence[SavedRun]) -> list[str]:
     """What makes a run's figures less comparable. Tasks with the same remark share a line."""
     tasks_of: dict[tuple[str, str], list[str]] = {}
     for run in runs:

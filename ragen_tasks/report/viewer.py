@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from ragen_tasks.episode import Bounds
 from ragen_tasks.report.episodes import episode_data
 from ragen_tasks.report.pages import render_page
-from ragen_tasks.report.runs import Run
+from ragen_tasks.report.runs import SavedRun
 from ragen_tasks.results.outcomes import FAILED, MEANINGS, SOLVED, difficulty
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.stats import paired_difference
@@ -25,7 +25,7 @@ _SCRIPTS = [
 ]
 
 
-def render_report(runs: Sequence[Run], home: str | None = None) -> Iterator[str]:
+def render_report(runs: Sequence[SavedRun], home: str | None = None) -> Iterator[str]:
     """The page, piece by piece. `home` is the address of a leaderboard to link back to."""
     names = dict.fromkeys(task for run in runs for task in run.tasks)
     by_task = {name: [run for run in runs if name in run.tasks] for name in names}
@@ -50,15 +50,14 @@ def _blocks(played: Played) -> Iterator[tuple[int, str]]:
     """Gzipped lists of episodes, each with the place of its first."""
     block: list[bytes] = []
     for count, (summary, transcript) in enumerate(played.read(), start=1):
-        episode = episode_data(transcript, played.instances.get(summary.instance, {}), summary.credit)
-        block.append(to_json(episode, inf_nan_mode="null"))
+        block.append(to_json(episode_data(transcript, summary.credit), inf_nan_mode="null"))
         if len(block) == BLOCK_EPISODES or sum(map(len, block)) > BLOCK_BYTES or count == len(played.episodes):
             packed = gzip.compress(b"[%b]" % b",".join(block), 6, mtime=0)
             yield count - len(block), base64.b64encode(packed).decode()
             block = []
 
 
-def _summary(run: Run, played: Played) -> dict[str, Any]:
+def _summary(run: SavedRun, played: Played) -> dict[str, Any]:
     """What the page needs at once."""
     by_level = defaultdict(list)
     for key in played.groups:
@@ -106,7 +105,7 @@ def _scores(played: Played, instances: list[str]) -> dict[str, Any]:
     }
 
 
-def _pairs(runs: Sequence[Run], task: str) -> dict[str, Any]:
+def _pairs(runs: Sequence[SavedRun], task: str) -> dict[str, Any]:
     """The difference between each two runs, by their places. A training batch has instances of its own, so has none."""
     compared = [(i, run.tasks[task]) for i, run in enumerate(runs) if not run.is_training_batch]
     pairs = {}

@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +14,16 @@ from pydantic import BaseModel, ValidationError
 from ragen_tasks.data.text import reading
 from ragen_tasks.episode import Bounds, Instance, Transcript
 from ragen_tasks.errors import InputError
+from ragen_tasks.migrations.runs import update_record, update_transcript
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
-from ragen_tasks.utils.secrets import hide, secrets_in
 
 logger = logging.getLogger(__name__)
 
 _STAMP = re.compile(r"_((\d{4}-\d\d-\d\d)T\d\d-\d\d-\d\d(?:\.\d+)?)\.jsonl?$")
 
 
-class Incomplete(InputError):
+class IncompleteSamples(InputError):
     """A samples file holds fewer instances than its run played."""
 
     def __init__(self, path: Path, found: int, expected: int) -> None:
@@ -32,7 +31,7 @@ class Incomplete(InputError):
         super().__init__(f"{path} is {self.note}. Copy it again, or rerun lm_eval with the same --use_cache.")
 
 
-class Sample(NamedTuple):
+class LoggedInstance(NamedTuple):
     """One instance of a samples file."""
 
     position: int  # in the task
@@ -41,7 +40,7 @@ class Sample(NamedTuple):
     rollouts: list[Transcript]
 
 
-class _Line(BaseModel):
+class _SampleLine(BaseModel):
     """What is read of a line. `resps` repeats the transcripts."""
 
     doc_id: int
@@ -82,10 +81,7 @@ class Results:
                 if record["format_version"] != 1:
                     raise ValueError(f"{task} has format_version {record['format_version']}; upgrade this package")
                 record |= {key: dict(record[key]) for key in ("settings", "departures", "resources")}
-
-    @cached_property
-    def _secrets(self) -> list[str]:
-        return secrets_in(str(self.arguments("model_args").get("base_url", "")))
+                update_record(record)
 
     def arguments(self, key: str) -> dict[str, Any]:
         """`model_args` or `gen_kwargs`. lm-eval's Python interface records them as text if they came so."""
@@ -103,8 +99,8 @@ class Results:
     def samples_file(self, task: str) -> Path:
         return self.path.with_name(f"samples_{task}_{self.stamp}.jsonl")
 
-    def samples(self, task: str) -> Iterator[Sample]:
-        """Each instance in turn. After the last, it raises `Incomplete` if the run played more."""
+    def samples(self, task: str) -> Iterator[LoggedInstance]:
+        """Each instance in turn. After the last, it raises `IncompleteSamples` if the run played more."""
         path, seen = self.samples_file(task), set()
         if not path.exists():
             raise InputError(f"{path} is missing, so {task} has no episodes. Run lm_eval with --log_samples.")
@@ -117,12 +113,12 @@ class Results:
             if instance["id"] in seen:
                 raise InputError(f"{place} repeats instance {instance['id']!r}. Use the file as lm-eval wrote it.")
             seen.add(instance["id"])
-            for transcript in rollouts:  # release 0.1.0 left the keys of addresses in these
-                transcript.failure = transcript.failure and hide(transcript.failure, self._secrets)
-            yield Sample(line.doc_id, instance, Bounds(line.success_floor, line.success_ceiling), rollouts)
+            for transcript in rollouts:
+                update_transcript(transcript, instance, str(self.arguments("model_args").get("base_url", "")))
+            yield LoggedInstance(line.doc_id, instance, Bounds(line.success_floor, line.success_ceiling), rollouts)
         limit = self.records[task]["departures"].get("limit", {}).get("used")
         if len(seen) < (expected := limit or self._sizes.get(task, 1)):
-            raise Incomplete(path, len(seen), expected)
+            raise IncompleteSamples(path, len(seen), expected)
 
     def played(self, task: str, spool: Spool | None) -> Played:
         """A task's episodes. Of an incomplete file, those that are there, with a warning and a note."""
@@ -133,7 +129,7 @@ class Results:
                 positions[key], played.instances[key], played.bounds[key] = position, instance, bounds
                 for transcript in rollouts:
                     played.add(transcript)
-        except Incomplete as error:
+        except IncompleteSamples as error:
             if not positions:
                 raise
             logger.warning("%s", error)
@@ -142,7 +138,7 @@ class Results:
         return played
 
 
-def _lines(path: Path) -> Iterator[tuple[str, _Line]]:
+def _lines(path: Path) -> Iterator[tuple[str, _SampleLine]]:
     """Each with its place, but for a last line that breaks off."""
     with reading(path), path.open("rb") as file:
         for number, text in enumerate(file, start=1):
@@ -151,7 +147,7 @@ def _lines(path: Path) -> Iterator[tuple[str, _Line]]:
                 continue
             with laid_out(place, "a sample of a multi-turn task"):
                 try:
-                    line = _Line.model_validate_json(text)
+                    line = _SampleLine.model_validate_json(text)
                 except ValidationError as error:
                     if "EOF while parsing" in error.errors()[0]["msg"] and not any(map(bytes.strip, file)):
                         return

@@ -30,13 +30,8 @@ def count_slack(max_tokens: int) -> float:
     return 4 + max_tokens / 50
 
 
-def count_signs(rollouts: Sequence[Transcript], max_tokens: int) -> Counter[str]:
-    """What `marks` needs of one instance's rollouts. The counts of several instances add up."""
-    return sum((episode_signs(rollout, max_tokens) for rollout in rollouts), group_signs(rollouts))
-
-
 def episode_signs(transcript: Transcript, max_tokens: int) -> Counter[str]:
-    """The part of `count_signs` that each episode has by itself."""
+    """What `marks` needs of one episode. Its counts and those of `group_signs` add up."""
     return Counter(
         replies=len(transcript.turns),
         empty=sum(not turn.reply.strip() for turn in transcript.turns),
@@ -46,7 +41,7 @@ def episode_signs(transcript: Transcript, max_tokens: int) -> Counter[str]:
 
 
 def group_signs(rollouts: Sequence[Transcript]) -> Counter[str]:
-    """The part of `count_signs` that compares rollouts."""
+    """What `marks` needs of the rollouts of one instance together."""
     replies = [tuple(turn.reply for turn in rollout.turns) for rollout in rollouts if rollout.turns]
     is_compared = len(replies) > 1 and any(reply.strip() for own in replies for reply in own)
     return Counter(compared=int(is_compared), identical=int(is_compared and len(set(replies)) == 1))

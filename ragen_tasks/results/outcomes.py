@@ -40,12 +40,6 @@ def spec_class_of(kind: str) -> type[TaskSpec]:
     return spec_classes()[kind].load() if kind in spec_classes() else TaskSpec
 
 
-def kind_of(transcript: Transcript) -> str | None:
-    """The transcripts of release 0.1.0 do not name their kind, but the metrics of two kinds give it away."""
-    metrics = transcript.metrics
-    return transcript.kind or ("agentic_rag" if "pops" in metrics else "webshop" if "purchased" in metrics else None)
-
-
 def outcome(transcript: Transcript, spec_class: type[TaskSpec]) -> str:
     """One reason for each episode. Running out of turns is put down to the replies if most of them held no action."""
     turns, reason = transcript.turns, transcript.stop_reason

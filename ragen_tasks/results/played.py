@@ -1,6 +1,7 @@
 """The episodes of one task in one run, wherever they were read from."""
 
 import hashlib
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -12,7 +13,7 @@ from pydantic import BaseModel
 from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript, Turn
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.results import marks
-from ragen_tasks.results.outcomes import FAILED, kind_of, outcome, spec_class_of
+from ragen_tasks.results.outcomes import FAILED, outcome, spec_class_of
 from ragen_tasks.results.spool import Span, Spool
 from ragen_tasks.results.stats import Estimate, standard_error, success_interval
 from ragen_tasks.spec import TaskSpec
@@ -69,7 +70,7 @@ class Played:
 
     def add(self, transcript: Transcript, credit: Credit | None = None) -> None:
         """Take an episode. An instance is scored as soon as it has all its rollouts."""
-        self._kind = self._kind or kind_of(transcript)
+        self._kind = self._kind or transcript.kind
         instance = transcript.instance
         summary = EpisodeSummary(
             instance=instance,
@@ -77,7 +78,7 @@ class Played:
             outcome=outcome(transcript, self.spec_class),
             turns=len(transcript.turns),
             score=transcript.score,
-            prompt_hash=text_hash(transcript.prompt) if transcript.prompt else None,
+            prompt_hash=short_hash(transcript.prompt) if transcript.prompt else None,
             credit=credit,
             span=self._spool.put(transcript) if self._spool else None,
         )
@@ -193,9 +194,9 @@ class Played:
             scores["failure_rate"] = len(failed) / len(rollouts)
 
 
-def text_hash(text: str) -> str:
-    """Stands for a text where only equality matters."""
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+def short_hash(value: Any, digits: int = 16) -> str:
+    """Stands for plain JSON where only equality matters. Entries store it, so it must not change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
 
 
 _TURN_FIGURES = (
@@ -208,9 +209,9 @@ def _skeleton(transcript: Transcript) -> str:
     """The JSON of a transcript that scores as this one does, with hashes for its replies and actions."""
     turns = [
         Turn(
-            reply=text_hash(turn.reply) if turn.reply.strip() else "",
+            reply=short_hash(turn.reply) if turn.reply.strip() else "",
             kept="",
-            actions=list(map(text_hash, turn.moves)),
+            actions=list(map(short_hash, turn.moves)),
             **{name: getattr(turn, name) for name in _TURN_FIGURES},
         )
         for turn in transcript.turns

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
-import numpy as np
-
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -67,16 +65,3 @@ def paired_difference(first: Mapping[str, float], second: Mapping[str, float], m
     else:  # Wilson's bound on the share of instances that might yet differ
         p, half = 1.0, most * Z**2 / (m + Z**2) if math.isfinite(most) else 0.0
     return Difference(mean, max(mean - half, -most), min(mean + half, most), p, m)
-
-
-def chance_of_at_least(successes: int, chances: Sequence[float], rollouts: int) -> float:
-    """The probability of so many successes or more, if each instance's rollouts succeed independently with its chance.
-
-    >>> chance_of_at_least(3, [0.5, 0.5], rollouts=2)
-    0.3125
-    """
-    distribution, counts = np.ones(1), range(rollouts + 1)
-    for p in np.clip(chances, 0, 1):
-        binomial = [math.comb(rollouts, k) * p**k * (1 - p) ** (rollouts - k) for k in counts]
-        distribution = np.convolve(distribution, binomial)
-    return float(distribution[successes:].sum())

@@ -10,8 +10,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard import entry as stored_format
 from ragen_tasks.leaderboard.entry import StoredEpisode, read_episodes
 from ragen_tasks.leaderboard.protocol import Protocol
-from ragen_tasks.leaderboard.replay import checksum, replay, replay_task, stored
-from ragen_tasks.leaderboard.verify import beats_the_ceiling
+from ragen_tasks.leaderboard.verify import beats_the_ceiling, checksum, replay, replay_task, stored
 from ragen_tasks.spec import load_spec
 from ragen_tasks.utils.threads import run_blocking
 from support import ROOT, write_rows

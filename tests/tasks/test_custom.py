@@ -32,12 +32,13 @@ class Coin(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return f"Coin {(random if self.fault == 'deal' else self.np_random).random()}", {"metrics": {"note": "text"}}
+        rng = random if "deal" in str(self.fault) else self.np_random
+        return f"Coin {rng.random()}", {"metrics": {"note": "text"}}
 
     def step(self, action):
         if self.fault == "crash":
             raise ZeroDivisionError("the coin is lost")
-        toss = (random if self.fault == "toss" else self.np_random).random()
+        toss = (random if "toss" in str(self.fault) else self.np_random).random()
         won = int(toss < 0.5) == action
         return str(toss), float("nan") if self.fault == "nan" else won - 0.5, True, False, {"won": won, "valid": []}
 
@@ -129,6 +130,23 @@ def test_an_environment_that_draws_from_the_global_generator_is_repeatable(tmp_p
     (tmp_path / "coin.yaml").write_text(yaml.safe_dump({**COIN, "env": {"fault": "deal"}, "rollouts": 2}))
     first, second = (evaluate(Recorder("<answer>Heads</answer>"), "coin", include_path=tmp_path)[1] for _ in range(2))
     assert first == second and first[0].prompt == first[1].prompt != first[2].prompt
+
+
+def test_an_episode_with_the_global_generator_leaves_it_as_it_was_and_rollouts_differ():
+    before, dealing = random.getstate(), spec(env={"fault": "deal and toss"})
+    first, again, other = (play(dealing, "Heads", rollout=number) for number in (0, 0, 1))
+    assert random.getstate() == before and first == again
+    assert first.prompt == other.prompt and first.turns != other.turns
+
+
+def test_random_play_that_hangs_costs_only_the_floor(monkeypatch, caplog):
+    task = spec(step_timeout=0.2).open()
+    monkeypatch.setattr(Coin, "step", lambda *_: [time.sleep(0.01) for _ in range(3000)])
+    assert task.bounds(task.instances("validation")[:2]) == [(None, None)] * 2
+    assert "random play on instance '0' gave no answer in 0.2 s" in caplog.text
+    deadline = time.monotonic() + 10
+    while Coin.open_now and time.monotonic() < deadline:  # the interrupted play closes its game
+        time.sleep(0.01)
 
 
 def test_baselines_are_sampled():

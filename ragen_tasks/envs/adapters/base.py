@@ -36,11 +36,11 @@ Seeds = list[NonNegativeInt] | SeedRange
 class AdapterSpec(TaskSpec):
     """The keys of `game`, `gem`, `textarena` and `openenv` tasks."""
 
-    env_id: str = key("Which game it is")
-    env: dict[str, Any] = key("Arguments for it", default_factory=dict)
-    success: str = key("[When an episode is one](#success)", default="info.success")
-    validation_seeds: Seeds = key("A list or a range", default=SeedRange(start=0, count=VALIDATION_SIZE))
-    train_seeds: Seeds = key("Other ones", default=SeedRange(start=FIRST_TRAIN_SEED, count=4096))
+    env_id: str = key("Names the game")
+    env: dict[str, Any] = key("Arguments for the game", default_factory=dict)
+    success: str = key("`info.KEY`, `terminated`, `reward > N` or `reward >= N`", default="info.success")
+    validation_seeds: Seeds = key("A list, or a range", default=SeedRange(start=0, count=VALIDATION_SIZE))
+    train_seeds: Seeds = key("They may not overlap with those", default=SeedRange(start=FIRST_TRAIN_SEED, count=4096))
 
     temperature: NonNegativeFloat = 0.5
     max_tokens: PositiveInt = 400

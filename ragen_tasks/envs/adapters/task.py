@@ -42,10 +42,10 @@ class CustomSpec(AdapterSpec, GameSpec):
 
     env_id: str = key("A registered id, `module:Id-v0`, `module:Class` or `file.py:Class`", Trait.CODE)
     wrappers: list[Wrapper] = key("Names or `{NAME: {KEY: VALUE}}`, innermost first", Trait.CODE, default_factory=list)
-    actions: dict[str, Any] | None = key("Words, or each with the value that it stands for", default=None, min_length=1)
+    actions: dict[str, Any] | None = key("A list of words, or `{WORD: VALUE}`", default=None, min_length=1)
     observation: str | None = key("`render`, a template or `file.py:function`", Trait.CODE, default=None)
     validation_instances: Path | None = key("A JSON Lines file, in place of the seeds", Trait.PATH, default=None)
-    train_instances: Path | None = key("Another such file", Trait.PATH, default=None)
+    train_instances: Path | None = key("The same, for training", Trait.PATH, default=None)
 
     kind: Literal["game"]
     instructions: str

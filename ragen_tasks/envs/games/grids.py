@@ -106,7 +106,7 @@ class GridSpec(GameSpec):
     """The keys of a game on a grid."""
 
     instances: str = key(f"A built-in validation set, or `{GENERATED}` for {VALIDATION_SIZE} from the generator")
-    generator: GridGenerator = key("Makes the training instances", Trait.UNRANKED)
+    generator: GridGenerator = key("Makes the training instances, by the keys below", Trait.UNRANKED)
     train_size: PositiveInt = key("How many training instances there are", Trait.UNRANKED, default=4096)
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@ from ragen_tasks.settings.keys import Trait, key
 
 
 class BanditSpec(GameSpec):
+    about = "Success is pulling the arm with the higher expected reward."
     loss_label = "Wrong arm"
 
     env: Arms

@@ -41,7 +41,7 @@ class Lake:
 class LakeRules(Settings):
     slippery: bool = key("A move may go to either side of the intended one", default=True)
     grip: float = key("On slippery ice, the probability of moving as intended", default=1 / 3, ge=0, le=1)
-    coordinates: bool = key("Also list where things are", default=False)
+    coordinates: bool = key("Also list the positions of goal, holes and player", default=False)
 
     @property
     def slip(self) -> float:
@@ -108,7 +108,7 @@ class MapGenerator(GridGenerator):
 
     game, grid_key = "frozenlake", "map"
 
-    size: int = key("Cells a side", default=4, ge=2, le=MAX_SIDE)
+    size: int = key("Cells on each side", default=4, ge=2, le=MAX_SIDE)
     ice: float = key("The probability that a cell is no hole", default=0.8, gt=0, le=1)
 
     def generate(self, seed: int) -> Grid | None:

@@ -9,6 +9,7 @@ from ragen_tasks.envs.games.task import MAX_STATES
 
 
 class FrozenLakeSpec(GridSpec):
+    about = "The model crosses a grid with holes, where a move may slip sideways. Success is reaching the goal."
     loss_label = "Fell into a hole"
 
     env: LakeRules

@@ -26,10 +26,10 @@ class BoardGenerator(GridGenerator):
 
     game, grid_key = "sokoban", "board"
 
-    size: int = key("Cells a side, with the outer wall: 5 to 12", default=6, ge=5, le=12)
-    boxes: int = key("1 to 4", default=1, ge=1, le=4)
-    min_moves: PositiveInt = key("Of the shortest solution", default=1)
-    max_moves: PositiveInt = key("Of the shortest solution", default=10)
+    size: int = key("Cells on each side, with the outer wall: 5 to 12", default=6, ge=5, le=12)
+    boxes: int = key("How many there are: 1 to 4", default=1, ge=1, le=4)
+    min_moves: PositiveInt = key("The least length of the shortest solution", default=1)
+    max_moves: PositiveInt = key("Its greatest length", default=10)
 
     @model_validator(mode="after")
     def _have_a_range(self) -> "BoardGenerator":

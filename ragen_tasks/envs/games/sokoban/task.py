@@ -20,10 +20,12 @@ class SokobanSettings(Settings):
 
     levels: Path | None = key("An XSB or .slc file, in place of `instances`", Trait.PATH, Trait.RESUMABLE, default=None)
     symbols: Symbols = key("The character of each kind of cell", default=Symbols())
-    coordinates: bool = key("Also list where things are", default=False)
+    coordinates: bool = key("Also list the positions of targets, boxes and player", default=False)
 
 
 class SokobanSpec(GridSpec):
+    about = "The model pushes boxes on a grid, and cannot pull them. Success is every box on a target."
+
     env: SokobanSettings
     generator: BoardGenerator = BoardGenerator()
 

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class WebShopSpec(GameSpec):
+    about = "The model searches and clicks through a shop. Success is a purchase that meets the whole instruction."
     loss_label = "Wrong purchase"
     bound_labels = ("buying the first hit", "an oracle")
 
@@ -44,6 +45,9 @@ class WebShopSpec(GameSpec):
     def difficulty(cls, instance: Instance) -> tuple[int, str] | None:
         options = instance.get("options")
         return None if options is None else (len(options), counted(len(options), "option"))
+
+    def needs_catalogue(self) -> bool:
+        return self.env.catalogue != "mini"
 
     def open(self) -> "WebShopTask":
         return WebShopTask(self)
