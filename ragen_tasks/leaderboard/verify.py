@@ -121,7 +121,7 @@ def beats_the_ceiling(played: Played, rollouts: int) -> bool:
     successes = round(rollouts * sum(played.rates[instance] for instance in ceilings))
     if successes <= rollouts * sum(ceilings.values()):
         return False
-    from scipy.stats import poisson_binom  # it takes a second to import
+    from scipy.stats import poisson_binom  # type: ignore[import-untyped]  # it takes a second to import
 
     return bool(poisson_binom.sf(successes - 1, np.clip(list(ceilings.values()), 0, 1).repeat(rollouts)) < LUCK)
 

@@ -13,7 +13,7 @@ from ragen_tasks.results.played import EpisodeSummary, Played
 from ragen_tasks.utils.atomic import replacing
 
 Unit = Literal["episodes", "turns"]
-Cells = dict[str, Any]
+ExportRow = dict[str, Any]
 ColumnTypes = Mapping[str, type]
 
 MAX_CELL_CHARS = 32_000  # Excel spills a longer cell into the next rows, where its rest could start a formula
@@ -62,7 +62,7 @@ def _figure_columns(played: Played, unit: Unit) -> list[str]:
     return [f"process_rewards.{name}" for name in played.process_reward_names]
 
 
-def _rows(run: SavedRun, played: Played, unit: Unit) -> Iterator[Cells]:
+def _rows(run: SavedRun, played: Played, unit: Unit) -> Iterator[ExportRow]:
     rows_of = _episode_rows if unit == "episodes" else _turn_rows
     source = run.stage._asdict() if run.stage else {"run": run.name}
     for summary, transcript in played.read():
@@ -70,7 +70,7 @@ def _rows(run: SavedRun, played: Played, unit: Unit) -> Iterator[Cells]:
         yield from (keys | row for row in rows_of(summary, transcript))
 
 
-def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Cells]:
+def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[ExportRow]:
     row = {
         **transcript.model_dump(mode="json", include={"stop_reason", "answer", "failure", "prompt"}),
         "outcome": summary.outcome,
@@ -85,7 +85,7 @@ def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[C
     yield row
 
 
-def _turn_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[Cells]:
+def _turn_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[ExportRow]:
     advantages = dict(enumerate(summary.credit.advantages if summary.credit else ()))
     for place, turn in enumerate(transcript.turns):
         yield {
@@ -101,7 +101,7 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
-def _write_csv(path: Path, columns: ColumnTypes, rows: Iterable[Cells]) -> str:
+def _write_csv(path: Path, columns: ColumnTypes, rows: Iterable[ExportRow]) -> str:
     """Excel needs the byte-order mark to read UTF-8."""
     truncated = 0
     with path.open("w", encoding="utf-8-sig", newline="") as file:
@@ -121,7 +121,7 @@ def _as_text(text: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _write_parquet(path: Path, columns: ColumnTypes, rows: Iterable[Cells]) -> str:
+def _write_parquet(path: Path, columns: ColumnTypes, rows: Iterable[ExportRow]) -> str:
     import pyarrow as pa  # it is slow to import, and only this command needs it
     import pyarrow.parquet as pq
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from ragen_tasks.episode import Transcript
 from ragen_tasks.spec import load_spec
 from support import ROOT
-from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.settings import RewardSettings
+from verl_ext.algorithms.rewards.scorer import Scorer
+from verl_ext.algorithms.rewards.settings import RewardSettings
 
 TASKS = [
     *("ragen_bandit", "ragen_sokoban", "ragen_frozenlake", "ragen_webshop_mini", "agentic_rag_mini"),
@@ -27,10 +27,7 @@ BLOCKS = st.builds("<{0}>{1}</{0}>".format, st.sampled_from(TAGS), TEXTS)
 STRAYS = st.builds("<{}{}>".format, st.sampled_from(["", "/"]), st.sampled_from(TAGS))
 REPLIES = st.none() | st.lists(BLOCKS | BLOCKS | STRAYS | TEXTS, max_size=3).map("".join)
 
-REWARDS = RewardSettings(
-    **{"format": 1, "retrieval": 1, "memory": 1, "custom": {}, "limit": 1, "judge": "lexical", "judge_model": None},
-    **{"judge_timeout": 1, "judge_concurrency": 1, "judge_max_tokens": 1},
-)
+REWARDS = RewardSettings(format=1, retrieval=1, memory=1, limit=1)
 
 
 @cache
