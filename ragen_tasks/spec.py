@@ -89,7 +89,7 @@ def build_spec(config: Mapping[str, Any], path: Path | None, *overrides: Mapping
 
     if any(overrides):
         source += " with the given settings"
-    merged: dict[str, Any] = {"kind": kind}
+    merged: dict[str, Any] = {"kind": kind, **({"env": {}} if "env" in spec_class.model_fields else {})}
     try:
         for keys, folder in layers:
             merged = laid_over(spec_class, merged, located(spec_class, keys, partial(_resolve, folder=folder)))

@@ -9,9 +9,9 @@ from random import Random
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ragen_tasks.data.escaping import without_markers
+from ragen_tasks.episode.chat.reasoning import as_thought
 from ragen_tasks.episode.environment import Environment, Opening
 from ragen_tasks.episode.episode import Episode, SharedParts
-from ragen_tasks.episode.examples import as_messages
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.memory import Memory
 from ragen_tasks.episode.outcome import FunctionOutcome, Outcome
@@ -51,6 +51,8 @@ class Baseline(NamedTuple):
 S = TypeVar("S", bound=TaskSpec)
 
 _TRIES_PER_EXAMPLE = 20
+#: Calls are named by their turn's number, and APIs need each name to be unique. So examples count from here.
+_FIRST_NUMBER = 5000
 #: The defaults of `max_open_envs` under an agent, and with tools. Each episode may have threads, sockets and files.
 _OPEN_AGENTS, _OPEN_TOOLS = 128, 256
 
@@ -153,7 +155,7 @@ class Task(ABC, Generic[S]):
                 if run_blocking(play(episode, teacher)).success:
                     won.append(episode.transcript)
                 if len(won) == wanted:
-                    return as_messages(won)
+                    return _as_examples(won)
         except InputError as error:
             raise InputError(f"num_fewshot needs a teacher and training instances. {error}") from None
         raise InputError(f"num_fewshot is {wanted}, but the teacher won {len(won)} of the training instances tried.")
@@ -206,3 +208,21 @@ class Task(ABC, Generic[S]):
     def sharing(self) -> Iterator[dict[str, Any]]:
         """Serve what is costly to open to other processes of this machine. Yields the keys of `env` that they need."""
         yield {}
+
+
+def _as_examples(transcripts: Sequence[Transcript]) -> list[Message]:
+    """Each episode's prompt and all of its turns, popped ones too, up to its last reply."""
+    messages: list[Message] = []
+    for transcript in transcripts:
+        messages.append({"role": "user", "content": transcript.prompt})
+        if transcript.running_text:
+            messages.append(
+                {"role": "assistant", "content": transcript.running_text.message(transcript.turns)["content"]}
+            )
+            continue
+        for turn in transcript.turns:
+            shown = turn.model_copy(update={"kept": as_thought(turn.kept)})  # which no chat template erases
+            messages += shown.messages(_FIRST_NUMBER + len(messages))
+        if messages[-1]["role"] == "user":  # the next prompt is a user message too, and roles must alternate
+            messages.pop()
+    return messages

@@ -38,7 +38,7 @@ def laid_over(kind: type[TaskSpec], inherited: Mapping[str, Any], keys: Mapping[
 
 def _merged(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     sections = {name: {**inherited.get(name, {}), **own[name]} for name in MERGED_KEYS if name in own}
-    return {"env": {}, **inherited, **own, **sections}
+    return {**inherited, **own, **sections}
 
 
 def located(kind: type[TaskSpec], keys: Mapping[str, Any], resolve: Resolve, section: str = "") -> dict[str, Any]:

@@ -125,10 +125,9 @@ class ApiBackend(Backend):
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
         payload = self._payload(message := lm.create_message([prompt]), {**self.kwargs, **seed})
         if self.prompt_format == "messages":
+            has_more = any(own.keys() & {"tool_calls", "native", "name"} for own in message)
             is_plain = not (
-                call.tools
-                or call.options
-                or any(own.keys() & {"tool_calls", "native", "name"} or own["role"] == "system" for own in message[1:])
+                call.tools or call.options or has_more or any(own["role"] == "system" for own in message[1:])
             )
             # lm-eval's own payload serves a plain conversation, and a subclass may have shaped it.
             if self._dialect is RESPONSES or not is_plain:
