@@ -92,10 +92,11 @@ class ServerPolicy(Policy):
         ended = len(ids) < max_tokens or ids[-1] in self._tokenizer.all_special_ids
         if running:
             return Reply(self._decoder.verbatim(ids), reply_tokens=len(ids), cut=not ended)
-        text = self._decoder.decode(ids)
+        text = self._decoder.decode(ids, prompt.tools)
         if is_plain and PLAIN_STOP in text:
             text, ended = text.partition(PLAIN_STOP)[0], True
-        return Reply(self._decoder.complete(prompt.text, text, not ended), reply_tokens=len(ids), cut=not ended)
+        text = self._decoder.complete(prompt.text, text, not ended, prompt.tools)
+        return Reply(text, reply_tokens=len(ids), cut=not ended)
 
 
 def check_tags(tokenizer: Any, tags: Sequence[str]) -> None:

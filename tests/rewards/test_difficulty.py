@@ -105,5 +105,5 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
 
 def test_two_searches_in_one_turn_are_two():
     solved, *others = attempts(SHALLOW, MISS, MISS)
-    solved.turns[0].actions *= 2
+    solved.amend(0, actions=solved.turns[0].actions * 2)
     assert verdict([solved, *others]) is Verdict.KEPT

@@ -102,6 +102,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("ext.tasks=[agentic_rag_min]", "Did you mean 'agentic_rag_mini'?"),
         ("ext.tasks=[agentic_rag_mini,agentic_rag_mini]", "twice"),
         ("ext.tasks=[ragen_sokoban]", "unknown key 'train_size'"),
+        ("ext.tasks=[ragen_bandit] ext.env=3", "ext.env must hold keys and values"),
         ("ext.rejection.keep=50", "rejection.keep: Input should be less than or equal to 1"),
         ("ext.rejection.keep=half", "rejection.keep: Input should be a valid number"),
         ("ext.rejection.rule=paper algorithm.adv_estimator=gae", "biases a critic"),
@@ -235,6 +236,15 @@ def test_a_clusters_workers_get_absolute_paths_and_the_data_folders(monkeypatch,
     assert "secret" not in OmegaConf.to_yaml(config)
 
 
+def test_so_do_the_keys_that_are_declared_as_paths_or_code(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "c.jsonl", [{"text": "t"}])
+    given = ["ext.env.corpus=c.jsonl", "ext.outcome=own.py:f", "ext.rejection.rule=own.py:g", "ext.system=c.jsonl"]
+    ext = settled("+ray_kwargs.ray_init.address=head:6379", *given)[0].ext
+    placed = [f"{tmp_path}/{name}" for name in ("c.jsonl", "own.py:f", "own.py:g")]
+    assert [ext.env.corpus, ext.outcome, ext.rejection.rule, ext.system] == [*placed, "c.jsonl"]
+
+
 def test_the_dataset_gets_the_settled_settings_too(monkeypatch, tmp_path, tiny_agent):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("task: mine\nextends: agentic_rag_mini")
@@ -355,6 +365,14 @@ def own_questions(tmp_path, tiny_agent):
 
 def test_validation_questions_are_left_out_of_training(own_questions):
     assert "3 training instances; 3 for validation.\n1 more" in "\n".join(checked(settled(*own_questions)[0]))
+
+
+def test_each_file_is_read_once_for_both_sets(own_questions, monkeypatch):
+    data, read, names = settled(*own_questions)[0].data, RagTask.read_instances, []
+    monkeypatch.setattr(RagTask, "read_instances", lambda task, path: names.append(path.name) or read(task, path))
+    for files in (data.train_files, data.val_files):
+        TaskDataset(files, data)
+    assert names == ["train.jsonl", "test.jsonl"]
 
 
 def test_closing_the_tasks_frees_their_retriever(own_questions):

@@ -89,9 +89,11 @@ class ExtSettings(Settings):
     def of(cls, ext: DictConfig) -> "ExtSettings":
         """Validate the `ext` section of a config, or raise `InputError`."""
         written: Any = OmegaConf.to_container(ext, resolve=True)
+        if not isinstance(written.get("env"), dict | None):
+            raise InputError(f"ext.env must hold keys and values, such as ext.env.top_k=1, not {written['env']!r}.")
         values = with_current_settings(written)
         own = {name: values.pop(name) for name in cls.model_fields if name in values and name != "overrides"}
-        overrides = _given(values | {"env": _given(values.get("env") or {}) or None})
+        overrides = _given(values | {"env": _given(values["env"]) or None})
         for name in sorted(overrides.keys() - task_keys().keys()):
             raise InputError(f"ext: unknown key {name!r}. {suggest(name, [*own, *task_keys()])}")
         return cls.parse({**own, "overrides": overrides}, "ext")

@@ -13,6 +13,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from verl_ext.cpu.runners import Context, ModelRunner
 
+#: No request joins a pass that has this many tokens. Larger passes are no faster, and fall out of the CPU's cache.
+PASS_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Request:
@@ -73,10 +76,6 @@ def _race(weights: torch.Tensor, generators: Sequence[np.random.Generator]) -> t
     times = torch.from_numpy(np.stack([generator.standard_exponential((2, side)) for generator in generators]))
     block = (blocks.sum(2) / times[:, 0]).argmax(1)
     return block * side + (blocks[torch.arange(len(block)), block] / times[:, 1]).argmax(1)
-
-
-#: No request joins a pass that has this many tokens. Larger passes are no faster, and fall out of the CPU's cache.
-PASS_TOKENS = 1024
 
 
 @dataclass(eq=False)

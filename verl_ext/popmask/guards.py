@@ -10,6 +10,13 @@ from verl_ext.popmask.attention import ATTENTION, NO_CACHE
 from verl_ext.popmask.families import decoder_of, operations, unsupported_reason
 from verl_ext.popmask.plan import Plan
 
+#: Families whose layers have these parts, each of which takes and gives one tensor and treats every token by itself.
+NARROWED_FAMILIES = frozenset(
+    {"llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma3_text"}
+    | {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
+)
+_PARTS = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
+
 
 def guard(model: Any) -> None:
     """Make every layer of every forward pass follow the tree that `position_ids` describe, or raise an error.
@@ -53,14 +60,6 @@ def guard(model: Any) -> None:
     if text.model_type in recurrent.FAMILIES:
         recurrent.follow_tree(decoder)
     narrow_last_layer(decoder)
-
-
-#: Families whose layers have these parts, each of which takes and gives one tensor and treats every token by itself.
-NARROWED_FAMILIES = frozenset(
-    {"llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma3_text"}
-    | {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
-)
-_PARTS = ("self_attn.q_proj", "self_attn.o_proj", "mlp")
 
 
 def narrow_last_layer(decoder: Any) -> None:

@@ -33,6 +33,7 @@ from verl_ext.popmask.families import decoder_of, stock_attention
 from verl_ext.popmask.layouts import cut, merged, picked_logits, replayed
 
 PASS_TOKENS = 4096
+LARGEST_GAP = 12
 
 
 def load(path: str, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -125,9 +126,6 @@ def _optimizers(model: Any, rate: float, muon: bool) -> list[torch.optim.Optimiz
     if not muon:
         return [adamw]
     return [adamw, torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")]
-
-
-LARGEST_GAP = 12
 
 
 @contextmanager

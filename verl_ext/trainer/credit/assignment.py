@@ -18,6 +18,7 @@ from verl_ext.trainer.rollout.records import EpisodeRecord
 from verl_ext.trainer.rollout.store import read_fields, write_tensors
 
 _BACKTRACKS = "memory/backtrack"  # no user's kind has this name
+TokenFields = Mapping[str, Floats]  # verl's fields, each with one entry for every token after the first prompt
 
 
 class Advantage(NamedTuple):
@@ -111,9 +112,6 @@ def _backtracks_apart(record: EpisodeRecord) -> ProcessRewards:
         "memory": [None if turn.memory_action == BACKTRACK else rating for turn, rating in pops],
         _BACKTRACKS: [rating if turn.memory_action == BACKTRACK else None for turn, rating in pops],
     }
-
-
-TokenFields = Mapping[str, Floats]  # verl's fields, each with one entry for every token after the first prompt
 
 
 def store_costs(batch: KVBatchMeta, kept: Mapping[str, Advantage]) -> None:

@@ -28,6 +28,11 @@ _TOKENWISE = {"vanilla", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl", "dro"}
 #: These read a sequence's importance ratio, which in an on-policy update is 1 whatever the outputs.
 _BY_SEQUENCE_RATIO = {"gspo", "geo_mean"}
 _SUMS_ROWS = _TOKENWISE | {"gspo"}
+#: A key of a batch's `extra_info`: sequences without advantage add nothing to the gradient.
+SKIP_ZERO_ADVANTAGE = "verl_ext_skip_zero_advantage"
+_COUNTS = ("tokens_computed", "tokens_backward", "tokens_separate")
+_LARGEST = "max_pass_tokens"  # verl takes the largest over updates of a metric with "max" in its name
+_FALLBACK = "kernel_fallback"
 
 
 class Reach(NamedTuple):
@@ -47,10 +52,6 @@ def reach_of(loss_function: Callable[..., Any], on_policy: bool) -> Reach:
     # Without a factor, this aggregation divides by the longest response of the micro-batch.
     divides_by_longest = config.loss_agg_mode == "seq-mean-token-sum-norm" and config.loss_scale_factor is None
     return Reach(is_tokenwise, mode in _SUMS_ROWS and not divides_by_longest)
-
-
-#: A key of a batch's `extra_info`: sequences without advantage add nothing to the gradient.
-SKIP_ZERO_ADVANTAGE = "verl_ext_skip_zero_advantage"
 
 
 @dataclass
@@ -189,11 +190,6 @@ def _agreed(operation: Any, ranks: Any, *counts: int) -> list[int]:
     tensor = torch.tensor(counts, dtype=torch.long, device=get_device_name())
     dist.all_reduce(tensor, op=operation, group=ranks)
     return tensor.tolist()
-
-
-_COUNTS = ("tokens_computed", "tokens_backward", "tokens_separate")
-_LARGEST = "max_pass_tokens"  # verl takes the largest over updates of a metric with "max" in its name
-_FALLBACK = "kernel_fallback"
 
 
 def pass_metrics(passes: Sequence[tuple[int, bool]], separate: int, ranks: int) -> dict[str, Metric]:

@@ -26,6 +26,9 @@ from verl_ext.trainer.rollout.store import read_fields, read_padded, write_tenso
 #: verl's policy losses whose gradient is 0 on a sequence without advantage, whatever else the micro-batch holds.
 _PROPORTIONAL_LOSSES = {"vanilla", "gspo", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl"}
 _NOISE_SETTING = re.compile("drop|jitter")
+#: Keys of a batch's `extra_info`: for such an update, and for the request that follows it.
+ON_POLICY, RECALL = "verl_ext_on_policy", "verl_ext_recall"
+Outputs = dict[str, torch.Tensor]  # nested, with one entry a token
 
 
 class Shortcuts:
@@ -91,12 +94,6 @@ def off_policy_metrics(batch: KVBatchMeta) -> dict[str, float]:
 
 def _with_info(batch: KVBatchMeta, info: dict[str, Any]) -> KVBatchMeta:
     return replace(batch, extra_info={**batch.extra_info, **info})
-
-
-#: Keys of a batch's `extra_info`: for such an update, and for the request that follows it.
-ON_POLICY, RECALL = "verl_ext_on_policy", "verl_ext_recall"
-
-Outputs = dict[str, torch.Tensor]  # nested, with one entry a token
 
 
 class OnPolicyLoss:

@@ -45,6 +45,16 @@ _PATH_KEYS = (
 SAVE_EVERY, ONLY_THE_LAST = 50, 10**9
 #: The first Linux driver that runs each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+#: TransferQueue and vLLM's server, which check nobody, take their address from Ray.
+_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,  # between the GPUs of one machine, sockets only set the links up
+}
 
 
 def settle_hardware(config: RunConfig, runs_here: bool = True) -> str:
@@ -192,18 +202,6 @@ def _check_driver() -> None:
             f"torch is built for CUDA {torch.version.cuda}, which needs NVIDIA's driver {needed} or later, and this "
             f"machine has {driver}. Update the driver, or install builds of torch and vLLM for an earlier CUDA."
         )
-
-
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-#: TransferQueue and vLLM's server, which check nobody, take their address from Ray.
-_VARIABLES = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on Linux too
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,  # between the GPUs of one machine, sockets only set the links up
-}
 
 
 def stay_on_this_machine() -> None:

@@ -22,6 +22,10 @@ from verl_ext.trainer.monitoring.lines import END, episode_lines, say, step_line
 from verl_ext.trainer.rollout.records import EpisodeRecord
 from verl_ext.trainer.rollout.store import group_of, read_fields
 
+logger = logging.getLogger(__name__)
+#: The actor's metrics that are logged under our names too.
+_ALIASES = {"token_entropy": "actor/entropy", "grad_norm": "actor/grad_norm"}
+
 
 class RunTokens(BaseModel):
     """A run's totals, with the episodes that rejection dropped. Checkpoints hold them."""
@@ -31,12 +35,6 @@ class RunTokens(BaseModel):
 
     def __str__(self) -> str:
         return f"training took {self.training}; validation took {self.validation}"
-
-
-logger = logging.getLogger(__name__)
-
-#: The actor's metrics that are logged under our names too.
-_ALIASES = {"token_entropy": "actor/entropy", "grad_norm": "actor/grad_norm"}
 
 
 class Reporter:
