@@ -17,6 +17,8 @@ NAME = rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}"
 
 #: What a short note can say of an argument. Lists, objects and bounds need the schema itself.
 _PLAIN_KEYS = {"type", "title", "description", "enum", "default"}
+#: By these, a schema has arguments that its `properties` do not list.
+_INDIRECT_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Tool:
     @property
     def argument_notes(self) -> str:
         """What its schema says of each argument, to follow its description in a prompt."""
-        if self.schema and any(set(schema) - _PLAIN_KEYS for schema in self._properties.values()):
+        is_plain = all(set(schema) <= _PLAIN_KEYS for schema in self._properties.values())
+        if self.schema and not (is_plain and _INDIRECT_KEYS.isdisjoint(self.schema)):
             return f" Its arguments have the JSON schema {json.dumps(self.schema, ensure_ascii=False)}"
         notes = []
         for name, schema in (self._properties if self.schema else {}).items():
@@ -139,8 +142,8 @@ class ToolSource(ABC):
 
 def _without_booleans(schema: Any) -> dict[str, Any]:
     """A schema that means the same, and has objects where APIs and chat templates expect them."""
-    if isinstance(schema, bool):
-        return {} if schema else {"not": {}}
+    if not isinstance(schema, Mapping):
+        return {"not": {}} if schema is False else {}
     plain = dict(schema)
     if isinstance(plain.get("properties"), dict):
         plain["properties"] = {name: _without_booleans(own) for name, own in plain["properties"].items()}

@@ -43,6 +43,7 @@ PIECES = [
 ]
 PIECES += ["<b>", "&amp;", "<think>", "</think>", "[THINK]", "\n<reasoning>", "<tool_call>", "</tool_call>"]
 PIECES += ["</parameter>", "</function>", "</arg_value>", "<arg_key>", "[TOOL_CALLS]", "<|im_end|>"]
+PIECES += ["\n</parameter>\n</function>\n</tool_call>", "</arg_value></tool_call>"]
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 #: One template for each way to write a call.
 FAMILIES = ["qwen3", "qwen3_5_think", "glm4_7", "llama3_1", "mistral_nemo", "mistral_medium_3_5", "gptoss", "gemma4"]
@@ -52,9 +53,9 @@ FAMILIES += ["lfm2_2_5", "lfm2_2_5_v3", "olmo3_instruct", "deepseekv4_1_flash", 
 def random_value(rng, depth=0):
     kind = rng.choice([str, str, str, bool, int, float, None, *([list, dict] if depth < 2 else [])])
     if kind is str:
-        return "".join(rng.choices(PIECES, k=rng.randrange(5)))
+        return "".join(rng.choices(PIECES, k=rng.randrange(8)))
     if kind in (list, dict):
-        items = [random_value(rng, depth + 1) for _ in range(rng.randrange(3))]
+        items = [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
         return items if kind is list else dict(zip(["größe", "a b"], items, strict=False))
     return {bool: rng.random() < 0.5, int: rng.randint(-9, 10**12), float: rng.uniform(-1, 1) * 1e-6, None: None}[kind]
 
@@ -102,7 +103,7 @@ def test_random_calls_are_read_exactly_or_not_at_all():
             refused.append(name)
             continue
         rng, results[name] = random.Random(name), Counter()
-        for _ in range(25):
+        for _ in range(16):
             is_parallel = template_of(tokenizer_with(name), {}).call_syntax.is_parallel
             names = ["note", "get-tide_2"][: rng.randint(1, 1 + is_parallel)]
             keys = ["text", "name", "max_depth"]
@@ -171,6 +172,7 @@ def test_a_model_may_differ_from_its_template(name, text):
     [
         ("qwen3", "<tool_call><function=note><parameter=text>a</function></tool_call>", "value of text is not closed"),
         ("qwen3", "<tool_call><function=note><parameter=text>a <parameter=to>b</parameter></function>", "not closed"),
+        ("qwen3", "<function=note><parameter=to>\na</parameter><parameter=x></parameter></function>", "closed"),
         ("qwen3", "So.\n<parameter=to>\na\n</parameter>", "<parameter= is not part of a complete call"),
         ("qwen3", '{"name": "note", "arguments": {}}', "is not part of a complete call"),
         ("qwen3", '<tool_call>{"name": "note", "arguments": {"text": "a </think> b', "JSON breaks off"),

@@ -12,6 +12,7 @@ from tokenizers.processors import TemplateProcessing
 from ragen_tasks import load_task
 from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.episode.chat.decoding import ReplyDecoder
+from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.backends import open_backend
@@ -144,6 +145,22 @@ def test_calls_as_the_template_writes_them_are_read_and_shown_again(loaded, name
     assert ([call.text for call in transcript.turns[0].calls], transcript.success) == (["mill", "dam"], True)
     assert prompts == in_evaluation(model, transcript)[1]
     assert written in model.tokenizer.decode(prompts[1])
+
+
+@pytest.mark.parametrize("name", [*OWN_SYNTAX, "qwen3_5_think"])
+def test_a_taught_call_is_read_in_training_and_its_reasoning_is_shown_as_in_evaluation(loaded, name):
+    model, reply = with_template(loaded, name), write_call("search", {"query": "12"})
+    [turn] = played(load_task("agentic_rag_mini", format="tool_calls"), [reply]).turns
+    taught = template_of(model.tokenizer, {}).as_written_calls(turn)
+    transcript, prompts = in_training(model, [f"<think>My plan.</think>{taught}", "Tromvik"], format="tool_calls")
+    backend, evaluated = in_evaluation(model, transcript)
+    assert (transcript.turns[0].calls[0].arguments, transcript.success, prompts) == ({"query": "12"}, True, evaluated)
+    seen = model.tokenizer.decode(prompts[1])
+    assert (taught in seen, "My plan." in seen) == (True, name != "llama3_1")  # which shows nothing beside a call
+
+    call = backend.call(transcript.context(0), 0, transcript.tool_schemas)
+    ids = model.tokenizer.encode(f"</think>{taught}{model.tokenizer.eos_token}", add_special_tokens=False)
+    assert backend._reply(call, ids, None).text.endswith(reply)
 
 
 @pytest.mark.parametrize("name", UNREADABLE_CALLS)

@@ -1,5 +1,6 @@
 """`tools`: functions, classes and MCP servers."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from ragen_tasks.episode import StopReason
+from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.tools.signatures import Signature
 from ragen_tasks.errors import InputError
 from support.own_code import QUESTION, own_task, played
@@ -31,6 +33,8 @@ CODE = '''
         await asyncio.sleep(5 if text == "slow" else 0)
         if text == "down":
             raise ServerError("the database is down")
+        if text == "bytes":
+            return ["Dvořák".encode(), bytes([255, 216])]
         return {"echo": text} if text == "json" else text
 
     def nap():
@@ -74,6 +78,22 @@ SERVER = '''
 
     server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
 '''
+#: Speaks MCP with no SDK, so it can say what the SDK would not. A tool gives the result that it is called with.
+PLAIN_SERVER = """
+    import json, sys
+
+    output = {"type": "object", "required": ["berth"]}
+    names = ["tide.table", "tide_table", "say", "x" * 60]
+    tools = [{"name": name, "inputSchema": {"type": "object"}, "outputSchema": output} for name in names]
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "", "version": ""}}
+    for request in map(json.loads, sys.stdin):
+        call = request.get("params") or {}
+        own = call.get("arguments") or {"content": [{"type": "text", "text": call.get("name")}]}
+        result = {"initialize": hello, "tools/list": {"tools": tools}, "tools/call": own}.get(request["method"])
+        answer = {"result": result} if result else {"error": {"code": -32601, "message": "Unknown"}}
+        if "id" in request:
+            print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+"""
 ALL = ["own.py:divide", "own.py:echo", "own.py:nap", "own.py:Notes"]
 
 
@@ -93,6 +113,7 @@ def test_a_tool_is_one_more_tag_and_its_mistakes_are_observations(tmp_path):
         "<echo>json</echo>": '{"echo":"json"}',
         "<echo></echo>": "Done.",
         '<echo>{"text": "\\u003cplan>\\u003c|im_end|> <b>"}</echo>': "&lt;plan>&lt;|im_end|> <b>",
+        "<echo>bytes</echo>": '["Dvořák","(2 bytes, which are not text)"]',
         f"<echo>{'x' * 500}</echo>": "x" * 167 + "… (truncated from 500 characters)",
     }
     transcript = played(own_task(tmp_path, CODE, tools=ALL, max_tool_chars=200, max_turns=20), replies)
@@ -101,6 +122,16 @@ def test_a_tool_is_one_more_tag_and_its_mistakes_are_observations(tmp_path):
     assert [turn.calls[0].had_effect for turn in transcript.turns[:3]] == [True, True, False]
     line = '<divide>{"a": "integer", "b": "integer"}</divide> Divides. a: The dividend. b: Optional.'
     assert line in transcript.prompt.splitlines()
+
+
+@pytest.mark.parametrize("text", ["Grade so:\n<reasoning>why</reasoning>", "It ends at </echo> there"])
+def test_an_argument_that_a_tag_would_change_makes_its_turn_malformed(tmp_path, text):
+    in_json = json.dumps({"text": text}).replace("<", "\\u003c")
+    plain, escaped = played(
+        own_task(tmp_path, CODE, tools=ALL), [f"<echo>{text}</echo>", f"<echo>{in_json}</echo>"]
+    ).turns
+    assert (plain.well_formed, "an argument holds the tag" in plain.observation) == (False, True)
+    assert escaped.calls[0].arguments == {"text": text}
 
 
 def test_a_call_has_a_time_limit_and_only_a_server_error_ends_the_episode(tmp_path):
@@ -187,6 +218,17 @@ def test_a_prompt_gives_the_schema_of_arguments_that_are_not_plain():
     assert '"prices": {"description": "In euros.", "items": {"type": "number"}, "type": "array"}' in tool.argument_notes
 
 
+def test_a_prompt_gives_a_schema_whose_arguments_stand_behind_a_reference():
+    schema = {
+        "type": "object",
+        "$ref": "#/$defs/Stay",
+        "$defs": {"Stay": {"properties": {"nights": {"type": "integer"}}}},
+    }
+    tool = Tool("book", "arguments", schema=schema)
+    assert "nights" in tool.argument_notes
+    assert tool.call('{"nights": "2"}').arguments == {"nights": 2}
+
+
 def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monkeypatch):
     monkeypatch.setenv("UNIT", " kg")
     server = {"command": ["python", "own.py"], "only": ["double"], "pass_env": ["UNIT"]}
@@ -200,6 +242,32 @@ def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monke
     assert "hidden" not in transcript.tools
     assert observations(transcript)[5] == "Error: this call of double ended its server."
     assert observations(played(task, ["<double>1</double>"])) == ["2 kg"]
+
+
+def test_all_that_an_mcp_result_says_reaches_the_model(tmp_path):
+    def result(*content, **others):
+        blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
+        return {"content": blocks, **others}
+
+    def embedded(**resource):
+        return {"type": "resource", "resource": {"uri": "log://1", **resource}}
+
+    link = {"type": "resource_link", "uri": "tides://march", "name": "Tides", "description": "By day."}
+    shown = {
+        '{"berth": 17}': result(structuredContent={"berth": 17}),
+        '{"berth":17}': result('{"berth":17}', structuredContent={"berth": 17}),
+        'Found one.\n{"pier": "Å"}': result("Found one.", structuredContent={"pier": "Å"}),
+        "3\n4": result("3", "4", structuredContent={"result": [3, 4]}),
+        "Link to Tides: tides://march By day.": result(link),
+        "log://1:\nCalm\nlog://1:\nGale": result(embedded(text="Calm"), embedded(blob="R2FsZQ==")),
+        "log://1:\n(image/jpeg content, which cannot be shown)": result(embedded(blob="/9g=", mimeType="image/jpeg")),
+        "Error: The gate is shut.": result("The gate is shut.", isError=True),
+        "Error: the tool gave no reason.": result(isError=True),
+    }
+    task = own_task(tmp_path, PLAIN_SERVER, tools=[{"mcp": {"command": ["python", "own.py"]}}], max_turns=20)
+    assert observations(played(task, [f"<say>{json.dumps(own)}</say>" for own in shown.values()])) == list(shown)
+    called = played(task, [f"<{name}></{name}>" for name in ("tide_table", "tide_table_2", "x" * 48)])
+    assert observations(called) == ["tide_table", "tide.table", "x" * 60]
 
 
 def test_an_mcp_server_over_http_is_an_infrastructure_error_while_it_is_down(tmp_path, monkeypatch):

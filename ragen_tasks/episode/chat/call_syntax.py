@@ -103,10 +103,10 @@ def _take_apart(
 
     def add(prose: str) -> None:
         said = after_reasoning(prose)
+        if stray := marks.search(prose if calls else said or ""):
+            raise ValueError(f"{stray[0]} is not part of a complete call")
         if said is None or prose.count(END_THINK) > prose.count(THINK):  # so the calls before it were drafts
             calls.clear()
-        if stray := marks.search(said or ""):
-            raise ValueError(f"{stray[0]} is not part of a complete call")
         pieces.append(prose)
 
     for begun in starts.finditer(text):

@@ -71,10 +71,11 @@ class ReplyDecoder:
         return as_thought(reply) if needs_reasoning and self._tokenizer is None else reply
 
     def _with_standard_calls(self, text: str, tools: Sequence[ToolSchema]) -> str:
-        if not (tools and self._template and (syntax := self._template.call_syntax)):
+        if not (tools and self._template):
             return text
+        syntax = self._template.call_syntax
         dropped = [token for token in self._dropped_tokens.values() if token and token in text]
-        ends = [token for token in dropped if token not in syntax.marks]
+        ends = [token for token in dropped if not (syntax and token in syntax.marks)]
         while end := next(filter(text.endswith, ends), None):  # some backends leave the end token in
             text = text.removesuffix(end)
         found = find_calls(text, tools, syntax, self._with_think_tags_before_calls)

@@ -10,7 +10,7 @@ The marks around these parts are whatever the samples have there. White space be
 """
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from os.path import commonprefix
@@ -25,6 +25,7 @@ PROBE_NAME = "probe_tool"
 _FIRST, _SECOND, _NUMBER, _TEXT, _AWKWARD_TEXT = "probe_a", "probe_b", 1234567, "probe_text", "<a> & 'b' \"c\"\n\\ é"
 
 _TAG = r"<[^<>=\n]{1,48}[>=]|\[/?[A-Z_]{3,}\]"
+_MARK = regex.compile(rf"{_TAG}|\w+|\S")
 _NAME, _SPACE = r"[A-Za-z0-9_.-]{1,64}+", r"\s*+"
 
 Marks = list[str]
@@ -56,44 +57,32 @@ class CallSyntax:
 
     def __init__(self, write: Callable[[Sequence[Mapping[str, Any]]], str], usual: str = "") -> None:
         numbers = {_FIRST: _NUMBER, _SECOND: _NUMBER}
-        sample, self._quote, self._key = write([numbers]), "", ""
-        start, end, self._keys_of_object = _place_of_call(sample, numbers)
-        is_json, self._has_pairs = sample[end - 1] == "}", sample[end - 1] != "}"
-        after_value = self._learn_pairs(write, sample[start:end], sample[end:]) if self._has_pairs else []
-
-        before, after = marks_of(sample[:start]), marks_of(sample[end:])[len(after_value) :]
-        first = max(_places_of_tags(before), default=0)
-        last = min(_places_of_tags(after), default=len(after) - 1)
-        opener, ending = _exactly(before[first:]), _exactly(after[last:][:1])
-        if is_json or set(after[last:][:1]) <= set(marks_of(usual)):
-            ending = rf"(?:{ending}|{_SPACE}\Z)" if after else ""
-        self._lead_in = regex.compile(f"(?r){any_start_of(before[:first][::-1], backwards=True)}")
-        self._closer = _exactly(after[:last]) + ending + any_start_of(after[last + 1 :])
-
-        if self._keys_of_object:
-            name, arguments = (regex.escape(f'"{key}"') for key in self._keys_of_object)
-            # With no opener, only its keys tell a call from an answer in JSON.
-            is_call = "" if opener else rf'(?:[^{{}}]*(?:{arguments}|"arguments"){_SPACE}:|{_SPACE}{name}[^{{}}]*+\Z)'
-            head = rf"(?=\{{{is_call})"
-        elif is_json:  # models differ from their templates in what they put between the name and the JSON
-            head = rf"(?P<name>{_NAME})(?:(?!{opener})[^{{}}=]){{0,80}}+(?=\{{)"
-        else:
-            head = f"(?P<name>{_NAME}){self._after_name}(?={self._key}|{self._closer}|{{next}})"
-
-        twice = write([numbers, numbers])
+        once, twice = write([numbers]), write([numbers, numbers])
+        start, end, self._keys_of_object = _place_of_call(once, numbers)
+        self._has_pairs = not once[:end].endswith("}")
+        own = len(self._learn_pairs(write, once[start:end], once[end:])) if self._has_pairs else 0  # of the last value
+        before, after, usual_marks = marks_of(once[:start]), marks_of(once[end:])[own:], set(marks_of(usual))
         #: Whether a reply can have several calls.
         self.is_parallel = twice.count(_FIRST) == 2
-        between = marks_of(twice[end : start - len(sample)])[len(after_value) :]
-        separator = _exactly(between) if self.is_parallel else "(?!)"
-        head = head.replace("{next}", separator + _SPACE + _NAME)
+        separator = _exactly(marks_of(twice[end : start - len(once)])[own:]) if self.is_parallel else "(?!)"
+
+        # Only the innermost tag on each side is needed. Those beyond may be the prompt's, or end the turn.
+        first, last = max(_places_of_tags(before), default=0), min(_places_of_tags(after), default=len(after) - 1)
+        opener, last_mark = _exactly(before[first:]), _exactly(after[last:][:1])
+        if after and (after[last] in usual_marks or not self._has_pairs):
+            last_mark = rf"(?:{last_mark}|{_SPACE}\Z)"
+        self._lead_in = regex.compile(f"(?r){any_start_of(before[:first][::-1], backwards=True)}")
+        self._closer = _exactly(after[:last]) + last_mark + any_start_of(after[last + 1 :])
+
+        head = self._head(opener, separator)
         self._next = separator + _SPACE + head
         #: Matches where calls begin, up to the first one's arguments.
         self.start = (opener + _SPACE).removeprefix(_SPACE) + head
-        own = {*before, *after[: last + 1], *marks_of(sample[start : sample.index(_FIRST)])} - set(marks_of(usual))
+        marks = {*before, *after[: last + 1], *marks_of(once[start : once.index(_FIRST)])} - usual_marks
         #: Each of these is part of a call, wherever it stands.
-        self.marks = {mark for mark in own if regex.fullmatch(_TAG, mark)}
-        if len(whole_opener := "".join(before[first:])) > 3 and not self.marks & set(before):
-            self.marks.add(whole_opener)
+        self.marks = {mark for mark in marks if regex.fullmatch(_TAG, mark)}
+        if not self.marks & set(before) and any(map(str.isalpha, before[first:])):  # it opens with words alone
+            self.marks.add("".join(before[first:]))
 
     def without_lead_in(self, text: str) -> str:
         """The text before `start`, less the marks that belong to the calls."""
@@ -120,6 +109,18 @@ class CallSyntax:
             raise ValueError(f"the call of {calls[-1].name} is not closed after its arguments")
         return calls, closed.end()
 
+    def _head(self, opener: str, separator: str) -> str:
+        """The pattern of one call up to its arguments."""
+        if self._has_pairs:
+            return f"(?P<name>{_NAME}){self._after_name}(?={self._key}|{self._closer}|{separator}{_SPACE}{_NAME})"
+        if not self._keys_of_object:  # models differ from their templates in what follows the name
+            return rf"(?P<name>{_NAME})(?:(?!{opener})[^{{}}=]){{0,80}}+(?=\{{)"
+        if opener:
+            return r"(?=\{)"
+        # Only its keys tell a call, or the start of one, from an answer in JSON.
+        name, arguments = (regex.escape(f'"{key}"') for key in self._keys_of_object)
+        return rf'(?=\{{(?:[^{{}}]*(?:{arguments}|"arguments"){_SPACE}:|{_SPACE}{name}[^{{}}]*+\Z))'
+
     def _in_object(self, call: Mapping[str, Any]) -> ReadCall:
         name_key, key = self._keys_of_object
         name, arguments = call.get(name_key), call.get(key, call.get("arguments", {} if len(call) == 1 else None))
@@ -133,8 +134,9 @@ class CallSyntax:
         """Find the marks around keys and values, and give those that follow a number."""
         _, opening, middle, between, _, _ = regex.split(f"{PROBE_NAME}|{_FIRST}|{_SECOND}|{_NUMBER}", call)
         empty = marks_of(write([{}]).rpartition(PROBE_NAME)[2])
-        closer = _common(marks_of(tail)[::-1], empty[::-1])
-        after_name, after_value = empty[: len(empty) - len(closer)], marks_of(tail)[: len(marks_of(tail)) - len(closer)]
+        ending = marks_of(tail)
+        closer = commonprefix([ending[::-1], empty[::-1]])  # noqa: RUF071 (these are no paths)
+        after_name, after_value = empty[: len(empty) - len(closer)], ending[: len(ending) - len(closer)]
         before_key = marks_of(opening)[len(after_name) :]
         separator = marks_of(between)[len(after_value) :]
         separator = separator[: len(separator) - len(before_key)]
@@ -144,11 +146,11 @@ class CallSyntax:
             before, is_unescaped, after = write([{_FIRST: value}]).partition(_FIRST)[2].partition(value)
             if not is_unescaped:
                 break
-            own = list(regex.finditer(rf"{_TAG}|\w+|\S", after))[: len(marks_of(after)) - len(closer)]
+            own = list(_MARK.finditer(after))[: len(marks_of(after)) - len(closer)]
             self._forms.append(_TextForm(before, after[: own[-1].end()] if own else ""))
         self._are_bare = any(form.before == middle for form in self._forms)
-        self._quote = next((form.after for form in self._forms if regex.fullmatch(_TAG, form.after)), "")
-        self._quote = "" if after_value else self._quote
+        quotes = (form.after for form in self._forms if regex.fullmatch(_TAG, form.after) and not after_value)
+        self._quote = next(quotes, "")
 
         key = r"[^\n<>\"=(){}]" if before_key else r"[^\s<>\"'=,(){}]"
         middles = "|".join(_exactly(marks_of(text)) for text in (middle, *(form.before for form in self._forms)))
@@ -167,26 +169,36 @@ class CallSyntax:
         return arguments, at
 
     def _read_value(self, text: str, at: int, key: str, known_keys: Collection[str]) -> tuple[Any, int]:
-        """An unescaped value may hold its own closing mark, so it ends only where the call can go on."""
         unclosed, next_key = ValueError(f"the value of {key} is not closed"), self._separator + self._key
         for before, after in self._forms:
             if opened := _match(_exactly(marks_of(before)), text, at):
-                closing = _exactly(marks_of(after)).removeprefix(_SPACE)
-                closed = _compiled(f"{closing}(?={next_key}|{self._next}|{self._closer})").search(text, opened.end())
+                closed = self._end_of_value(text, opened.end(), _exactly(marks_of(after)).removeprefix(_SPACE))
                 value = text[opened.end() : closed.start()] if closed else ""
-                if not closed or any(_keys_left_in(value, next_key + _exactly(marks_of(before)), known_keys)):
+                if not closed or _holds_a_key(value, next_key + _exactly(marks_of(before)), known_keys):
                     raise unclosed
-                value = value.removeprefix(before[len(before.rstrip()) :])
-                return value.removesuffix(after[: -len(after.lstrip())]), closed.end()
+                left, right = before[len(before.rstrip()) :], after[: -len(after.lstrip())]
+                if value.startswith(left) and not value.endswith(right) and closed["key"] not in (None, *known_keys):
+                    raise unclosed  # by its layout, that key is more of the value
+                return value.removeprefix(left).removesuffix(right), closed.end()
         opening, closing = self._around_literal
         value, at = read_literal(text, _match(opening, text, at).end(), self._quote)
         if not (closed := _match(closing, text, at)):
             raise unclosed
         return value, closed.end()
 
+    def _end_of_value(self, text: str, at: int, closing: str) -> Any:
+        """An unescaped value may hold any mark. It ends where a key or a call follows, or else as late as it can."""
+        ends = _compiled(f"{closing}(?=(?P<more>{self._separator}{self._key}|{self._next})|{self._closer})")
+        end = ends.search(text, at)
+        while end and end["more"] is None and (later := ends.search(text, end.end())):
+            if _compiled(self.start).search(text, end.end(), later.end()):
+                break
+            end = later
+        return end
+
 
 def any_start_of(marks: Marks, backwards: bool = False) -> str:
-    """A pattern for as many of the first marks as there are."""
+    """A pattern for as many of the first marks as a text has. `backwards`, they are met from right to left."""
     pattern = ""
     for mark in reversed(marks):
         pattern = f"(?:{pattern}{_one(mark)}{_SPACE})?" if backwards else f"(?:{_SPACE}{_one(mark)}{pattern})?"
@@ -195,7 +207,7 @@ def any_start_of(marks: Marks, backwards: bool = False) -> str:
 
 def marks_of(text: str) -> Marks:
     """The tags, words and other signs of a text."""
-    return regex.findall(rf"{_TAG}|\w+|\S", text)
+    return _MARK.findall(text)
 
 
 def _one(mark: str) -> str:
@@ -210,17 +222,13 @@ def _match(pattern: str, text: str, at: int) -> Any:
     return _compiled(pattern).match(text, at)
 
 
-def _common(first: Marks, second: Marks) -> Sequence[str]:
-    return commonprefix([first, second])  # noqa: RUF071 (these are no paths)
-
-
 def _places_of_tags(marks: Marks) -> list[int]:
     return [place for place, mark in enumerate(marks) if regex.fullmatch(_TAG, mark)]
 
 
-def _keys_left_in(value: str, pattern: str, known_keys: Collection[str]) -> Iterator[bool]:
-    for found in _compiled(pattern.removeprefix(_SPACE)).finditer(value):
-        yield found["key"] in known_keys or value[: found.start()].endswith("\n")
+def _holds_a_key(value: str, pattern: str, known_keys: Collection[str]) -> bool:
+    keys = _compiled(pattern.removeprefix(_SPACE)).finditer(value)
+    return any(key["key"] in known_keys or value.endswith("\n", 0, key.start()) for key in keys)
 
 
 def _place_of_call(sample: str, arguments: Mapping[str, Any]) -> tuple[int, int, tuple[str, ...]]:

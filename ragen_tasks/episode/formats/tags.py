@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ragen_tasks.episode.chat.reasoning import THINK
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
 from ragen_tasks.episode.formats.parsing import Block, Parsed, parse_reply
 from ragen_tasks.episode.tool import Tool
@@ -50,6 +51,9 @@ class TagsFormat(Format):
         if block is None:
             return Reading(self.escape(reply, keep))
         tool = self._by_tag[block.tag]
+        if tool.schema is not None and (tag := self._tag_inside(block, reply[block.end :])):
+            feedback = f"That call was not carried out: an argument holds the tag {tag}. In JSON, write < as \\u003c."
+            return Reading(self.escape(reply, keep), feedback=feedback)
         calls = self._calls(tool, block.body)
         start = block.start if calls and tool.stands_alone else 0
         return Reading(self.escape(reply[start : block.end], keep), calls)
@@ -62,6 +66,13 @@ class TagsFormat(Format):
         if parsed.block is None and "think" in self.tools and parsed.ends_in_thought:
             return parsed.thought
         return parsed.block
+
+    @staticmethod
+    def _tag_inside(block: Block, rest: str) -> str | None:
+        """What may have changed the arguments: any mark of reasoning has become a think tag, and a closer ends them."""
+        if f"</{block.tag}>" in rest.partition(f"<{block.tag}>")[0]:
+            return block.tag
+        return "think" if THINK in block.body else None
 
     def _example(self, tool: Tool) -> str:
         return self.write(tool.name, tool.example or tool.placeholder)

@@ -117,7 +117,7 @@ def _methods(tool_class: type, reference: str) -> dict[str, Signature]:
 
 
 def _as_text(value: Any) -> str:
-    value = _without_bytes(_ANYTHING.dump_python(value))
+    value = _without_bytes(_ANYTHING.dump_python(value, by_alias=True))
     if value is None or isinstance(value, str):
         return value or ""
     return to_json(value, fallback=str).decode()

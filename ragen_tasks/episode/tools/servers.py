@@ -14,8 +14,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx
-
 from ragen_tasks.episode.chat.values import read_json
 from ragen_tasks.episode.tool import MAX_NAME, NAME, Tool, ToolResult, ToolSource, timed_out
 from ragen_tasks.errors import InputError, needing_extra, suggest
@@ -176,7 +174,7 @@ class McpServer(ToolSource):
             folder = settings.cwd
             return mcp.StdioServerParameters(command=sys.executable, args=arguments, env=self._variables, cwd=folder)
         headers = {"Authorization": f"Bearer {self._variables[settings.token_env]}"} if settings.token_env else {}
-        http = httpx2.AsyncClient(headers=headers, timeout=None, trust_env=may_use_proxy(httpx.URL(self._url)))
+        http = httpx2.AsyncClient(headers=headers, timeout=None, trust_env=may_use_proxy(self._url))
         return streamable_http_client(self._url, http_client=await stack.enter_async_context(http))
 
     def _chosen(self, listed: list[Any]) -> dict[str, Any]:
