@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from ragen_tasks.conformance import check_task
-from ragen_tasks.envs.adapters.openenv_client import Session
+from ragen_tasks.envs.adapters.openenv_client import OpenEnvSession
 from ragen_tasks.episode import Script, StopReason, rollout
 from ragen_tasks.errors import InputError
 from ragen_tasks.new_task import write_task
@@ -164,7 +164,7 @@ def test_pings_are_answered_while_the_model_thinks():
         app = web.Application()
         app.router.add_get("/ws", session)
         async with TestServer(app, host="127.0.0.1") as server:
-            own = Session(f"http://127.0.0.1:{server.port}", 1, None)
+            own = OpenEnvSession(f"http://127.0.0.1:{server.port}", 1, None)
             await own.reset({})
             await asyncio.sleep(1)
             try:

@@ -10,7 +10,7 @@ from yarl import URL
 
 from ragen_tasks.envs.adapters.base import Describer
 from ragen_tasks.envs.adapters.native import Intro, Move, NativeEnvironment, NativeSpec, NativeTask
-from ragen_tasks.envs.adapters.openenv_client import InvalidAction, Session, fetch_schema
+from ragen_tasks.envs.adapters.openenv_client import InvalidAction, OpenEnvSession, fetch_schema
 from ragen_tasks.episode import Instance
 from ragen_tasks.episode.rollout import preview
 from ragen_tasks.errors import InputError
@@ -110,7 +110,7 @@ class OpenEnvGame:
 
     def __init__(self, spec: OpenEnvSpec, actions: ActionSchema, describe: Callable[[Any], str]) -> None:
         self._spec, self._actions, self._text = spec, actions, describe
-        self._session = Session(spec.env_id, spec.max_open_envs, spec.step_timeout)
+        self._session = OpenEnvSession(spec.env_id, spec.max_open_envs, spec.step_timeout)
 
     async def reset(self, seed: int) -> Intro:
         first = await self._session.reset({**self._spec.env, "seed": seed})

@@ -40,7 +40,7 @@ def fetch_schema(url: str) -> dict[str, Any]:
     raise InputError(f"env_id: {url} is no OpenEnv server: /schema gave HTTP {response.status} and no schema.")
 
 
-class Session:
+class OpenEnvSession:
     """One environment on the server.
 
     Args:

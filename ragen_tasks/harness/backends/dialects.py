@@ -78,7 +78,7 @@ def _others(block: Json, *known: str) -> Json:
 
 def _parts(message: Message) -> Iterator[tuple[Json | None, Json]]:
     """None for the text and then each call, with what the API had sent of it."""
-    nothing = {"fields": {}, "before": []}
+    nothing: Json = {"fields": {}, "before": []}
     native = message.get("native") or {**nothing, "calls": []}
     yield None, native
     of_calls = {own["id"]: own for own in native["calls"]}
