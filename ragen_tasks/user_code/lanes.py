@@ -1,17 +1,15 @@
 """The threads on which users' code runs, so that it may block, exit or never return."""
 
 import asyncio
-import inspect
 import os
 import signal
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import suppress
-from functools import cache, partial
+from concurrent.futures import Future
+from functools import cache
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ragen_tasks.user_code.processes import Terminated, note_abandoned_call
 from ragen_tasks.utils.threads import Worker, as_error
@@ -35,7 +33,6 @@ class Lane:
     def __init__(self) -> None:
         self._worker: Worker | None = None
         self._after_interruption: Future[None] | None = None
-        self._cancel: Callable[[], Any] | None = None
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         """Run `call` after the earlier ones."""
@@ -49,24 +46,6 @@ class Lane:
         except asyncio.CancelledError:
             self._give_up()
             raise
-
-    async def run_with_own_loop(self, call: Callable[[], Any]) -> Any:
-        """Like `run`. If `call` is async, it gets an event loop, which it may block."""
-
-        async def finish(awaitable: Awaitable[Any]) -> Any:
-            task = asyncio.ensure_future(awaitable)
-            self._cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)
-            return await task
-
-        return await self.run(lambda: asyncio.run(finish(made)) if inspect.isawaitable(made := call()) else made)
-
-    def wait_for(self, call: Callable[[], T], seconds: float | None) -> T:
-        """`run` for a caller that blocks, with a time limit."""
-        future = self.submit(call)
-        if not wait([future], seconds).done and future.cancel():
-            self._give_up()
-            raise TookTooLong(seconds or 0)
-        return future.result()
 
     async def is_free(self, patience: float | None) -> bool:
         """Whether the call that was interrupted, if there was one, ends within so many seconds."""
@@ -96,82 +75,22 @@ class Lane:
     def _give_up(self) -> None:
         assert self._worker
         note_abandoned_call()
-        if self._cancel:
-            with suppress(RuntimeError):  # its loop has just closed
-                self._cancel()
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._worker.interrupt)
-        else:
-            self._worker.interrupt()
+        self._worker.interrupt()
         self._after_interruption = self.submit(lambda: None)
 
 
-def try_once(call: Callable[[], T], seconds: float | None) -> T:
-    """The result of `call`, on a thread of its own. Past the limit it is interrupted, with `TookTooLong`."""
-    lane = Lane()
-    try:
-        return lane.wait_for(call, seconds)
-    finally:
-        lane.stop()
-
-
-async def contained(work: Callable[[], Awaitable[T]]) -> T:
+async def contained(work: Awaitable[T]) -> T:
     """Await users' code, whose `sys.exit` would end the event loop."""
     try:
-        return await work()
+        return await work
     except Terminated:
         raise
     except SystemExit as error:
         raise as_error(error) from error
 
 
-class SharedLoop:
-    """The event loop of users' async functions. They may share clients, and if one blocks it, the run goes on."""
-
-    def __init__(self) -> None:
-        self._loop, self._worker = asyncio.new_event_loop(), Worker()
-        self._worker.submit(self._loop.run_forever)
-        self._waiting: dict[Future[Any], asyncio.Task[Any] | None] = {}  # with the task of each that has begun
-
-    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """What `work` comes to."""
-        result: Future[T] = Future()
-
-        async def settle() -> None:
-            with suppress(InvalidStateError):  # nobody waits for it any more
-                try:
-                    if not result.done():
-                        self._waiting[result] = asyncio.current_task()
-                        result.set_result(await contained(work))
-                except (Exception, asyncio.CancelledError) as error:
-                    result.set_exception(as_error(error))
-
-        self._waiting[result] = None
-        running = asyncio.run_coroutine_threadsafe(settle(), self._loop)
-        try:
-            return await asyncio.wrap_future(result)
-        finally:
-            del self._waiting[result]
-            running.cancel()
-
-    async def leave_if_blocked(self) -> None:
-        """After a time-out. The other calls on a blocked loop fail as a connection does, and so are made again."""
-        note_abandoned_call()
-        probe = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
-        answered, _ = await asyncio.wait([probe], timeout=GRACE_SECONDS)
-        if not answered:
-            if shared_loop() is self:
-                shared_loop.cache_clear()
-            blocking = asyncio.current_task(self._loop)
-            for result in [result for result, task in list(self._waiting.items()) if not task or task is not blocking]:
-                with suppress(InvalidStateError):
-                    result.set_exception(ConnectionAbortedError("another call blocked the event loop"))
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._worker.interrupt)
-
-
-shared_loop = cache(SharedLoop)
 #: Where the main thread is not ours, as in Ray's workers, this one stands in for it.
 home_lane = cache(Lane)
-os.register_at_fork(after_in_child=shared_loop.cache_clear)
 os.register_at_fork(after_in_child=home_lane.cache_clear)
 
 _this_thread = threading.local()

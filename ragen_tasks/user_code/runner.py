@@ -9,21 +9,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from tenacity import AsyncRetrying
-
 from ragen_tasks.errors import ServerError
 from ragen_tasks.remote.retries import Server, TransientError, Trouble
 from ragen_tasks.user_code.blame import in_words, is_infrastructure, waits_for_a_service
-from ragen_tasks.user_code.lanes import (
-    GRACE_SECONDS,
-    Lane,
-    SharedLoop,
-    TookTooLong,
-    contained,
-    home_lane,
-    shared_loop,
-    with_alarm,
-)
+from ragen_tasks.user_code.event_loop import shared_loop
+from ragen_tasks.user_code.lanes import GRACE_SECONDS, Lane, TookTooLong, contained, home_lane, with_alarm
 from ragen_tasks.user_code.processes import ending_if_frozen
 from ragen_tasks.utils.secrets import hide
 from ragen_tasks.utils.threads import Slots, as_error, has_main_thread, on_calling_thread
@@ -77,14 +67,9 @@ class Runner:
             timeout: In place of the usual limit.
         """
         with ending_if_frozen(limit := timeout or self._timeout):
-            return await self._call(function, lane, limit)
-
-    async def _call(self, function: Callable[[], Any], lane: Lane | None, limit: float | None) -> Any:
-        made = function() if inspect.iscoroutinefunction(function) else await self._blocking(function, lane, limit)
-        if not inspect.isawaitable(made):
-            return made
-        loop = shared_loop()
-        return await self._timed(partial(loop.run, lambda: made), limit, loop)
+            is_async = inspect.iscoroutinefunction(function)
+            made = function() if is_async else await self._blocking(function, lane, limit)
+            return await self._timed(partial(shared_loop().run, made), limit) if inspect.isawaitable(made) else made
 
     async def timed(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await work that does not block, in its turn and within the time limit."""
@@ -117,7 +102,7 @@ class Runner:
             return result
 
         try:
-            return await AsyncRetrying(**self._service.retry_policy(ATTEMPTS, FIRST_PAUSE))(once)
+            return await self._service.patiently(once, ATTEMPTS, FIRST_PAUSE)
         except TransientError as error:
             raise ServerError(str(error)) from error
 
@@ -145,20 +130,15 @@ class Runner:
                 home_lane.cache_clear()
             return await self._timed(partial(home_lane().run, function), limit, home_lane())
 
-    async def _timed(
-        self, work: Callable[[], Awaitable[T]], limit: float | None, where: Lane | SharedLoop | None = None
-    ) -> T:
+    async def _timed(self, work: Callable[[], Awaitable[T]], limit: float | None, lane: Lane | None = None) -> T:
         async with self._turns:
-            task = asyncio.ensure_future(contained(work))
+            task = asyncio.ensure_future(contained(work()))
             started = self._running[task] = time.monotonic()
             try:
                 await self._wait(task, started, limit)
-                if isinstance(where, SharedLoop) and not task.done():  # another call may be what holds it up
-                    await where.leave_if_blocked()
-                    await asyncio.wait([task], timeout=0.01)
                 self._record(started, task.done())
                 if not task.done():
-                    raise TookTooLong(limit or 0, where.stack() if isinstance(where, Lane) else None)
+                    raise TookTooLong(limit or 0, lane.stack() if lane else None)
             except asyncio.CancelledError:  # the run is given up, and interrupted code may not be fit to close
                 await asyncio.wait([task], timeout=GRACE_SECONDS)
                 raise
@@ -180,7 +160,8 @@ class Runner:
             if task.done() or limit is None:
                 return
             now = time.monotonic()
-            stalled += max(now - before - 2 * tick, 0)  # other code held the interpreter
+            # Other code may have held the event loop, or the interpreter.
+            stalled += now - before if shared_loop().holds_up(task) else max(now - before - 2 * tick, 0)
             left = limit + stalled - self._time_used(started, now, limit)
 
     def _time_used(self, started: float, now: float, limit: float) -> float:

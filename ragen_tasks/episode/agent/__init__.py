@@ -1,1 +1,1 @@
-"""`agent: file.py:function`: the user's own loop, which reaches the policy through OpenAI's chat API."""
+"""`agent: file.py:function`: the user's own loop, which reaches the policy through OpenAI's APIs."""

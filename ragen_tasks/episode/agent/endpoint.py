@@ -10,17 +10,19 @@ from functools import cache
 from aiohttp import web
 
 from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
+from ragen_tasks.episode.agent.responses import ResponsesRequest
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 32 * 2**20
 _OPEN_FILES = 8192
+_APIS: dict[str, type[ChatRequest]] = {"/v1/chat/completions": ChatRequest, "/v1/responses": ResponsesRequest}
 
 Complete = Callable[[ChatRequest], Awaitable[Completion]]
 
 
 @asynccontextmanager
 async def serving(complete: Complete, refused: Callable[[ApiError], None]) -> AsyncIterator[tuple[str, str]]:
-    """Serve chat completions on a free loopback port. Yields the base URL and the only key that it accepts.
+    """Serve OpenAI's APIs on a free loopback port. Yields the base URL and the only key that it accepts.
 
     `refused` is told of each error that the holder of the key is sent.
     """
@@ -50,16 +52,16 @@ async def _route(request: web.BaseRequest, complete: Complete) -> web.Response:
     if (request.method, request.path) == ("GET", "/v1/models"):
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "ragen-agent-eval"}
         return web.json_response({"object": "list", "data": [model]})
-    if (request.method, request.path) != ("POST", "/v1/chat/completions"):
-        raise ApiError(f"{request.path} is not served. Use the chat completions API.", "unknown_url", 404)
+    if request.method != "POST" or request.path not in _APIS:
+        raise ApiError(f"{request.path} is not served. Post to {' or '.join(_APIS)}.", "unknown_url", 404)
     try:
-        chat = ChatRequest.read(await request.clone(client_max_size=MAX_BODY_BYTES).read())
+        chat = _APIS[request.path].read(await request.clone(client_max_size=MAX_BODY_BYTES).read())
     except web.HTTPRequestEntityTooLarge:
         raise ApiError(f"A request may have {MAX_BODY_BYTES:,} bytes.", "request_too_large", 413) from None
     completion = await complete(chat)
     if chat.stream:
-        return web.Response(text="".join(completion.events()), content_type="text/event-stream")
-    return web.json_response(completion.body())
+        return web.Response(text="".join(chat.events(completion)), content_type="text/event-stream")
+    return web.json_response(chat.body(completion))
 
 
 def _bearer(request: web.BaseRequest) -> bytes:

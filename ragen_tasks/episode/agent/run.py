@@ -2,17 +2,19 @@
 
 import asyncio
 import contextvars
+import inspect
 import json
 import logging
 import time
 from collections import Counter
 from collections.abc import Coroutine
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic_core import to_jsonable_python
 
 from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.episode.agent.context import Conversations
 from ragen_tasks.episode.agent.endpoint import serving
 from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
 from ragen_tasks.episode.agent.session import Session, as_function
@@ -25,9 +27,10 @@ from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import StopReason, ToolCall, Turn
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.user_code.blame import BadResult, Fault, is_a_limit_on_turns
+from ragen_tasks.user_code.event_loop import shared_loop
 from ragen_tasks.user_code.lanes import Lane
 from ragen_tasks.user_code.processes import ending_if_frozen
-from ragen_tasks.utils.seeds import derive_seed
+from ragen_tasks.utils.threads import as_error
 
 T = TypeVar("T")
 
@@ -51,7 +54,9 @@ class AgentRun:
         self._tools = [tool for tool in episode.format.tools.values() if not (tool.is_note or tool.is_final)]
 
         self._requests, self._tool_calls = 0, Counter[str]()
-        self._times_asked = Counter[str]()
+        self._conversations = Conversations(policy, episode.transcript.system)
+        #: A turn of a game has several moves, and the agent may make a request for each.
+        self._per_turn = max((tool.max_calls for tool in self._tools if tool.example is not None), default=1)
         self._one_at_a_time = asyncio.Lock()  # for the environment
         self._serving: set[asyncio.Task[Any]] = set()
         self._idle_since, self._is_closed = time.monotonic(), False
@@ -64,7 +69,6 @@ class AgentRun:
     async def play(self) -> None:
         """Run the agent, and end the episode with what it returns."""
         episode = self._episode
-        assert episode.agent
         async with serving(self._complete, self._refused) as (base_url, key):
             session = Session(
                 prompt=episode.transcript.prompt,
@@ -74,8 +78,7 @@ class AgentRun:
                 tools={tool.name: as_function(tool, self._call_from_the_agent) for tool in self._tools},
                 tool_schemas=[tool.function_schema() for tool in self._tools],
             )
-            lane = Lane()
-            result = asyncio.ensure_future(lane.run_with_own_loop(partial(episode.agent, session)))
+            result = asyncio.ensure_future(self._run_agent(session))
             try:
                 with ending_if_frozen(episode.settings.code_timeout):
                     await self._wait_for(result)
@@ -84,34 +87,53 @@ class AgentRun:
                 for task in (result, *self._serving):
                     task.cancel()
                 await asyncio.gather(result, return_exceptions=True)
-                lane.stop()
         if not self._broken.done():
             with episode.blaming("the agent"):
                 await self._conclude(result if has_returned else None)
         elif not isinstance(self._broken.result(), _Ended):
             raise self._broken.result()
 
+    async def _run_agent(self, session: Session) -> Any:
+        assert self._episode.agent
+        lane = Lane()
+        try:
+            made = await lane.run(partial(self._episode.agent, session))
+        finally:
+            lane.stop()
+        return await shared_loop().run(made) if inspect.isawaitable(made) else made
+
     async def _wait_for(self, result: asyncio.Future[Any]) -> None:
-        """Only the agent's own time counts towards its limit, since the policy's depends on other episodes."""
+        """Only the agent's own time counts towards its limit, and not the policy's or that of other episodes' code."""
         limit = self._episode.settings.code_timeout
         while not (result.done() or self._broken.done()):
-            left = limit if self._serving else self._idle_since + limit - time.monotonic()
+            before = time.monotonic()
+            left = limit if self._serving else self._idle_since + limit - before
             if left <= 0 or len(self._refusals) >= MAX_REFUSALS:
                 return
-            await asyncio.wait([result, self._broken], timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
+            tick = min(left, limit / 8, 1)
+            await asyncio.wait([result, self._broken], timeout=tick, return_when=asyncio.FIRST_COMPLETED)
+            if shared_loop().holds_up(result):
+                self._stop_the_clock(before)
         self._is_closed = True
         if self._serving and not self._broken.done():  # calls that it did not wait for count, however long they take
             await asyncio.wait(self._serving)
 
+    def _stop_the_clock(self, since: float) -> None:
+        """The time since then does not count, and what the agent had used before still does."""
+        self._idle_since = min(self._idle_since + time.monotonic() - since, time.monotonic())
+
     async def _conclude(self, result: asyncio.Future[Any] | None) -> None:
         """Whatever an agent does once it has met one of the task's limits, the limit is why its episode ended."""
         episode, transcript = self._episode, self._episode.transcript
-        if result and not result.exception():
+        error: BaseException | None = None
+        if result:
+            error = as_error(asyncio.CancelledError()) if result.cancelled() else result.exception()
+        if result and not error:
             await self._answer(result.result())
-        elif result and is_a_limit_on_turns(result.exception()):
+        elif is_a_limit_on_turns(error):
             self._limit = self._limit or StopReason.TURN_LIMIT
         elif not (transcript.stop_reason or self._limit):
-            raise (result and result.exception()) or self._why_stuck()
+            raise error or self._why_stuck()
         if not episode.replies and self._refusals and not self._limit:
             raise self._why_stuck()
         if not self._limit:
@@ -135,9 +157,7 @@ class AgentRun:
 
     async def _answer(self, answer: Any) -> None:
         final = next((tool for tool in self._episode.format.tools.values() if tool.is_final), None)
-        if final and not isinstance(answer, str | int | float | None):
-            raise BadResult(f"the agent returned a {type(answer).__name__}, and must return its answer as text")
-        if final and answer is not None and (text := valid_unicode(str(answer)).strip()):
+        if final and (text := _as_answer(answer, can_be_json=self._episode.parts.outcome is not None)):
             await self._carry_out(final.call(text), -1)
 
     async def _act(self, call: ToolCall) -> str:
@@ -153,7 +173,8 @@ class AgentRun:
         self._latest_turn()
         number %= len(transcript.turns)
         result = await episode.carry_out([call], number)
-        state = episode.environment.state(min(episode.replies, episode.max_turns - 1), result.stop_reason is not None)
+        played = max(episode.replies, self._tool_calls[episode.format.main_tool.name]) // self._per_turn
+        state = episode.environment.state(min(played, episode.max_turns - 1), result.stop_reason is not None)
         answer = episode.format.escape(joined("\n\n", *result.results, result.feedback))
         answer = joined("\n\n", answer, episode.format.show(state))
         transcript.amend(number, observation=joined("\n\n", transcript.turns[number].observation, answer))
@@ -167,7 +188,7 @@ class AgentRun:
         try:
             return await task
         except ApiError:  # a refused call does not renew the agent's time, and does not use it up
-            self._idle_since = min(self._idle_since + time.monotonic() - started, time.monotonic())
+            self._stop_the_clock(started)
             raise
         except Exception as error:
             if not self._broken.done():
@@ -183,9 +204,9 @@ class AgentRun:
             _tell_once(f"{episode.transcript.task}: the run's settings win over the agent's, so it ignores: {names}.")
         if self._is_closed or episode.done:
             raise ApiError("The episode is over.", "episode_over")
-        if self._requests >= episode.max_turns:
+        if self._requests >= (allowed := episode.max_turns * self._per_turn):
             self._limit = StopReason.TURN_LIMIT
-            raise ApiError(f"The task allows {episode.max_turns} requests (max_turns).", "max_turns_exceeded")
+            raise ApiError(f"The task allows {allowed} requests (max_turns).", "max_turns_exceeded")
         self._requests += 1
         try:
             completion = await self._serve(self._reply_to(request))
@@ -196,17 +217,17 @@ class AgentRun:
         return completion
 
     async def _reply_to(self, request: ChatRequest) -> Completion:
-        episode, transcript = self._episode, self._episode.transcript
-        context, tools = request.context(transcript.system), request.schemas()
+        episode, conversation = self._episode, self._conversations.read(request)
+        context, tools = self._conversations.context(request, conversation), request.schemas()
         try:
             prompt = self._policy.encode(context, tools)
         except InputError as error:  # of the chat template
             raise ApiError(str(error)) from None
-        # Concurrent requests arrive in any order, so a request is known by its content.
-        content = json.dumps([context, tools], sort_keys=True)
-        self._times_asked[content] += 1
-        key = derive_seed(content, self._times_asked[content])
-        reply = await episode.ask(self._policy, prompt._replace(key=key))
+        key, options = (
+            self._conversations.key(request, conversation),
+            request.options if self._policy.takes_options else {},
+        )
+        reply = await episode.ask(self._policy, prompt._replace(key=key, options=options))
         if reply is None:
             raise _Ended
         if reply.overflow:
@@ -220,9 +241,12 @@ class AgentRun:
         if self._limit is StopReason.CONTEXT_OVERFLOW:  # the agent has recovered
             self._limit = None
         completion = Completion(request, reply, key)
-        call = self._tree.add(context, tools, completion.message)
+        answer = self._conversations.answered(
+            conversation, completion.message, reply.native, request.stored_as(completion)
+        )
+        call = self._tree.add(context, tools, answer)
         episode.record(
-            reply, kept=completion.message["content"], well_formed=completion.is_well_formed, agent_call=call
+            reply, kept=completion.message["content"] or "", well_formed=completion.is_well_formed, agent_call=call
         )
         return completion
 
@@ -253,6 +277,22 @@ class AgentRun:
         if not turns:
             turns.append(Turn(reply="", kept="", well_formed=True, prompt_tokens=0, reply_tokens=0))
         return turns[-1]
+
+
+def _as_answer(result: Any, can_be_json: bool) -> str:
+    """A typed result stands for its field `answer`, or for its only one. Any other needs an outcome that reads JSON."""
+    value = result if isinstance(result, str) else to_jsonable_python(result, fallback=_refuse_result)
+    while isinstance(value, dict) and ("answer" in value or len(value) == 1):
+        value = value.get("answer", next(iter(value.values())))
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False) if can_be_json else _refuse_result(result)
+    return "" if value is None else valid_unicode(str(value)).strip()
+
+
+def _refuse_result(result: Any) -> NoReturn:
+    raise BadResult(
+        f"the agent returned a {type(result).__name__}, and must return its answer as text, or in a field `answer`"
+    )
 
 
 @cache
