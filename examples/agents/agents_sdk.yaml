@@ -1,0 +1,4 @@
+task: agents_sdk
+extends: agentic_rag_mini
+agent: agents_sdk.py:agent
+env: {top_k: 1}

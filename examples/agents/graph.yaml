@@ -1,0 +1,4 @@
+task: graph
+extends: agentic_rag_mini
+agent: graph.py:agent
+env: {top_k: 1}
