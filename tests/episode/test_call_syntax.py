@@ -213,17 +213,39 @@ def test_any_valid_schema_is_shown(name):
     assert "anything" in encode_prompt(ASKED, tokenizer_with(name), {}, tools=tools).text
 
 
+def template_with(calls):
+    """A template that writes this for the calls of a message. There, `{call}` opens a loop over them as `f`."""
+    loop = "{% for f in m.tool_calls | map(attribute='function') %}"
+    inner = calls.replace("{call}", loop).replace("{pair}", "{% for key, value in f.arguments.items() %}")
+    message = "{{ m.content }}{% if m.tool_calls %}" + inner + "{% endif %}<|end|>"
+    return "{{ tools }}{% for m in messages %}" + message + "{% endfor %}"
+
+
+MADE_UP = "{call}<do name={{ f.name }}>{pair}<set {{ key }}>{{ value }}</set>{% endfor %}</do>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        MADE_UP,
+        '[{call}{"name": "{{ f.name }}", "arguments": {{ f.arguments|tojson }}}{{ "," if not loop.last }}{% endfor %}]',
+        '{call}<call>{"args": {{ f.arguments | tojson }}, "tool": "{{ f.name }}"}</call>{% endfor %}',
+        "{call}Action: {{ f.name }}\nAction Input: {{ f.arguments | tojson }}\n{% endfor %}",
+        '{call}<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson | tojson }}}'
+        "</tool_call>{% endfor %}",
+    ],
+)
+def test_a_syntax_that_no_known_template_has_is_learnt(calls):
+    name, made = template_with(calls), [("note", {"text": "a </think> 12", "rows": [None]}), ("stop", {})]
+    assert encode_prompt(ASKED, tokenizer_with(name), {}, tools=tools_for(made)).text
+    assert round_trip(name, made) == "exact"
+    assert read(name, '[{"name": "Ada"}]', tools_for(made)) == ('[{"name": "Ada"}]', [], "")
+
+
 def test_a_template_that_changes_values_is_refused():
-    tokenizer = tokenizer_with.__wrapped__("qwen3_coder")
-    tokenizer.chat_template = (
-        "{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
-        "<do {{ call.function.name }}>{% for key, value in call.function.arguments.items() %}"
-        "<set {{ key }}>{{ value | e }}</set>{% endfor %}</do>{% endfor %}{% endfor %}"
-    )
+    tokenizer = tokenizer_with(template_with(MADE_UP.replace("{{ value }}", "{{ value | e }}")))
     with pytest.raises(InputError, match="cannot be read back exactly"):
         encode_prompt(ASKED, tokenizer, {}, tools=tools_for([("note", {})]))
-    tokenizer.chat_template = tokenizer.chat_template.replace(" | e", "")
-    assert encode_prompt(ASKED, tokenizer, {}, tools=tools_for([("note", {})])).text
 
 
 @pytest.mark.parametrize(

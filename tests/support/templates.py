@@ -17,11 +17,11 @@ def template_named(name):
 
 
 def tokenizer_with(name):
-    """A tokenizer of single bytes with this template. As in a real one, each mark with a bar is a special token."""
+    """A tokenizer of single bytes with this template, or the one of this name. Each mark with a bar is special."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    template = template_named(name)
+    template = name if "{" in name else template_named(name)
     backend.add_special_tokens(re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?(?:TOOL_CALLS|ARGS|THINK)\]', template))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template, name_or_path=name

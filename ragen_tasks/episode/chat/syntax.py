@@ -74,15 +74,16 @@ class CallSyntax:
         self._lead_in = regex.compile(f"(?r){any_start_of(before[:first][::-1], backwards=True)}")
         self._closer = _exactly(after[:last]) + last_mark + any_start_of(after[last + 1 :])
 
-        head = self._head(opener, separator)
+        has_tag = bool(_places_of_tags(before))
+        head = self._head(opener, separator, has_tag)
         self._next = separator + _SPACE + head
         #: Matches where calls begin, up to the first one's arguments.
         self.start = (opener + _SPACE).removeprefix(_SPACE) + head
         marks = {*before, *after[: last + 1], *marks_of(once[start : once.index(_FIRST)])} - usual_marks
         #: Each of these is part of a call, wherever it stands.
         self.marks = {mark for mark in marks if regex.fullmatch(_TAG, mark)}
-        if not self.marks & set(before) and any(map(str.isalpha, before[first:])):  # it opens with words alone
-            self.marks.add("".join(before[first:]))
+        if not (has_tag or self._keys_of_object) and any(map(str.isalpha, before)):  # it opens with words alone
+            self.marks.add("".join(before))
 
     def without_lead_in(self, text: str) -> str:
         """The text before `start`, less the marks that belong to the calls."""
@@ -109,13 +110,13 @@ class CallSyntax:
             raise ValueError(f"the call of {calls[-1].name} is not closed after its arguments")
         return calls, closed.end()
 
-    def _head(self, opener: str, separator: str) -> str:
+    def _head(self, opener: str, separator: str, has_tag: bool) -> str:
         """The pattern of one call up to its arguments."""
         if self._has_pairs:
             return f"(?P<name>{_NAME}){self._after_name}(?={self._key}|{self._closer}|{separator}{_SPACE}{_NAME})"
         if not self._keys_of_object:  # models differ from their templates in what follows the name
             return rf"(?P<name>{_NAME})(?:(?!{opener})[^{{}}=]){{0,80}}+(?=\{{)"
-        if opener:
+        if has_tag:
             return r"(?=\{)"
         # Only its keys tell a call, or the start of one, from an answer in JSON.
         name, arguments = (regex.escape(f'"{key}"') for key in self._keys_of_object)

@@ -80,9 +80,10 @@ class ChatTemplate:
         """How the model writes calls, if that can be learnt."""
         usual = self._as_written({"content": _SAID, **dict.fromkeys(_REASONING_FIELDS, _REASONED)})
         try:
-            return CallSyntax(lambda calls: self._written_calls(_calling(*calls)), usual)
+            syntax = CallSyntax(lambda calls: self._written_calls(_calling(*calls)), usual)
         except ValueError:
             return None
+        return syntax if self._reads_back(syntax) else None
 
     @cached_property
     def reasoning_marks(self) -> tuple[str, str]:
@@ -118,15 +119,16 @@ class ChatTemplate:
             return "does not show the model its tools"
         if _SAID not in self._after_a_call():
             return "does not show the model the results of its calls"
-        syntax = self.call_syntax
-        made = [_ARGUMENTS, {}] if syntax and syntax.is_parallel else [_ARGUMENTS]
-        written = self._written_calls(_calling(*made))
-        if "digits" not in written:
+        if "digits" not in (written := self._written_calls(_calling(_ARGUMENTS))):
             return "does not show the model its calls"
-        read = [(call.name, call.arguments) for call in find_calls(written, _TOOLS, syntax).calls]
-        if read != [(PROBE_NAME, arguments) for arguments in made]:
+        if not (self.call_syntax or self._reads_back(None)):
             return f"writes calls that cannot be read back exactly, such as {written.strip()!r:.300}"
         return None
+
+    def _reads_back(self, syntax: CallSyntax | None) -> bool:
+        made = [_ARGUMENTS, {}] if syntax and syntax.is_parallel else [_ARGUMENTS]
+        found = find_calls(self._written_calls(_calling(*made)), _TOOLS, syntax)
+        return [(call.name, call.arguments) for call in found.calls] == [(PROBE_NAME, own) for own in made]
 
     @cached_property
     def _takes_reasoning(self) -> tuple[bool, bool]:
@@ -154,7 +156,7 @@ class ChatTemplate:
     def _written_calls(self, message: Message) -> str:
         """A reply that has calls alone, less any empty reasoning before them."""
         written = self._as_written(message, _TOOLS)
-        before = written.partition(message["tool_calls"][0]["function"]["name"])[0]
+        before = written.partition(message["tool_calls"][0]["function"]["name"])[0].partition("{")[0]
         return with_think_tags(before).rpartition(END_THINK)[2] + written.removeprefix(before)
 
     def _history(self, reply: str) -> str:
