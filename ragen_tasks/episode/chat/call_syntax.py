@@ -17,7 +17,7 @@ import regex
 
 from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, after_reasoning, with_think_tags
 from ragen_tasks.episode.chat.syntax import PROBE_NAME, CallSyntax, ReadCall
-from ragen_tasks.episode.chat.values import read_json, typed  # noqa: F401
+from ragen_tasks.episode.chat.values import typed
 from ragen_tasks.episode.transcript import Message, ToolSchema, WrittenCall
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
