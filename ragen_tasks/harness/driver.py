@@ -15,9 +15,9 @@ from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.harness import secrecy
 from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
+from ragen_tasks.harness.backends.base import from_all_ranks
 from ragen_tasks.harness.cache import PendingCall
 from ragen_tasks.harness.preflight import advise_on_length, prepare
-from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.schedules import InRounds, OneByOne, Schedule
 from ragen_tasks.harness.summary import announce, task_lines

@@ -7,7 +7,7 @@ import torch
 from lm_eval.api.model import LM
 from tqdm import tqdm
 
-from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.backends.base import from_all_ranks
 
 
 class Sample(NamedTuple):

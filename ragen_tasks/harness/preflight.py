@@ -8,7 +8,7 @@ from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.arguments import call_seed, output_fault
 from ragen_tasks.harness.backends import Backend, open_backend
-from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.backends.base import from_all_ranks
 from ragen_tasks.harness.run import Run
 from ragen_tasks.harness.watch import logger
 

@@ -8,9 +8,8 @@ from functools import partial
 from ragen_tasks.episode import Reply
 from ragen_tasks.harness.backends import Backend, Call
 from ragen_tasks.harness.backends.api import ApiBackend
-from ragen_tasks.harness.backends.base import SAVE_EVERY
+from ragen_tasks.harness.backends.base import SAVE_EVERY, from_all_ranks
 from ragen_tasks.harness.cache import CallCache, PendingCall, SpotChecks
-from ragen_tasks.harness.ranks import from_all_ranks
 from ragen_tasks.harness.watch import Watch
 from ragen_tasks.utils.batcher import Batcher
 from ragen_tasks.utils.threads import on_calling_thread

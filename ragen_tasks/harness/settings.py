@@ -1,4 +1,4 @@
-"""A task's spec from what lm-eval gives it: a YAML's keys, a group's, and those under --metadata."""
+"""A task's spec from what lm-eval gives it: a YAML's keys, a group's, --metadata and --gen_kwargs."""
 
 import hashlib
 import os
@@ -8,7 +8,6 @@ from typing import Any
 
 from ragen_tasks.data.yaml_files import read_yaml
 from ragen_tasks.errors import InputError
-from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES, generation_kwargs
 from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.settings.layers import MERGED_KEYS, file_of
 from ragen_tasks.spec import HOST_KEYS, TaskSpec, build_spec, shipped_groups
@@ -19,6 +18,8 @@ indexed_names: set[str] = set()
 #: The key under which a task's config learns the file that it came from.
 YAML_PATH = "yaml_path"
 
+#: lm-eval's other names for `max_gen_toks`.
+LENGTH_ALIASES = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 _NO_SETTINGS = (*HOST_KEYS, YAML_PATH)
 
 
@@ -51,6 +52,40 @@ def _overrides(settings: Any, task: str) -> list[Mapping[str, Any]]:
     names = [*(group for group, members in shipped_groups().items() if task in members), task]
     for_all = {key: value for key, value in settings.items() if key not in by_name}
     return [for_all, *(by_name.get(name, {}) for name in names)]
+
+
+def generation_kwargs(spec: TaskSpec) -> dict[str, Any]:
+    """A task's sampling settings under lm-eval's names.
+
+    There are no stop strings. lm-eval strips them, so a reply that was cut off would look like one that closed its
+    tag, and a tag inside reasoning would end the reply.
+    """
+    return {
+        "temperature": spec.temperature,
+        "do_sample": spec.temperature > 0,
+        "max_gen_toks": spec.max_tokens,
+        "until": [],
+    }
+
+
+def sampling_overrides(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The task settings that --gen_kwargs changes."""
+    if gen_kwargs.get("until") or gen_kwargs.get("stop"):
+        raise InputError("--gen_kwargs: multi-turn tasks cut replies themselves. Leave out `until` and `stop`.")
+    if "seed" in gen_kwargs:
+        raise InputError("--gen_kwargs: one `seed` would make all rollouts alike. Use --seed.")
+    if gen_kwargs.get("n", 1) != 1 or gen_kwargs.get("num_return_sequences", 1) != 1:
+        raise InputError(
+            """--gen_kwargs: a call gives one reply. For more, use --metadata '{"ragen": {"rollouts": N}}'."""
+        )
+    overrides = {}
+    if lengths := [gen_kwargs[key] for key in ("max_gen_toks", *LENGTH_ALIASES) if key in gen_kwargs]:
+        overrides["max_tokens"] = lengths[0]
+    if "temperature" in gen_kwargs:
+        overrides["temperature"] = gen_kwargs["temperature"]
+    if not gen_kwargs.get("do_sample", True):
+        overrides["temperature"] = 0.0
+    return overrides
 
 
 def changed_settings(

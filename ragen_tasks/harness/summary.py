@@ -13,7 +13,7 @@ from lm_eval.api.model import LM
 
 from ragen_tasks.episode import Bounds, StopReason, Transcript
 from ragen_tasks.harness.arguments import is_command, samples_folder
-from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.backends.base import from_all_ranks
 from ragen_tasks.harness.run import Run
 from ragen_tasks.harness.watch import logger
 from ragen_tasks.metrics import TokenTotals

@@ -12,9 +12,8 @@ from lm_eval.api.task import ConfigurableTask
 import ragen_tasks.harness.driver  # noqa: F401 (it teaches every model to answer our requests)
 from ragen_tasks.episode import Transcript
 from ragen_tasks.episode.rollout import preview
-from ragen_tasks.harness.gen_kwargs import generation_kwargs, sampling_overrides
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
-from ragen_tasks.harness.settings import changed_settings, run_digest, specs_of
+from ragen_tasks.harness.settings import changed_settings, generation_kwargs, run_digest, sampling_overrides, specs_of
 from ragen_tasks.metrics import macro_average
 from ragen_tasks.spec import TaskSpec
 

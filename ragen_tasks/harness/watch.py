@@ -11,7 +11,7 @@ from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.harness.backends import Backend, Reply
 from ragen_tasks.harness.backends.api import ApiBackend
-from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.backends.base import from_all_ranks
 from ragen_tasks.harness.run import Run
 from ragen_tasks.remote.completions import DROPPED
 from ragen_tasks.results.marks import ADVICE, GRAVE, episode_signs, group_signs, marks

@@ -1,14 +1,15 @@
-"""How completion APIs refuse a prompt's length, a parameter or a reply."""
+"""How completion APIs refuse a prompt's length, a parameter, a reply or too many requests at once."""
 
+import asyncio
 import json
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ragen_tasks.remote.retries import Response, Server, SetupError
-from ragen_tasks.remote.throttle import Throttle
+from ragen_tasks.remote.retries import Response, Server, SetupError, is_congested
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,9 @@ _CONTENT = ("model", "messages", "prompt", "input", "system", "tools")
 _FOR_METRICS = ("logprobs", "top_logprobs")
 #: For whatever a request leaves out, vLLM and SGLang take the checkpoint's own value, and llama.cpp one of its own.
 _NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+_POLL_SECONDS = 0.02  # callers may be on different event loops, which share no semaphore
+_ROUNDS_PER_RAISE = 8
 
 
 def neutral_sampling(url: str) -> Mapping[str, float]:
@@ -100,6 +104,34 @@ def text_of(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return "".join(block["text"] for block in content if block.get("type", "text") == "text")
+
+
+class Throttle:
+    """Halves the number of requests in flight when they overfill the server's cache, and raises it again slowly.
+
+    llama.cpp fails all running requests then. If they were only repeated, they would fail together again.
+    """
+
+    def __init__(self) -> None:
+        self._limit = math.inf
+        self._in_flight: set[object] = set()
+        self._halvings = 0
+
+    async def send(self, post: Callable[[], Awaitable[Response]]) -> Response:
+        """Make a request as soon as there is room for it."""
+        while len(self._in_flight) + 1 > self._limit:
+            await asyncio.sleep(_POLL_SECONDS)
+        ticket, halvings = object(), self._halvings
+        self._in_flight.add(ticket)
+        try:
+            response = await post()
+            if response.status < 300:
+                self._limit += 1 / (_ROUNDS_PER_RAISE * self._limit)
+            elif is_congested(response) and halvings == self._halvings:  # once for all that failed together
+                self._limit, self._halvings = max(len(self._in_flight) // 2, 1), halvings + 1
+            return response
+        finally:
+            self._in_flight.remove(ticket)
 
 
 class Endpoint:

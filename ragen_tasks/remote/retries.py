@@ -1,5 +1,6 @@
 """The one policy for a server that fails, shared by the clients of model servers, retrievers and judges."""
 
+import asyncio
 import logging
 import random
 import re
@@ -8,10 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from ragen_tasks.errors import InputError, ServerError
 from ragen_tasks.utils.secrets import hide, public_url, secrets_in
@@ -133,60 +132,50 @@ class Server:
             return response
         raise TransientError(self.cause(response), trouble, _seconds(response.retry_after))
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]], *policy: Any) -> T:
-        """Make attempts under `retry_policy`."""
-        return await AsyncRetrying(**self.retry_policy(*policy))(attempt)
-
-    def retry_policy(self, attempts: int, first_pause: float, busy_patience: float | None = None) -> dict[str, Any]:
-        """tenacity's arguments for one request. A `TransientError` is retried, and the last one is raised as it is.
+    async def patiently(
+        self, attempt: Callable[[], Awaitable[T]], attempts: int, first_pause: float, busy_patience: float | None = None
+    ) -> T:
+        """Repeat an attempt that raises `TransientError`. The last one is raised as it is.
 
         A busy server uses up no attempt. Nor does an outage, once the server has answered: before that, the address is
         more likely wrong.
 
         Args:
+            attempt: Makes the request.
             attempts: How often to try.
             first_pause: In seconds. Each later pause is twice as long, unless the server names one.
             busy_patience: How long a busy server is waited for, if not `PATIENCE` seconds.
         """
-        failures = 0
+        usual, paused = first_pause, 0.0
+        while True:
+            try:
+                return await attempt()
+            except TransientError as error:
+                pause = min(usual, LONGEST_PAUSE) * _jitter.uniform(1, 1.5)
+                pause = pause if error.retry_after is None else error.retry_after
+                if error.trouble is Trouble.BUSY or (error.trouble is Trouble.OUTAGE and self._has_answered):
+                    pause = max(pause, _SHORTEST_WAIT)
+                    patience = busy_patience if busy_patience and error.trouble is Trouble.BUSY else PATIENCE
+                    goes_on = self._waits(error, paused, pause, patience)
+                else:
+                    attempts -= 1
+                    goes_on = attempts > 0 and pause <= PATIENCE
+                if not goes_on:
+                    raise
+            await asyncio.sleep(pause)
+            usual, paused = 2 * usual, paused + pause
 
-        def pause(state: RetryCallState) -> float:
-            error = _error_of(state)
-            doubled = min(first_pause * 2 ** min(state.attempt_number - 1, 20), LONGEST_PAUSE) * _jitter.uniform(1, 1.5)
-            seconds = doubled if error.retry_after is None else error.retry_after
-            return max(seconds, _SHORTEST_WAIT) if self._is_waited_out(error) else seconds
-
-        def give_up(state: RetryCallState) -> bool:
-            nonlocal failures
-            error = _error_of(state)
-            if not self._is_waited_out(error):
-                failures += 1
-                return failures >= attempts or state.upcoming_sleep > PATIENCE
-            patience = busy_patience if busy_patience and error.trouble is Trouble.BUSY else PATIENCE
-            return not self._waits(error, state, patience)
-
-        return {"retry": retry_if_exception_type(TransientError), "wait": pause, "stop": give_up, "reraise": True}
-
-    def _is_waited_out(self, error: TransientError) -> bool:
-        return error.trouble is Trouble.BUSY or (error.trouble is Trouble.OUTAGE and self._has_answered)
-
-    def _waits(self, error: TransientError, state: RetryCallState, patience: float) -> bool:
+    def _waits(self, error: TransientError, paused: float, pause: float, patience: float) -> bool:
         """Whether patience lasts, both for this request and since the server's last answer to any."""
         now = time.monotonic()
         since = self._waiting_since = self._waiting_since or now
-        waited = max(now - since, state.idle_for)
-        if waited + state.upcoming_sleep > patience:
+        waited = max(now - since, paused)
+        if waited + pause > patience:
             return False
-        if waited + state.upcoming_sleep > 5 and now - self._last_notice > 60:
+        if waited + pause > 5 and now - self._last_notice > 60:
             self._last_notice = now
             logger.warning("Waiting up to %.0f s more for %s: %s", patience - waited, self.public_url, error)
         return True
-
-
-def _error_of(state: RetryCallState) -> TransientError:
-    error = state.outcome and state.outcome.exception()
-    assert isinstance(error, TransientError)
-    return error
 
 
 def _seconds(retry_after: str | None) -> float | None:

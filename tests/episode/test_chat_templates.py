@@ -16,7 +16,7 @@ from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.backends import open_backend
-from ragen_tasks.harness.gen_kwargs import generation_kwargs
+from ragen_tasks.harness.settings import generation_kwargs
 from support.evaluation import evaluate, over_http
 from support.own_code import played
 from support.templates import template_named

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import regex
@@ -24,7 +25,7 @@ def read_json(text: str) -> Any:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(min(MAX_DEPTH, 1 + text.count("[") + text.count("{"))):
         lists = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in lists for item in items]
     if level:
@@ -41,6 +42,10 @@ def read_literal(text: str, at: int = 0, quote: str = "") -> tuple[Any, int]:
     >>> read_literal("[None, 'a', {b: ~c~}] and so on", quote="~")
     ([None, 'a', {'b': 'c'}], 21)
     """
+    if not quote and text.startswith("{", at):
+        with suppress(json.JSONDecodeError, RecursionError):  # most are plain JSON
+            end = json.JSONDecoder().raw_decode(text, at)[1]
+            return read_json(text[at:end]), end
     mark = regex.escape(quote)
     marked = rf"{mark}(?P<marked>.*?){mark}|(?P<key>[^\[\]{{}},:\"']++)(?=:)|" if quote else ""
     pattern, depth = regex.compile(rf"\s*+({marked}{_TOKEN})", regex.DOTALL), 0

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CacheHook
@@ -12,9 +12,9 @@ from ragen_tasks.episode.chat.decoding import ReplyDecoder
 from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, first_tokens, plain_prompt
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
-from ragen_tasks.harness.gen_kwargs import LENGTH_ALIASES
-from ragen_tasks.harness.ranks import from_all_ranks
+from ragen_tasks.harness.settings import LENGTH_ALIASES
 
+T = TypeVar("T")
 PromptFormat = Literal["messages", "chat_template", "plain"]
 
 SAVE_EVERY = 256  # calls, where a backend gives nothing back until it has done all that it was given
@@ -40,6 +40,13 @@ def families(lm: LM) -> set[str]:
 def author(lm: LM, method: str) -> str | None:
     """The name of the class whose `method` the model has."""
     return next((family.__name__ for family in type(lm).__mro__ if method in vars(family)), None)
+
+
+def from_all_ranks(lm: LM, value: T) -> list[T]:
+    """Every rank's value. All ranks must call this together."""
+    if lm.world_size == 1:
+        return [value]
+    return [lm.gather_object(value, dst=rank) for rank in range(lm.world_size)][lm.rank]
 
 
 class Backend:

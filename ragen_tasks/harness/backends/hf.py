@@ -11,9 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList
 
 from ragen_tasks.harness.backends.base import Backend, Call, Replies, Reply
-from ragen_tasks.harness.backends.decoding import grouped_attention
+from ragen_tasks.harness.backends.decoding import EndAfterStops, grouped_attention
 from ragen_tasks.harness.backends.prefixes import PrefixCache, can_reuse
-from ragen_tasks.harness.backends.stops import EndAfterStops
 from ragen_tasks.utils.seeds import derive_seed
 
 
