@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 import gymnasium
 
 from ragen_tasks.episode import Baseline, Instance
+from ragen_tasks.user_code.randomness import OwnRandomness, seed_globally
 from ragen_tasks.utils.seeds import derive_seed, rollout_seed
 
 PLAYS = 32  # for each instance
@@ -23,11 +24,14 @@ class Sampler:
         self._make_env, self._actions, self._budget = make_env, actions, budget
 
     def _wins(self, plays: Sequence[tuple[Instance, int, Sequence[str]]]) -> list[bool]:
-        """The verdict on each (instance, rollout, plan)."""
+        """The verdict on each (instance, rollout, plan). The global generators are seeded as in that episode."""
         verdicts = []
-        with self._make_env() as env:
+        with OwnRandomness(0, is_global=True).in_use(), self._make_env() as env:
             for instance, rollout, plan in plays:
-                env.reset(seed=rollout_seed(instance["seed"], rollout), options={"instance": instance})
+                seed_globally(instance["seed"])
+                env.reset(seed=(seed := rollout_seed(instance["seed"], rollout)), options={"instance": instance})
+                if rollout:
+                    seed_globally(seed)
                 for action in plan:
                     _, _, terminated, truncated, info = env.step(action)
                     if terminated or truncated:

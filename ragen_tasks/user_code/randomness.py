@@ -48,6 +48,12 @@ class OwnRandomness:
             self._numpy.set_state(numpy_state)
 
 
+def seed_globally(seed: int) -> None:
+    """Give the global generators the state that `OwnRandomness(seed)` starts in. It is quicker than making one."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 def global_state() -> bytes:
     """It changes whenever a global generator is seeded or drawn from."""
     return pickle.dumps((random.getstate(), np.random.get_state()))

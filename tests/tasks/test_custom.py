@@ -216,3 +216,20 @@ def test_a_run_that_is_given_up_has_closed_its_environment(monkeypatch, during):
     with pytest.raises(ServerError):
         run_blocking(gather([rollout(episode, Heads()), give_up()]))
     assert episode.environment.env is not None and Coin.open_now == 0
+
+
+@pytest.mark.parametrize("fault", ["toss", "deal and toss"])
+def test_the_floor_of_a_game_that_uses_the_global_generator_is_repeatable(fault):
+    task, before = spec(env={"fault": fault}).open(), random.getstate()
+    instances = task.instances("validation")[:8]
+    first = task.bounds(instances)
+    assert random.getstate() == before
+    random.random()
+    assert task.bounds(instances) == first
+
+
+def test_the_plays_for_a_floor_meet_the_global_draws_of_the_rollouts():
+    tossing = spec(env={"fault": "deal and toss"}, actions={"Heads": 1})
+    task = tossing.open()
+    [(floor, _)] = task.bounds(task.instances("validation")[:1])
+    assert 0 < floor == sum(play(tossing, "Heads", rollout=number).success for number in range(32)) / 32 < 1
