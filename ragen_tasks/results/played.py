@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from ragen_tasks.episode import Bounds, Instance, StopReason, Transcript, Turn
+from ragen_tasks.episode import Bounds, Instance, StopReason, ToolCall, Transcript, Turn
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.results import marks
 from ragen_tasks.results.outcomes import FAILED, outcome, spec_class_of
@@ -200,7 +200,7 @@ def short_hash(value: Any, digits: int = 16) -> str:
 
 
 _TURN_FIGURES = (
-    *("well_formed", "reward", "penalty", "invalid_actions"),
+    *("well_formed", "memory_action", "reward", "penalty", "invalid_actions"),
     *("prompt_tokens", "reply_tokens", "cut", "entropy"),
 )
 
@@ -211,7 +211,8 @@ def _skeleton(transcript: Transcript) -> str:
         Turn(
             reply=short_hash(turn.reply) if turn.reply.strip() else "",
             kept="",
-            actions=list(map(short_hash, turn.moves)),
+            actions=list(map(short_hash, turn.actions)),
+            calls=list(map(_hashed_call, turn.calls)),
             **{name: getattr(turn, name) for name in _TURN_FIGURES},
         )
         for turn in transcript.turns
@@ -219,3 +220,8 @@ def _skeleton(transcript: Transcript) -> str:
     kept = {"task", "instance", "rollout", "grade", "prompt", "turns", "stop_reason", "success", "metrics"}
     skeleton = transcript.model_copy(update={"prompt": "", "turns": turns})
     return skeleton.model_dump_json(include=kept, exclude_defaults=True)
+
+
+def _hashed_call(call: ToolCall) -> ToolCall:
+    data = {"result": "", "error": call.error} if "result" in call.data else {}
+    return ToolCall(name=call.name, arguments={"hash": short_hash(call.text)}, data=data, refused=call.refused)

@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from ragen_tasks.episode import StopReason, Transcript, Turn
+from ragen_tasks.episode import StopReason, ToolCall, Transcript, Turn
+from ragen_tasks.metrics import instance_scores
 from ragen_tasks.report.runs import read_runs
 from ragen_tasks.results.outcomes import outcome
 from ragen_tasks.spec import load_spec
@@ -76,3 +77,19 @@ def test_reasons_for_failure(turns, reason, word):
     turns = [Turn(reply="", kept="", **turn) for turn in turns]
     lost = Transcript(task="t", instance="0", rollout=0, prompt="", turns=turns, stop_reason=reason)
     assert outcome(lost, type(load_spec("ragen_frozenlake"))) == word
+
+
+def test_a_saved_run_has_the_metrics_of_its_tools(tmp_path):
+    def episode(number, *calls):
+        turns = [Turn(reply="Add.", kept="Add.", well_formed=True, calls=[call], actions=["add"]) for call in calls]
+        return Transcript(task="sums", instance="0", rollout=number, prompt="1 + 2?", turns=turns)
+
+    def call(a, refused=False, **data):
+        return ToolCall(name="add", arguments={"a": a}, data={"result": "Text.", **data}, refused=refused)
+
+    episodes = [episode(0, call(1), call(2, error="raised")), episode(1, call(1), call(3, error="timeout"))]
+    episodes.append(episode(2, call(1), call("x", refused=True), call(3, error="raised")))
+    (path := tmp_path / "sums.jsonl").write_text("\n".join(one.model_dump_json() for one in episodes))
+    scores = {name: own["0"] for name, own in read_runs([path])[0].tasks["sums"].by_metric.items()}
+    assert scores == instance_scores(episodes)
+    assert (scores["tool_error_rate"], scores["tool_timeout_rate"]) == (2 / 6, 1 / 6)
