@@ -1,14 +1,12 @@
 """Holding a scripted player to a task's token limits, with no model and no tokenizer."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from ragen_tasks.episode import Episode, Reply, Script, Transcript, rollout
 from ragen_tasks.metrics import instance_scores
 from ragen_tasks.utils.threads import run_blocking
-
-TokenCounter = Callable[[str], int]
 
 _PIECES = re.compile(r"\w+|[^\w\s]+")
 _TOKENS_PER_MESSAGE = 4  # what a chat template adds
@@ -24,15 +22,15 @@ def fewest_tokens(text: str) -> int:
     return len(_PIECES.findall(text))
 
 
-def play_in_budget(episode: Episode, replies: Iterable[str], count: TokenCounter = fewest_tokens) -> Transcript:
+def play_in_budget(episode: Episode, replies: Iterable[str]) -> Transcript:
     """Play until the episode ends, its context overflows, or a reply is longer than `max_tokens`."""
 
     def counted() -> Iterator[Reply]:
         for text in replies:
-            if count(text) > episode.settings.max_tokens:
+            if (tokens := fewest_tokens(text)) > episode.settings.max_tokens:
                 return
-            context = sum(count(message["content"]) + _TOKENS_PER_MESSAGE for message in episode.messages())
-            yield Reply(text, prompt_tokens=context, reply_tokens=count(text))
+            context = sum(fewest_tokens(message["content"]) + _TOKENS_PER_MESSAGE for message in episode.messages())
+            yield Reply(text, prompt_tokens=context, reply_tokens=tokens)
 
     return run_blocking(rollout(episode, Script(counted())))
 

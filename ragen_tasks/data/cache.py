@@ -11,8 +11,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
 from ragen_tasks.data.text import reading
-from ragen_tasks.errors import InputError
-from ragen_tasks.utils.atomic import replacing
+from ragen_tasks.utils.atomic import os_errors_as, replacing
 
 CACHE_VARIABLE = "RAGEN_CACHE_DIR"
 #: Part of every `cache_path`. Raise it when what those folders hold, or how it is computed, changes.
@@ -37,7 +36,7 @@ def file_stamp(path: Path) -> str:
 @contextmanager
 def writing_in(folder: Path, part: str = "") -> Iterator[None]:
     """Be the only process that writes in `folder`, or that `part` of it. One that is killed gives its turn up."""
-    try:
+    with os_errors_as(f"Cannot write in {folder}", f"Set {CACHE_VARIABLE} to a writable folder with room."):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / f"{part}.lock")
         try:
@@ -49,10 +48,6 @@ def writing_in(folder: Path, part: str = "") -> Iterator[None]:
             yield
         finally:
             lock.release()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write in {folder}: {error.strerror or error}. Set {CACHE_VARIABLE} to a writable folder with room."
-        ) from None
 
 
 def cache_path(kind: str, key: str) -> Path:

@@ -5,7 +5,7 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from io import TextIOWrapper
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Annotated, Any, BinaryIO, TextIO, cast
 from pydantic import AfterValidator
 
 from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import os_errors_as
 
 MAX_LINE_CHARS = 16_000_000
 GZIP = b"\x1f\x8b"
@@ -53,13 +54,9 @@ def named_encoding(name: str | None) -> Iterator[None]:
         current_encoding.reset(token)
 
 
-@contextmanager
-def reading(path: Path | str) -> Iterator[None]:
+def reading(path: Path | str) -> AbstractContextManager[None]:
     """Turn the system's refusal into a message."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+    return os_errors_as(f"Cannot read {path}", "Check the path.")
 
 
 @contextmanager

@@ -21,7 +21,6 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings
-from ragen_tasks.utils.atomic import new_folder
 
 FORMAT_VERSION = 2
 ENTRY_FILE = "entry.json"
@@ -202,16 +201,6 @@ def read_episodes(folder: Path, task: str, has_contexts: bool = True) -> Iterato
                 if has_contexts and any(turn.context is None for turn in episode.turns):
                     raise InputError(f"{place} lacks the hash of a context. Use it as `ragen-tasks submit` wrote it.")
                 yield place, episode
-
-
-@contextmanager
-def new_entry(folder: Path) -> Iterator[Path]:
-    """A draft whose files become those of a new or empty folder if no error is raised."""
-    try:
-        with new_folder(folder) as draft:
-            yield draft
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def write_episodes(draft: Path, task: str, episodes: Iterable[StoredEpisode]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from ragen_tasks.episode import Bounds, Instance
 from ragen_tasks.errors import InputError
-from ragen_tasks.results.played import short_hash
 from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
+from ragen_tasks.utils.seeds import short_hash
 
 
 class Protocol:

@@ -17,7 +17,6 @@ from ragen_tasks.leaderboard.entry import (
     Sampling,
     StoredEpisode,
     TaskResult,
-    new_entry,
     read_episodes,
     write_episodes,
 )
@@ -27,7 +26,7 @@ from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
 from ragen_tasks.results.marks import ADVICE, GRAVE, imposed_in, imposed_in_words
 from ragen_tasks.results.played import Played
-from ragen_tasks.utils.atomic import check_unused
+from ragen_tasks.utils.atomic import check_unused, new_folder, os_errors_as
 
 #: Values in --gen_kwargs that change nothing.
 _NEUTRAL = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
@@ -62,7 +61,7 @@ def submit(path: Path, out: Path, claims: Claims, tasks: Sequence[str] = ()) -> 
         raise InputError("--name, --model or --note holds a key, address or path from --model_args. Leave that out.")
 
     scored, remarks = {}, list[str]()
-    with new_entry(out) as draft:
+    with os_errors_as(f"Cannot write to {out}"), new_folder(out) as draft:
         for task, name in protocols.items():
             write_episodes(draft, name, _episodes(results, task, private, remarks))
             scored[name] = _task(results, task, name, trained[task], draft, remarks)

@@ -23,8 +23,9 @@ from ragen_tasks.leaderboard.entry import (
 from ragen_tasks.leaderboard.protocol import OpenProtocol, Protocol
 from ragen_tasks.migrations.runs import has_context_hashes
 from ragen_tasks.results.marks import imposed_in_words
-from ragen_tasks.results.played import Played, short_hash
+from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
+from ragen_tasks.utils.seeds import short_hash
 from ragen_tasks.utils.threads import run_blocking
 
 ABOVE_THE_CEILING = "above the ceiling by more than luck allows"

@@ -10,7 +10,7 @@ from ragen_tasks.errors import InputError
 from ragen_tasks.report.runs import SavedRun
 from ragen_tasks.results.outcomes import FAILED
 from ragen_tasks.results.played import EpisodeSummary, Played
-from ragen_tasks.utils.atomic import replacing
+from ragen_tasks.utils.atomic import os_errors_as, replacing
 
 Unit = Literal["episodes", "turns"]
 ExportRow = dict[str, Any]
@@ -46,12 +46,10 @@ def export(runs: Sequence[SavedRun], unit: Unit, path: Path) -> str:
     figures = {name for _, played in tasks for name in _figure_columns(played, unit)}
     columns = {**_KEYS, **(_OF_EPISODES if unit == "episodes" else _OF_TURNS), **dict.fromkeys(sorted(figures), float)}
     rows = (row for run, played in tasks for row in _rows(run, played, unit))
-    try:
+    with os_errors_as(f"--{unit}: cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
             remark = (_write_csv if path.suffix.lower() == ".csv" else _write_parquet)(draft, columns, rows)
-    except OSError as error:
-        raise InputError(f"--{unit}: cannot write {path}: {error.strerror or error}.") from None
     count = sum(1 if unit == "episodes" else one.turns for _, played in tasks for one in played.episodes)
     return f"Wrote {path}: {count:,} {unit}.{remark}"
 

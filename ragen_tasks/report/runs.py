@@ -18,10 +18,11 @@ from ragen_tasks.leaderboard.verify import Verified, verify
 from ragen_tasks.migrations.runs import update_transcript
 from ragen_tasks.results.lm_eval_output import Results, laid_out, results_files
 from ragen_tasks.results.marks import record_notes
-from ragen_tasks.results.played import Credit, Played, short_hash
+from ragen_tasks.results.played import Credit, Played
 from ragen_tasks.results.privacy import public_model_name
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.spec import shipped_groups
+from ragen_tasks.utils.seeds import short_hash
 
 logger = logging.getLogger(__name__)
 

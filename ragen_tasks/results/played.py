@@ -1,7 +1,5 @@
 """The episodes of one task in one run, wherever they were read from."""
 
-import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -17,6 +15,7 @@ from ragen_tasks.results.outcomes import FAILED, outcome, spec_class_of
 from ragen_tasks.results.spool import Span, Spool
 from ragen_tasks.results.stats import Estimate, standard_error, success_interval
 from ragen_tasks.spec import TaskSpec
+from ragen_tasks.utils.seeds import short_hash
 
 
 class Credit(BaseModel):
@@ -192,11 +191,6 @@ class Played:
         scores = self._instance_scores[instance] = instance_scores(rollouts)
         if self.failures_lose:
             scores["failure_rate"] = len(failed) / len(rollouts)
-
-
-def short_hash(value: Any, digits: int = 16) -> str:
-    """Stands for plain JSON where only equality matters. Entries store it, so it must not change."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
 
 
 _TURN_FIGURES = (

@@ -1,12 +1,13 @@
 """Transcripts set aside on disk, since those of a reasoning model can take gigabytes."""
 
+import os
 import tempfile
 import weakref
 import zlib
 from typing import NamedTuple
 
 from ragen_tasks.episode import Transcript
-from ragen_tasks.errors import InputError
+from ragen_tasks.utils.atomic import os_errors_as
 
 
 class Span(NamedTuple):
@@ -21,21 +22,16 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._size = 0
         weakref.finalize(self, self._file.close)
 
     def put(self, transcript: Transcript) -> Span:
         """Add a transcript at the end."""
         data = zlib.compress(transcript.model_dump_json().encode(), 1)
-        try:
-            self._file.seek(self._size)
+        with os_errors_as(f"Cannot write to {tempfile.gettempdir()}", "Set TMPDIR to another folder."):
+            start = self._file.seek(0, os.SEEK_END)
             self._file.write(data)
             self._file.flush()
-        except OSError as error:
-            folder = tempfile.gettempdir()
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Set TMPDIR to another folder.") from None
-        self._size += len(data)
-        return Span(self._size - len(data), len(data))
+        return Span(start, len(data))
 
     def get(self, span: Span) -> Transcript:
         """Read a transcript back."""

@@ -1,4 +1,4 @@
-"""Writing a file or a folder completely or not at all."""
+"""Writing a file or a folder completely or not at all, and saying why the system refuses."""
 
 import os
 import shutil
@@ -8,6 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ragen_tasks.errors import InputError
+
+
+@contextmanager
+def os_errors_as(problem: str, fix: str = "") -> Iterator[None]:
+    """Turn the system's refusal into an `InputError` of the form "PROBLEM: the system's reason. FIX"."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{problem}: {error.strerror or error}. {fix}".rstrip()) from None
 
 
 @contextmanager
@@ -45,11 +54,9 @@ def new_folder(out: Path) -> Iterator[Path]:
     out = out.resolve()
     check_unused(out)
     home = out if out.exists() else out.parent
-    try:
+    with os_errors_as(f"Cannot write {out}", "Give --out another folder."):
         home.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=home, prefix=f".{out.name}.")
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Give --out another folder.") from None
     with scratch:
         (draft := Path(scratch.name, "draft")).mkdir()
         yield draft

@@ -1,12 +1,18 @@
-"""Seeds that are the same in every process."""
+"""Hashes and seeds that are the same in every process."""
 
 import hashlib
 import json
+from typing import Any
+
+
+def short_hash(value: Any, digits: int = 16) -> str:
+    """Stands for plain JSON where only equality matters. Entries store it, so it must not change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
 
 
 def derive_seed(*parts: int | str | None) -> int:
     """A 31-bit seed, which every sampling API accepts, that depends on all of `parts`."""
-    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:4], "big") >> 1
+    return int(short_hash(parts, 8), 16) >> 1
 
 
 def rollout_seed(instance_seed: int, rollout: int) -> int:

@@ -5,7 +5,6 @@
 A store appears complete, by a rename. Its manifest lists the size of each file, so a damaged one is built again.
 """
 
-import hashlib
 import itertools
 import json
 import shutil
@@ -21,6 +20,7 @@ from ragen_tasks.envs.games.webshop.search import IndexWriter, SearchIndex
 from ragen_tasks.envs.games.webshop.sources import Sources
 from ragen_tasks.errors import InputError
 from ragen_tasks.utils.atomic import replacing
+from ragen_tasks.utils.seeds import short_hash
 
 MAX_PRACTICE_GOALS = 100_000
 #: Raise it when what is stored changes: the files, the cleaning of products, the terms or the draws.
@@ -76,8 +76,8 @@ def _shop(sources: Sources, store: Path, _human_stamp: str | None, unranked: int
 
 def ensure_store(listings: Path, annotations: Path) -> Path:
     """The folder of the store for these files as they are now."""
-    home = cache_folder("webshop") / f"stores-v{FORMAT_VERSION}" / _hash([str(listings), str(annotations)])
-    folder = home / _hash([file_stamp(listings), file_stamp(annotations)])
+    home = cache_folder("webshop") / f"stores-v{FORMAT_VERSION}" / short_hash([str(listings), str(annotations)])
+    folder = home / short_hash([file_stamp(listings), file_stamp(annotations)])
     if not _is_complete(folder):
         with writing_in(home):
             if not _is_complete(folder):
@@ -108,7 +108,3 @@ def _is_complete(folder: Path) -> bool:
         return manifest["format_version"] == FORMAT_VERSION and sizes_hold
     except (OSError, ValueError, LookupError, TypeError):
         return False
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -17,6 +17,7 @@ from ragen_tasks.data.cache import cache_folder, writing_in
 from ragen_tasks.envs.games.webshop.goals import GoalKind
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings, Trait, key
+from ragen_tasks.utils.atomic import os_errors_as
 
 DATA_VARIABLE = "RAGEN_WEBSHOP_DIR"
 MINI = Path(__file__).parent / "mini"
@@ -105,14 +106,10 @@ def locate(settings: ShopSettings) -> Sources:
 
 def _files(folder: Path, setting: str) -> dict[str, Path]:
     """By name in lower case. RAGEN's copy of WebShop keeps the small files in small/."""
-    try:
+    with os_errors_as(f"{setting}: cannot list {folder}", f"Give the folder of {_SMALL[0]}."):
         files = {path.name.lower(): path for path in sorted(folder.iterdir())}
         inner = files["small"].iterdir() if "small" in files and files["small"].is_dir() else ()
         return {path.name.lower(): path for path in inner} | files
-    except OSError as error:
-        raise InputError(
-            f"{setting}: cannot list {folder}: {error.strerror}. Give the folder of {_SMALL[0]}."
-        ) from None
 
 
 def _how_to_get(names: Sequence[str]) -> str:
