@@ -20,8 +20,8 @@ from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.envs.qa.results import support_recall
 from ragen_tasks.retrieval import BM25Retriever, Corpus, Passage
 from ragen_tasks.retrieval.build import build_structure
+from ragen_tasks.retrieval.dense import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
 from ragen_tasks.retrieval.encoder import Encoder
-from ragen_tasks.retrieval.neighbours import CANDIDATES, approximate_search, exact_search, nearest, read_faiss
 from ragen_tasks.retrieval.store import VECTORS, Manifest, structure_path
 
 TOP_K, BATCH, SINGLES = 5, 128, 20

@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.errors import InputError
-from ragen_tasks.retrieval import Corpus, Passage, RetrieverSettings, build, local, neighbours, open_local
+from ragen_tasks.retrieval import Corpus, Passage, RetrieverSettings, build, dense, local, open_local
 from ragen_tasks.retrieval.encoder import Encoder
 from ragen_tasks.retrieval.store import Manifest
 from ragen_tasks.spec import load_spec
@@ -88,7 +88,7 @@ def test_e5_gets_its_prefixes_and_mean_pooling_whatever_the_batch(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", "cpu:0"], ids=["faiss", "torch"])
 def test_a_flat_index_is_exact(built, device):
-    with patch.object(neighbours, "BLOCK_ROWS", 419):  # the last block has fewer rows than are asked for
+    with patch.object(dense, "BLOCK_ROWS", 419):  # the last block has fewer rows than are asked for
         found = opened(built.corpus, index=built.index, device=device).rank(QUERIES, 5)
     assert [[hit.row for hit in hits] for hits in found] == built.best.tolist()
     assert np.allclose([[hit.score for hit in hits] for hits in found], -np.sort(-built.scores)[:, :5], atol=1e-5)
