@@ -11,6 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Reply, Script, StopReason, rollout
+from ragen_tasks.episode.agent.protocol import ApiError, BodyReader
 from ragen_tasks.episode.chat.call_syntax import write_call
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.errors import InputError
@@ -257,6 +258,20 @@ def test_a_chat_api_gets_the_agents_messages_and_its_own_ids_and_reasoning_back(
     assert messages[8::2] == said[:4]
     assert [message.get("tool_call_id") for message in messages[9::2]] == ["always_this"] * 2 + [None] * 2
     assert [len(turn.agent_call.messages) for turn in transcript.turns[1:]] == [1] * 4
+
+
+def test_a_body_is_read_alike_whatever_came_before_it():
+    rng, reader, history = random.Random(0), BodyReader(), []
+    texts = ["a", "]}", '"messages": [', "Tromsø 🌉"]
+    for _ in range(500):
+        del history[rng.choice([len(history)] * 4 + [0, -1]) :]
+        history += [{"content": rng.choice(texts), "input": [1]} for _ in range(rng.randrange(3))]
+        others = [("model", rng.choice(texts)), ("tools", [rng.choice([{}, {"messages": [2]}])])]
+        fields = dict(rng.sample([(rng.choice(["messages", "input"]), history), *others], 3))
+        body = json.dumps(fields, **rng.choice([{}, {}, {"indent": 1}, {"ensure_ascii": False}])).encode()
+        assert reader.read(body) == fields
+        with pytest.raises(ApiError):
+            reader.read(rng.choice([body[: rng.randrange(len(body))], b"[%b]" % body]))
 
 
 def test_a_long_episode_reads_and_holds_each_message_once(tmp_path):

@@ -23,7 +23,7 @@ class Conversations:
 
     def __init__(self, policy: Policy, system: str | None) -> None:
         self._policy, self._system = policy, system
-        self._messages: dict[bytes, Message] = {}  # by what the agent sent
+        self._messages: dict[bytes, Message] = {}  # by each form in which the agent has sent it, and by its JSON
         self._json: dict[int, bytes] = {}  # of each of those, by its id
         self._latest: tuple[list[Any], list[Message]] = [], []  # a request's messages, as sent and as read
         self._times_asked = Counter[bytes]()
@@ -37,10 +37,12 @@ class Conversations:
         earlier = self._stored.get(request.previous_response_id) if request.previous_response_id else self._root
         if earlier is None:
             raise ApiError(f"There is no response {request.previous_response_id}.", "previous_response_not_found")
-        sent, known = request.messages, self._latest[1]
-        known = known if sent[: len(known)] == self._latest[0] else []
-        self._latest = sent, known + [self._message(sent[place], place) for place in range(len(known), len(sent))]
-        return earlier.messages() + self._latest[1]
+        sent, known = self._latest
+        if request.messages[: len(sent)] != sent or (known and known[-1]["role"] == "assistant"):  # a reply may go on
+            sent, known = [], []
+        new = [self._message(own, place) for place, own in enumerate(request.messages_from(len(sent)), len(known))]
+        self._latest = request.messages, known + new
+        return earlier.messages() + known + new
 
     def key(self, request: ChatRequest, conversation: Sequence[Message]) -> int:
         """Concurrent requests arrive in any order, so one is known by its content, and by how often that has come.
@@ -87,17 +89,19 @@ class Conversations:
 
     def _message(self, sent: Any, place: int) -> Message:
         name = marshal.dumps(sent, 2)  # several times as fast as JSON. Later versions depend on reference counts
-        if (message := self._messages.get(name)) is None:
-            message = self._messages[name] = read_message(sent, place)
+        if name not in self._messages:
+            message = read_message(sent, place)
             if self._policy.takes_options:  # a chat API gets its reasoning back in its own form
                 message.pop("reasoning_content", None)
-            self._json[id(message)] = _as_json(message)
+            text = _as_json(message)
             for call in message.get("tool_calls", ()):
                 if native := self._natives.get(call["id"]):
                     message["native"], call["id"] = native, self._native_ids[call["id"]]
             if message.get("tool_call_id") in self._native_ids:
                 message["tool_call_id"] = self._native_ids[message["tool_call_id"]]
-        return message
+            self._messages[name] = self._messages.setdefault(text, message)
+            self._json[id(self._messages[name])] = text
+        return self._messages[name]
 
     def _with_system(self, request: ChatRequest, conversation: Sequence[Message]) -> list[Message]:
         """The task's system message goes before the agent's own."""

@@ -9,7 +9,7 @@ from functools import cache
 
 from aiohttp import web
 
-from ragen_tasks.episode.agent.protocol import MODEL, ApiError, ChatRequest, Completion
+from ragen_tasks.episode.agent.protocol import MODEL, ApiError, BodyReader, ChatRequest, Completion
 from ragen_tasks.episode.agent.responses import ResponsesRequest
 
 HOST = "127.0.0.1"
@@ -27,13 +27,13 @@ async def serving(complete: Complete, refused: Callable[[ApiError], None]) -> As
     `refused` is told of each error that the holder of the key is sent.
     """
     _prepare_the_process()
-    key = f"sk-{secrets.token_hex(16)}"
+    key, bodies = f"sk-{secrets.token_hex(16)}", BodyReader()
 
     async def handle(request: web.BaseRequest) -> web.Response:
         try:
             if not secrets.compare_digest(_bearer(request), key.encode()):
                 raise ApiError("Use session.api_key, which is valid for one episode.", "invalid_api_key", 401)
-            return await _route(request, complete)
+            return await _route(request, bodies, complete)
         except ApiError as error:
             if error.status != 401:
                 refused(error)
@@ -48,14 +48,14 @@ async def serving(complete: Complete, refused: Callable[[ApiError], None]) -> As
         await runner.cleanup()
 
 
-async def _route(request: web.BaseRequest, complete: Complete) -> web.Response:
+async def _route(request: web.BaseRequest, bodies: BodyReader, complete: Complete) -> web.Response:
     if (request.method, request.path) == ("GET", "/v1/models"):
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "ragen-agent-eval"}
         return web.json_response({"object": "list", "data": [model]})
     if request.method != "POST" or request.path not in _APIS:
         raise ApiError(f"{request.path} is not served. Post to {' or '.join(_APIS)}.", "unknown_url", 404)
     try:
-        chat = _APIS[request.path].read(await request.clone(client_max_size=MAX_BODY_BYTES).read())
+        chat = _APIS[request.path].read(bodies.read(await request.clone(client_max_size=MAX_BODY_BYTES).read()))
     except web.HTTPRequestEntityTooLarge:
         raise ApiError(f"A request may have {MAX_BODY_BYTES:,} bytes.", "request_too_large", 413) from None
     completion = await complete(chat)

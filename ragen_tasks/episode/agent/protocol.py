@@ -9,8 +9,16 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ragen_tasks.data.escaping import valid_unicode, without_markers
 from ragen_tasks.episode.chat.call_syntax import FoundCalls, find_calls, with_json_arguments
@@ -25,6 +33,8 @@ MODEL = "policy"
 #: Parameters that change no reply.
 _HARMLESS = {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
 _DEFAULTS = {"parallel_tool_calls": True, "logprobs": False, "include": [], "truncation": "disabled"}
+_HISTORY = "the history stood here"
+_FIELDS = TypeAdapter(dict[str, Any])
 
 
 class ApiError(Exception):
@@ -100,6 +110,28 @@ def _refusing(*where: str | int) -> Iterator[None]:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
 
 
+class BodyReader:
+    """Reads the JSON of one agent's requests. Where the history begins as the last one did, only its rest is parsed."""
+
+    def __init__(self) -> None:
+        self._known, self._items = b"", list[Any]()
+
+    def read(self, body: bytes) -> dict[str, Any]:
+        """Its fields, or an `ApiError`. What is in the history is left for `read_message` to check."""
+        with _refusing():
+            if opening := re.search(rb'"(messages|input)"\s*:\s*\[', body):
+                key, start = opening[1].decode(), opening.end()
+                known = self._known if body.startswith(self._known, start) else b""
+                rest = ("[null" if known else "[") + body[start + len(known) :].decode()
+                items, end = json.JSONDecoder(strict=False).raw_decode(rest)
+                fields = read_json(f'{body[:start].decode()}"{_HISTORY}"]{rest[end:]}')
+                if isinstance(fields, dict) and fields.get(key) == [_HISTORY]:  # and not a key of some inner object
+                    self._items = self._items + items[1:] if known else items
+                    self._known = body[start : -len(rest[end - 1 :].encode())] if self._items else b""
+                    return {**fields, key: self._items}
+            return _FIELDS.validate_python(read_json(body.decode()))
+
+
 class _Typed(BaseModel):
     """Chat completions hold its details under a key named like its type. The Responses API has them beside that."""
 
@@ -159,17 +191,10 @@ class ChatRequest(BaseModel):
     functions: None = None  # the form before `tools`
 
     @classmethod
-    def read(cls, body: bytes) -> "ChatRequest":
-        """The request in a body, or an `ApiError`."""
+    def read(cls, fields: dict[str, Any]) -> "ChatRequest":
+        """The request with these fields, or an `ApiError`."""
         with _refusing():
-            try:
-                fields = from_json(body, cache_strings="keys")
-            except ValueError:  # the slower reader takes lone surrogates too
-                fields = read_json(body.decode())
-            if not isinstance(fields, dict):
-                raise ApiError("The body must be a JSON object.")
-            history = {key: fields.pop(key) for key in ("messages", "input") if key in fields}
-            request = cls.model_validate(read_json(json.dumps(fields)) | history)
+            request = cls.model_validate(fields)
         if isinstance(request.tool_choice, _AllowedTools):
             allowed = request.tool_choice.allowed_tools
             names, request.tool_choice = {tool.function.name for tool in allowed.tools}, allowed.mode
@@ -207,6 +232,10 @@ class ChatRequest(BaseModel):
     def schemas(self) -> list[ToolSchema]:
         """Its tools."""
         return map_texts([tool.plain() for tool in self.tools or ()], _as_text)
+
+    def messages_from(self, start: int) -> list[Any]:
+        """Its history from that place on, as chat messages."""
+        return self.messages[start:]
 
     def preamble(self) -> list[Message]:
         """What stands before its messages, and is not carried over to the next request."""

@@ -26,10 +26,13 @@ class ResponsesRequest(ChatRequest):
     @classmethod
     def _as_chat(cls, fields: Json) -> Json:
         items, text = fields.get("input", []), fields.pop("text", None) or {}
-        if not (isinstance(items, str | list) and isinstance(text, dict)):
-            raise ApiError("`input` must be a text or a list of items, and `text` an object.")
-        messages = [{"role": "user", "content": items}] if isinstance(items, str) else _as_messages(items)
+        if not isinstance(text, dict):
+            raise ApiError("text: Input should be an object.")
+        messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
         return {**fields, "input": messages, "response_format": text.pop("format", None), **text}
+
+    def messages_from(self, start: int) -> list[Any]:
+        return _as_messages(self.messages, start)
 
     def preamble(self) -> list[Message]:
         return [read_message({"role": "system", "content": self.instructions}, 0)] if self.instructions else []
@@ -61,7 +64,7 @@ class ResponsesRequest(ChatRequest):
 
     def events(self, completion: Completion) -> Iterator[str]:
         body = self.body(completion)
-        begun = {**body, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = {**body, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         opening = [(name, {"response": begun}) for name in ("created", "in_progress")]
         of_items = (event for place, item in enumerate(body["output"]) for event in _events(item, place))
         events = [*opening, *of_items, (body["status"], {"response": body})]
@@ -70,19 +73,16 @@ class ResponsesRequest(ChatRequest):
             yield f"event: response.{name}\ndata: {json.dumps(event)}\n\n"
 
 
-def _as_messages(items: list[Any]) -> list[Json]:
+def _as_messages(items: list[Any], start: int) -> list[Json]:
     """The reasoning, the text and the calls of one reply are several items, and one message."""
     messages: list[Json] = []
     reply: Json = {}  # the last message, if that is the assistant's
-    for place, item in enumerate(items):
+    for place, item in enumerate(items[start:], start):
         try:
             kind = item.get("type", "message")
             is_text = kind == "message" and item["role"] == "assistant"
-            if (
-                kind == "reasoning"
-                or (is_text and "content" in reply)
-                or (not reply and (is_text or kind == "function_call"))
-            ):
+            goes_on = reply and kind != "reasoning" and not (is_text and "content" in reply)
+            if (is_text or kind in ("reasoning", "function_call")) and not goes_on:
                 messages.append(reply := {"role": "assistant"})
             if kind == "function_call":
                 reply.setdefault("tool_calls", []).append({"id": item["call_id"], "function": item})
@@ -95,9 +95,7 @@ def _as_messages(items: list[Any]) -> list[Json]:
             elif kind == "message":
                 messages.append(item)
             else:
-                raise ApiError(
-                    f"input.{place}: items of type {kind!r} are not served. Send messages and function calls."
-                )
+                raise ApiError(f"input.{place}: items of type {kind!r} are not served. Send messages and calls.")
         except (AttributeError, KeyError, TypeError) as error:
             raise ApiError(f"input.{place} is no complete item: {error!r}.") from None
         reply = reply if messages[-1] is reply else {}

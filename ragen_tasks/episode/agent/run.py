@@ -223,10 +223,8 @@ class AgentRun:
             prompt = self._policy.encode(context, tools)
         except InputError as error:  # of the chat template
             raise ApiError(str(error)) from None
-        key, options = (
-            self._conversations.key(request, conversation),
-            request.options if self._policy.takes_options else {},
-        )
+        key = self._conversations.key(request, conversation)
+        options = request.options if self._policy.takes_options else {}
         reply = await episode.ask(self._policy, prompt._replace(key=key, options=options))
         if reply is None:
             raise _Ended
@@ -281,7 +279,7 @@ class AgentRun:
 
 def _as_answer(result: Any, can_be_json: bool) -> str:
     """A typed result stands for its field `answer`, or for its only one. Any other needs an outcome that reads JSON."""
-    value = result if isinstance(result, str) else to_jsonable_python(result, fallback=_refuse_result)
+    value = result if isinstance(result, str) else to_jsonable_python(result, fallback=lambda _: _refuse_result(result))
     while isinstance(value, dict) and ("answer" in value or len(value) == 1):
         value = value.get("answer", next(iter(value.values())))
     if isinstance(value, dict | list):
