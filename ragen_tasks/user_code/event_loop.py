@@ -77,7 +77,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
 
     def holds_up(self, caller: asyncio.Future[Any]) -> bool:
         """Whether a task is in `run`, while the loop is busy with other code than its own."""
-        return caller in self._waiting and self._clock.busy_since < math.inf and self._current_caller() is not caller
+        return caller in self._waiting and self._clock.busy_since < math.inf and self.holder() is not caller
 
     def time(self) -> float:
         return self._clock.time()
@@ -87,7 +87,8 @@ class SharedLoop(asyncio.SelectorEventLoop):
         self._callers[task] = _caller.get()
         return task
 
-    def _current_caller(self) -> asyncio.Task[Any] | None:
+    def holder(self) -> asyncio.Task[Any] | None:
+        """The caller whose code is running on the loop, if there is one."""
         task = asyncio.current_task(self)
         return task and self._callers.get(task)
 
@@ -114,7 +115,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
 
     def _overdue_step(self) -> tuple[float, Any] | None:
         """What identifies the code that holds the loop, if nobody waits for it any more."""
-        since, caller = self._clock.busy_since, self._current_caller()
+        since, caller = self._clock.busy_since, self.holder()
         patience = 0 if caller and caller.cancelled() else _UNCLAIMED_SECONDS
         is_overdue = caller not in self._waiting and time.monotonic() - since > patience
         return (since, asyncio.current_task(self)) if is_overdue else None

@@ -153,7 +153,8 @@ class Runner:
 
     async def _wait(self, task: asyncio.Future[Any], started: float, limit: float | None) -> None:
         """Not `wait_for`, whose error looks like a time-out that the code raised itself."""
-        left, stalled, tick = limit or math.inf, 0.0, min((limit or _TICK) / 8, _TICK)
+        left, tick = limit or math.inf, min((limit or _TICK) / 8, _TICK)
+        stalled = blocking = 0.0
         while left > 0:
             before = time.monotonic()
             await asyncio.wait([task], timeout=limit and min(left, tick))
@@ -162,7 +163,8 @@ class Runner:
             now = time.monotonic()
             # Other code may have held the event loop, or the interpreter.
             stalled += now - before if shared_loop().holds_up(task) else max(now - before - 2 * tick, 0)
-            left = limit + stalled - self._time_used(started, now, limit)
+            blocking += now - before if shared_loop().holder() is task else 0  # then it stands in no queue
+            left = limit - max(blocking, self._time_used(started, now, limit) - stalled)
 
     def _time_used(self, started: float, now: float, limit: float) -> float:
         """By the call that started then, since it got its turn."""

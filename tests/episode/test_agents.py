@@ -398,6 +398,25 @@ def test_an_agent_that_blocks_the_event_loop_costs_no_other_episode(tmp_path, tr
     assert [(own.failure, own.success, own.turns[0].observation) for own in others] == [(None, True, "Waited.")] * 3
 
 
+def test_a_tool_that_blocks_the_event_loop_does_not_wait_for_the_call_that_it_holds_up(tmp_path):
+    body = """
+        await say(user("a"))
+        return await session.tools["rest"](int(session.prompt.count("Block")))
+    """
+    setup = """
+async def rest(blocks: int):
+    "Rests."
+    time.sleep(20) if blocks else await asyncio.sleep(0.4)
+    return "Rested."
+"""
+    task = agent_task(tmp_path, body, setup, tools=["own.py:rest"], tool_timeout=1)
+    plays = (
+        rollout(task.episode({**QUESTION, "question": question}), Answering(lambda prompt: "a", lambda prompt, s=s: s))
+        for question, s in [("Wait?", 0.3), ("Block?", 0.5)]
+    )
+    assert [own.answer for own in run_blocking(gather(plays))] == ["Rested.", "Error: rest gave no result in 1 s."]
+
+
 def test_agents_that_each_block_for_a_while_use_only_their_own_time(tmp_path):
     body = "await say(user('a'))\ntime.sleep(0.4)\nawait asyncio.sleep(0.01)\nreturn 'Tromvik'"
     task = agent_task(tmp_path, body, step_timeout=1.5)
