@@ -46,6 +46,7 @@ class ExtTrainer(PPOTrainerSync):
     """
 
     total_training_steps: int
+    checkpoint_callback: Any
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = settings = RunConfig(config)

@@ -111,7 +111,7 @@ def _declared(settings: Settings, form: str) -> tuple[dict[str, Any], set[str]]:
     return {form.format(key): value for key, value in shaping.items()}, set(map(form.format, optional))
 
 
-def _helpers_of(value: Any) -> list[str]:
+def _helpers_of(value: Any) -> list[JsonValue]:
     files = [Path(file) for item in (value if isinstance(value, list) else [value]) if (file := file_of(item))]
     return [_file_digest(helper) for file in files if file.is_file() for helper in code_files(file)[1:]]
 
