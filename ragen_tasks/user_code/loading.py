@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -32,10 +33,11 @@ def load_object(reference: str, key: str) -> Any:
     if not (where and name):
         raise InputError(f"{key}: {reference!r} must have the form file.py:name or module:name.")
     module = import_module(where, key)
-    if not hasattr(module, name):
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
         own = [found for found, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, own)}")
-    return getattr(module, name)
+        raise InputError(f"{key}: {where} has no {name!r}. {suggest(name, own)}") from None
 
 
 def load_function(reference: str, key: str, *parameters: str) -> Callable[..., Any]:

@@ -113,3 +113,8 @@ def test_a_key_is_inherited_only_with_the_part_that_it_belongs_to(tmp_path):
     assert load_task("agentic_rag_mini_paper", env={"mode": "plain_rag"}).spec.pop_rule == "stretch"
     task = own_task(tmp_path, "def agent(session): ...", "memory_qa_full", agent="own.py:agent")
     assert load_task("memory_qa_full").spec.show_room and not task.spec.show_room
+
+
+def test_a_reference_may_name_a_method(tmp_path):
+    code = "class Rewards:\n    half = staticmethod(lambda transcript, instance: 0.5)"
+    assert played(own_task(tmp_path, code, outcome="own.py:Rewards.half"), ["<answer>x</answer>"]).score == 0.5
