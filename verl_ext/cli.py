@@ -129,6 +129,9 @@ def _add_doctor(subparsers: Any) -> None:
         "With ext.device=cuda, a machine without GPUs checks a run for one that has them.",
     )
     parser.add_argument("overrides", nargs="*", help="what you would give main_ppo, such as +ext=starpo")
+    parser.add_argument("--config-path", "-cp", help="as in main_ppo: the absolute path of your config's folder")
+    parser.add_argument("--config-name", "-cn", help="as in main_ppo: your config's name")
+    parser.add_argument("--config-dir", "-cd", help="as in main_ppo: one more folder to look for configs in")
     parser.set_defaults(run=_doctor)
 
 
@@ -137,7 +140,7 @@ def _doctor(args: argparse.Namespace) -> None:
     with needing_extra("train"):
         from verl_ext.trainer.launch.doctor import examine
 
-    for line in examine(args.overrides):
+    for line in examine(args.overrides, args.config_path, args.config_name, args.config_dir):
         print(line, flush=True)
     print("No fault found.")
 

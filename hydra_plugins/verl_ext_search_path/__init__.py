@@ -22,7 +22,7 @@ class VerlExtSearchPath(SearchPathPlugin):
 
 
 class RecipeSource(ImportlibResourcesConfigSource):
-    """Hydra's own source for packages, which has no public name. It adds the declared keys once a recipe is read."""
+    """Hydra's own source for packages, which has no public name. The rest is set up once a recipe is read."""
 
     @staticmethod
     def scheme() -> str:
@@ -31,8 +31,10 @@ class RecipeSource(ImportlibResourcesConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         loaded = super().load_config(config_path)
         if config_path.removesuffix(".yaml") == "ext/core":
+            from verl_ext.config.precedence import put_recipes_under_users_files
             from verl_ext.config.recipes import declared_config
 
+            put_recipes_under_users_files()
             loaded.config = OmegaConf.merge(declared_config(), loaded.config)
         return loaded
 

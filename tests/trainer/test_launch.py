@@ -113,7 +113,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
         ("data.train_batch_size=129", "only 128 training instances"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),
-        ("trainer.v1.trainer_mode=colocate_async", "synchronous"),
+        ("trainer.v1.trainer_mode=colocate_async", "asynchronous training is not supported yet"),
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
         ("actor_rollout_ref.actor.strategy=fsdp", "needs GPUs. On the CPU, use fsdp2"),
@@ -400,6 +400,7 @@ def test_pop_mask_checks_the_users_parquet_file(tiny_agent, tmp_path):
 
     with pytest.raises(InputError, match="4 of 4 validation prompts are trained on"):
         said(["tool_agent"], f"data.val_files={tmp_path}/train.parquet")
+    said(["tool_agent"], f"data.val_files={tmp_path}/train.parquet", "trainer.val_before_train=false")  # none is played
     assert "a checkpoint of the last" in said(["tool_agent"])
     with pytest.raises(InputError, match="default_agent_loop=tool_agent"):
         said(["single_turn_agent"])

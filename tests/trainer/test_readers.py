@@ -69,7 +69,6 @@ def test_a_key_that_counts_as_read_is_named_in_the_code_that_a_run_executes():
         ("reward.reward_kwargs.max_resp_len=9", "reward.reward_manager.name=dapo"),
         ("trainer.device=npu", "set ext.device"),
         ("data.truncation=left", "tasks read their own files"),
-        ("trainer.resume_from_path=global_step_1", "resume_mode=resume_path"),
         ("algorithm.filter_groups.enable=true trainer.v1.sampler.custom_sampler.path=a.py", "custom sampler"),
         ("trainer.save_frequency=3", "Did you mean 'trainer.save_freq'?"),
         ("ext.turn_gamma=0.5", "ext.bi_level_gae=true"),

@@ -1,10 +1,13 @@
 """The trainer and its collaborators as verl puts them together, without Ray."""
 
+import os
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.utils.tracking import Tracking
 
 from ragen_tasks.episode import StopReason, Transcript, Turn
 from support.trainers import UsersSampler, make_trainer
@@ -108,3 +111,11 @@ def test_a_run_prints_its_token_totals_even_if_it_ends_in_an_error(stored, monke
         "training took 1,280 input and 96 output tokens in 64 calls; "
         "validation took 120 input and 9 output tokens in 6 calls.\n"
     )
+
+
+def test_tensorboard_writes_in_the_runs_folder(tmp_path):
+    with patch.dict(os.environ):
+        os.environ.pop("TENSORBOARD_DIR", None)
+        make_trainer(config_of(f"trainer.default_local_dir={tmp_path}"))
+        Tracking("project", "experiment", ["tensorboard"]).finish()
+    assert list(tmp_path.glob("tensorboard/events.*"))

@@ -21,7 +21,7 @@ class Reader(NamedTuple):
     keys: str  # patterns between spaces. Each also covers the keys below it, and `~` is `actor_rollout_ref`
     is_heeded: Condition  # whether their values hold in this run
     otherwise: str = ""  # why not, and what to do
-    only_tunes: bool = False  # they set no more than the speed, memory or bookkeeping of a part that the run lacks
+    only_tunes: bool = False  # they set no more than the speed, memory or bookkeeping of a part that is off
 
 
 def always(_: RunConfig) -> bool:
@@ -123,9 +123,8 @@ READERS = (
     Reader("~.rollout.agent.custom_async_server ~.rollout.multi_turn.num_repeat_rollouts", never, _V1),
     Reader("~.rollout.disaggregation", never, "the synchronous trainer samples on the GPUs that it trains on"),
     Reader("*.model.mtp ~.rollout.mtp", never, "multi-token prediction needs Megatron"),
-    Reader("reward.reward_model", never, "a reward model would read packed sequences without the pop mask"),
-    Reader("distillation", never, "a teacher would read packed sequences without the pop mask"),
     # Keys that only tune, and that nothing reads.
+    Reader("reward.reward_model distillation", never, "the run has no reward model and no teacher", True),
     Reader("*.use_prefix_grouper", never, "shared prefixes are always computed once", True),
     Reader("*.use_remove_padding *.pad_to_length *.pad_to_length_bucket", never, "our engines never pad", True),
     Reader("~.actor.use_fused_kernels", never, "set actor_rollout_ref.model.use_fused_kernels", True),
@@ -279,7 +278,10 @@ READERS = (
     Reader("~.rollout.quantization*", _WITH_VLLM, "only vLLM quantizes"),
     Reader("~.rollout", lambda config: not _is("~.rollout.name", "transformers")(config), "the run has no vLLM", True),
     Reader(
-        "trainer.resume_from_path", _is("trainer.resume_mode", "resume_path"), "set trainer.resume_mode=resume_path"
+        "trainer.resume_from_path",
+        _is("trainer.resume_mode", "resume_path"),
+        "it is for trainer.resume_mode=resume_path",
+        True,
     ),
     Reader(
         "trainer.v1.sampler.sampler_kwargs",

@@ -4,6 +4,8 @@ Hydra loads this module for every program that it starts, so what is slow to imp
 """
 
 import math
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -20,6 +22,24 @@ def by_device(on_cuda: Any, on_cpu: Any, *, _root_: DictConfig) -> Any:
 def by_stabilize(stabilized: Any, plain: Any, *, _root_: DictConfig) -> Any:
     """The value for StarPO-S or for plain StarPO."""
     return stabilized if _root_.ext.stabilize else plain
+
+
+def unless_own(key: str, value: Any, *, _root_: DictConfig) -> Any:
+    """A recipe's value for a key of the tasks, or null if a YAML of the user's sets it, which keeps each task's own."""
+    from ragen_tasks.data.yaml_files import read_yaml
+    from ragen_tasks.errors import InputError
+    from ragen_tasks.spec import MAX_EXTENDS
+
+    for task in _root_.ext.tasks or ():
+        path = Path(str(task)).expanduser()
+        with suppress(InputError):  # loading the task reports it
+            for _ in range(MAX_EXTENDS):
+                if not (path.suffix and path.is_file()):  # a built-in task, or the end
+                    break
+                if key in (keys := read_yaml(path)):
+                    return None
+                path = path.parent / Path(str(keys.get("extends", ""))).expanduser()
+    return value
 
 
 def is_unset(*values: Any) -> bool:
@@ -68,5 +88,5 @@ def task_temperature(*, _root_: DictConfig) -> float:
 def register_resolvers() -> None:
     """Make each function above known to OmegaConf as `ext.NAME`."""
     sizes = gpus, per_rank, fill_ranks, kept_instances, longest_reply
-    for resolver in (by_device, by_stabilize, is_unset, task_temperature, *sizes):
+    for resolver in (by_device, by_stabilize, unless_own, is_unset, task_temperature, *sizes):
         OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)

@@ -36,6 +36,10 @@ class RunConfig:
         """The value of a dotted key, in which `~` stands for `actor_rollout_ref`."""
         return OmegaConf.select(self.raw, key.replace("~", "actor_rollout_ref"), default=default)
 
+    def is_recipes(self, key: str) -> bool:
+        """Whether a key of `trainer` is still one of a recipe's interpolations, and so not the user's."""
+        return str(self.trainer._get_node(key)).startswith(("${ext.", "${oc.create:[console]"))
+
     def give_workers(self, **variables: str) -> None:
         """Set environment variables in Ray's workers, but for those that the config sets."""
         with open_dict(self.worker_variables):

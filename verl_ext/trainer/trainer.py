@@ -1,6 +1,7 @@
 """verl's trainer, taught about packed episodes, rejection and token-level advantages."""
 
 import logging
+import os
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -53,6 +54,7 @@ class ExtTrainer(PPOTrainerSync):
         check_engines(settings.actor.strategy)
         settings.trainer.v1.trainer_mode = "sync"  # verl chooses its paths by the name that its trainer has
         settings.trainer.device = get_device_name()  # the launching process knows no CPU platform
+        os.environ.setdefault("TENSORBOARD_DIR", f"{settings.trainer.default_local_dir}/tensorboard")
         self.ext = settings.ext
         self.screen = Screen(settings)
         self.selector = Selector(settings)

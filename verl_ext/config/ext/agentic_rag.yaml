@@ -8,8 +8,8 @@ defaults:
 ext:
   recipe: agentic_rag
   tasks: [agentic_rag_mini]
-  max_turns: ${ext.by_device:null,4}
-  max_tokens: ${ext.by_device:null,48}
+  max_turns: ${ext.unless_own:max_turns,${ext.by_device:null,4}}
+  max_tokens: ${ext.unless_own:max_tokens,${ext.by_device:null,48}}
   rewards:
     format: 0.1
     retrieval: 0.2

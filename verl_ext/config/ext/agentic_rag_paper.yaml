@@ -10,8 +10,9 @@ ext:
   recipe: agentic_rag_paper
   tasks: [agentic_rag_mini_paper]
   format: agentic_rag_r1
-  max_tokens: ${ext.by_device:2048,48}
-  max_context_tokens: ${ext.by_device:6144,4096}  # the paper's context of 4,096, and a reply
+  max_tokens: ${ext.unless_own:max_tokens,${ext.by_device:2048,48}}
+  # The paper's context of 4,096, and a reply
+  max_context_tokens: ${ext.unless_own:max_context_tokens,${ext.by_device:6144,4096}}
   outcome: f1
   pop_rule: paper
   rewards:

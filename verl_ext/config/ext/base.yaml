@@ -1,5 +1,5 @@
 # @package _global_
-# What the recipes share that train on tasks. The command line overrides anything here.
+# What the recipes share that train on tasks. The user's YAML and command line override anything here.
 
 defaults:
   - core

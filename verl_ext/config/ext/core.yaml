@@ -1,6 +1,7 @@
 # @package _global_
 # What every `+ext=` run shares: our trainer and engines, and what differs between GPUs and the CPU backend.
 # Nothing here changes what is learned. ${ext.by_device:A,B} is A on GPUs and B on the CPU.
+# ${ext.unless_own:KEY,A} is A unless a task YAML of the user's sets KEY.
 # The keys under `ext` and their defaults come from schema.py and from the tasks' declarations.
 
 hydra:

@@ -20,3 +20,6 @@ actor_rollout_ref:
 
 reward:
   num_workers: ${ext.by_device:8,1}
+
+trainer:
+  save_freq: 1000000000  # only the last step, which verl saves under any positive value

@@ -10,9 +10,9 @@ ext:
   recipe: search_r1
   tasks: [search_r1_mini]
   format: search_r1
-  max_turns: 5
-  max_tokens: ${ext.by_device:500,48}
-  max_context_tokens: ${ext.by_device:5120,4096}
+  max_turns: ${ext.unless_own:max_turns,5}
+  max_tokens: ${ext.unless_own:max_tokens,${ext.by_device:500,48}}
+  max_context_tokens: ${ext.unless_own:max_context_tokens,${ext.by_device:5120,4096}}
   rewards:  # exact match, and nothing else
     format: 0.0
     retrieval: 0.0

@@ -10,7 +10,7 @@ ext:
   recipe: starpo
   tasks: [ragen_sokoban]
   stabilize: true
-  max_tokens: ${ext.by_device:null,32}
+  max_tokens: ${ext.unless_own:max_tokens,${ext.by_device:null,32}}
   rejection:
     rule: ${ext.by_stabilize:spread,none}
     keep: 0.25

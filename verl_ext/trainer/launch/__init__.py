@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from ray.exceptions import RayTaskError
 from rich.console import Console
 
@@ -77,9 +77,8 @@ class Launch(Callback):
 
     def _prepare(self, config: RunConfig) -> Iterator[str]:
         trainer = config.trainer
-        # What is still an interpolation is the recipe's, and not the user's.
         is_a_trial = is_trial(config)
-        is_quiet = OmegaConf.is_interpolation(trainer, "logger") or "console" not in trainer.logger
+        is_quiet = config.is_recipes("logger") or "console" not in trainer.logger
         if is_quiet:
             say_warnings()
         yield settle_hardware(config)

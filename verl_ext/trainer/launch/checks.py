@@ -1,14 +1,15 @@
 """Refusing, before Ray starts, a run that would fail late or train wrongly."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import redirect_stdout
 from heapq import nlargest
+from pathlib import Path
 from typing import Any
 
 from transformers import PretrainedConfig
 from verl.trainer.ppo.utils import create_rl_dataset
-from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.config import HFModelConfig
 
@@ -25,45 +26,61 @@ from verl_ext.popmask.families import longest_exact_context
 from verl_ext.sampling import check_tags
 from verl_ext.trainer.credit.selection import Selector
 from verl_ext.trainer.dataset import TaskDataset, normal_form, open_tasks
-from verl_ext.trainer.launch.models import settle_models
+from verl_ext.trainer.launch.faults import all_faults
+from verl_ext.trainer.launch.models import open_model, settle_models
 from verl_ext.trainer.launch.names import check_agent_loops, check_names
 from verl_ext.trainer.launch.refusals import idle_settings, refuse_uneven_ranks
 from verl_ext.trainer.launch.resuming import settle_steps
 
 
 def check_run(config: RunConfig) -> Iterator[str]:
-    """Raise `InputError` for the first problem, and yield what the user should know of the run.
+    """Yield what the user should know of the run, and then raise `InputError` for all problems.
 
     Settings that depend on the data or the model get their values here.
     """
-    refuse_uneven_ranks(config)
-    check_names(config)
-    yield from idle_settings(config)
-    if config.ext.tasks:
-        train, validation = (
-            TaskDataset(config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], config.ext)
-            for name in ("train", "val")
-        )
-        held_out = ", held out of data.train_files" if validation.held_out else ""
-        yield from check_sets(config, len(train), len(validation), held_out)
-        if train.left_out:
-            yield f"{train.left_out} more are validation instances too, and are left out of training."
-        refuse_copies_on_gpus(config)
-        yield check_rewards(config)
-    yield from check_rejection(config)
-
-    model = omega_conf_to_dataclass(config.model)
-    yield from settle_models(config, model)
-    if config.ext.tasks:
-        yield from settle_steps(config, train)
-        yield from check_tasks(config, model, train.items + validation.items)
-    else:
-        rows, validation_rows = (open_own_data(config, split, model) for split in ("train", "val"))
-        yield from check_sets(config, len(rows), len(validation_rows))
-        if not config.ext.allow_overlap:
-            refuse_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
-        yield from check_own_data(config, rows)
-        yield from settle_steps(config, rows)
+    model = train = None
+    with all_faults() as faults:
+        for check in (refuse_uneven_ranks, check_names):
+            with faults:
+                check(config)
+        yield from idle_settings(config)
+        if config.ext.tasks:
+            with faults:
+                train, validation = (
+                    TaskDataset(
+                        config.data[f"{name}_files"], config.data, config.data[f"{name}_max_samples"], config.ext
+                    )
+                    for name in ("train", "val")
+                )
+                held_out = ", held out of data.train_files" if validation.held_out else ""
+                yield from check_sets(config, len(train), len(validation), held_out)
+                if train.left_out:
+                    yield f"{train.left_out} more are validation instances too, and are left out of training."
+                refuse_copies_on_gpus(config)
+            with faults:
+                yield check_rewards(config)
+        with faults:
+            yield from check_rejection(config)
+        with faults:
+            model = open_model(config, "actor_rollout_ref.model")
+            yield from settle_models(config, model)
+        if train is not None:
+            with faults:
+                yield from settle_steps(config, train)
+            if model is not None:
+                yield from check_tasks(config, model, train.items + validation.items)
+        elif not config.ext.tasks:
+            refuse_absent_files(config)
+            if model is None:
+                return
+            rows, validation_rows = (open_own_data(config, split, model) for split in ("train", "val"))
+            with faults:
+                yield from check_own_data(config, rows)
+            if (config.trainer.val_before_train or config.trainer.test_freq > 0) and not config.ext.allow_overlap:
+                with faults:
+                    refuse_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
+            yield from check_sets(config, len(rows), len(validation_rows))
+            yield from settle_steps(config, rows)
 
 
 def check_sets(config: RunConfig, training: int, validation: int, remark: str = "") -> Iterator[str]:
@@ -205,6 +222,15 @@ def check_lengths(config: RunConfig, spec: TaskSpec, hf_config: PretrainedConfig
             f"data.max_response_length does not limit the replies of {spec.task}, which may have {spec.max_tokens} "
             "tokens. Remove it, and set ext.max_tokens."
         )
+
+
+def refuse_absent_files(config: RunConfig) -> None:
+    """All that can be said of the user's own data without a tokenizer. Their own class may take any name."""
+    with all_faults() as faults:
+        for key in () if config.data.custom_cls.path else ("train_files", "val_files"):
+            for name in [files] if isinstance(files := config.data[key], str) else files:
+                if not (re.search(r"://|[*?[]", name) or Path(name).expanduser().exists()):  # a URL or a pattern
+                    faults.lines.append(f"verl cannot read data.{key}={name}: there is no such file.")
 
 
 def open_own_data(config: RunConfig, split: str, model: HFModelConfig) -> Sized:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, open_dict
 
 from ragen_tasks.errors import InputError
@@ -22,7 +23,8 @@ from ragen_tasks.settings.layers import located_code
 from ragen_tasks.utils.flashinfer import sampler_variables
 from verl_ext.config import hardware
 from verl_ext.config.view import RunConfig
-from verl_ext.trainer import TRANSFORMERS_ROLLOUT, compat
+from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT, compat
+from verl_ext.trainer.launch.faults import all_faults, blaming
 from verl_ext.trainer.launch.names import join_external_modules
 from verl_ext.trainer.launch.refusals import refuse_unread, refuse_unsupported
 
@@ -42,7 +44,7 @@ _PATH_KEYS = (
     "actor_rollout_ref.rollout.multi_turn.tool_config_path",
     "actor_rollout_ref.rollout.multi_turn.function_tool_path",
 )
-SAVE_EVERY, ONLY_THE_LAST = 50, 10**9
+SAVE_EVERY = 50
 #: The first Linux driver that runs each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -63,16 +65,24 @@ def settle_hardware(config: RunConfig, runs_here: bool = True) -> str:
     The choice must be made here: Ray may hide the GPUs from the process that runs the trainer. Unless it
     `runs_here`, this machine need not have the run's GPUs.
     """
-    config.ext.specs()  # a fault in the tasks reads better here than from inside a resolver
-    refuse_unsupported(config)
-    users_modules = join_external_modules(config)
-    refuse_unread(config)
+    with all_faults() as faults:
+        with faults:
+            config.ext.specs()  # a fault in the tasks reads better here than from inside a resolver
+        with faults:
+            refuse_unsupported(config)
+        users_modules = join_external_modules(config)
+        refuse_unread(config)
     device, reason = hardware.choose_device(config.raw)
     config.raw.ext.device = device
-    _save_unless_told_not_to(config)
+    config.trainer.v1.trainer_mode = NAME  # which is a subclass of `sync`
+    if config.is_recipes("save_freq") and config.trainer.save_freq <= 0 and not is_trial(config):
+        config.trainer.save_freq = SAVE_EVERY
+    if "hydra" in config.raw:
+        HydraConfig.instance().set_config(config.raw)  # for the user's ${hydra:...}. Hydra would do it too late
     for section in config.raw:
-        if section != "hydra" and OmegaConf.is_config(config.raw[section]):
-            OmegaConf.resolve(config.raw[section])
+        with blaming(str(section)):
+            if section != "hydra" and OmegaConf.is_config(config.raw[section]):
+                OmegaConf.resolve(config.raw[section])
     if config.ext.tasks:
         config.data.ext = "${ext}"  # the dataset's copy follows what is settled from here on
     if device == "cpu":
@@ -94,20 +104,17 @@ def settle_hardware(config: RunConfig, runs_here: bool = True) -> str:
 
 def is_trial(config: RunConfig) -> bool:
     """Whether the run takes a recipe's few steps for the CPU. Ask while they are still an interpolation."""
-    return config.device == "cpu" and OmegaConf.is_interpolation(config.trainer, "total_training_steps")
-
-
-def _save_unless_told_not_to(config: RunConfig) -> None:
-    trainer, overrides = config.trainer, config.select("hydra.overrides.task", default=[])
-    is_the_users = any(override.lstrip("+").startswith("trainer.save_freq=") for override in overrides)
-    is_default = OmegaConf.is_interpolation(trainer, "save_freq") if config.ext.tasks else not is_the_users
-    if is_default and trainer.save_freq <= 0 and not is_trial(config):
-        trainer.save_freq = SAVE_EVERY if config.ext.tasks else ONLY_THE_LAST
+    return config.device == "cpu" and config.is_recipes("total_training_steps")
 
 
 def _use_cpu(config: RunConfig) -> None:
     if config.trainer.nnodes > 1:
         raise InputError("The CPU backend runs on one machine. Set trainer.nnodes=1, or ext.device=cuda.")
+    if (server := config.rollout.name) in ("vllm", "sglang") and find_spec(server) is None:
+        raise InputError(
+            f"actor_rollout_ref.rollout.name={server}, which is not installed. For the CPU backend's own server, "
+            f"set {TRANSFORMERS_ROLLOUT}. To check a GPU run from here, give `verl-ext doctor` ext.device=cuda."
+        )
     _offer_cpus(config)
     ray_init = config.ray_init
     with open_dict(ray_init):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from cachetools import cached
+from hydra.errors import InstantiationException
 from omegaconf import open_dict
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.model import get_hf_auto_model_class
@@ -21,11 +22,23 @@ from verl_ext.trainer.engine.critics import value_model_class
 from verl_ext.trainer.engine.engines import MODE_VARIABLE, unfusable_reason
 
 
+def open_model(config: RunConfig, section: str) -> HFModelConfig:
+    """A model's config and tokenizer, as verl reads them."""
+    try:
+        return omega_conf_to_dataclass(config.select(section))
+    except InstantiationException as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise InputError(
+            f"{section}: verl cannot open {config.select(section).path}. Is that a model's folder, or its name on the "
+            f"Hub? {cause}"
+        ) from None
+
+
 def settle_models(config: RunConfig, actor: HFModelConfig) -> Iterator[str]:
     """Choose the mode that serves the actor and the critic, give it to the workers, and say which it is."""
     trials = [_trial(actor, is_critic=False)]
     if config.has_critic:
-        trials.append(_trial(omega_conf_to_dataclass(config.critic.model), is_critic=True))
+        trials.append(_trial(open_model(config, "critic.model"), is_critic=True))
         if trials[1].untried and not trials[0].untried and trials[1].path == trials[0].path:
             raise InputError(f"{actor.path} gives no critic: {trials[1].untried}. Set critic.model.path to another.")
 

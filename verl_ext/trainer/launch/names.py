@@ -2,14 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any
 
 import torch
 from hydra.utils import get_class
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from verl.experimental.agent_loop.utils import resolve_config_path
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.checkpoint_callback import build_checkpoint_callback
@@ -24,6 +24,7 @@ from ragen_tasks.errors import InputError, suggest
 from verl_ext.config.view import RunConfig
 from verl_ext.trainer import compat
 from verl_ext.trainer.dataset import TaskDataset
+from verl_ext.trainer.launch.faults import all_faults, blaming
 from verl_ext.trainer.rollout.agent_loop import EpisodeLoop
 
 _MODULES = "VERL_USE_EXTERNAL_MODULES"
@@ -50,43 +51,30 @@ def join_external_modules(config: RunConfig) -> list[str]:
 
 
 def check_names(config: RunConfig) -> None:
-    """Raise `InputError` for the first name that leads nowhere, or to a function that verl could not call."""
+    """Raise `InputError` for the names that lead nowhere, or to a function that verl could not call."""
     for module in [_PLUGIN, *join_external_modules(config)]:
-        with _blaming(f"{_MODULES}: {module}"):
+        with blaming(f"{_MODULES}: {module}"):
             import_module(module)
-    _check_estimator(config)
-    _check_losses(config)
-    _check_reward(config)
-    check_agent_loops(config, [config.rollout.agent.default_agent_loop])
-    with _blaming("data.custom_cls"), redirect_stdout(None):
-        dataset = get_dataset_class(config.data)
-    if config.ext.tasks and not issubclass(dataset, TaskDataset):
-        raise InputError("data.custom_cls would replace the tasks' instances. For your own dataset, use +ext=pop_mask.")
-    _check_sampler(config.trainer.v1.sampler.custom_sampler)
-    with _blaming("trainer.checkpoint_callback_class"):
-        build_checkpoint_callback(config.raw)
-    loggers = config.trainer.logger
-    for name in [loggers] if isinstance(loggers, str) else loggers:
-        _check_choice("trainer.logger", name, [*Tracking.supported_backend, "tracking"])
-    _check_choice("actor_rollout_ref.rollout.name", config.rollout.name, compat.rollout_names())
-    with _blaming("actor_rollout_ref.rollout"):
-        omega_conf_to_dataclass(config.rollout)
-    for role in config.trained_roles:
-        with _blaming(f"{role}.optim"):
-            optimizer = omega_conf_to_dataclass(config.select(f"{role}.optim"))
-            getattr(import_module(optimizer.optimizer_impl), optimizer.optimizer)
+    with all_faults() as faults:
+        for check in (_check_estimator, _check_losses, _check_reward, _check_dataset, _check_trainer, _check_rollout):
+            with faults:
+                check(config)
+        for role in config.trained_roles:
+            with faults, blaming(f"{role}.optim"):
+                optimizer = omega_conf_to_dataclass(config.select(f"{role}.optim"))
+                getattr(import_module(optimizer.optimizer_impl), optimizer.optimizer)
 
 
 def check_agent_loops(config: RunConfig, names: Iterable[str]) -> None:
     """Each of them must be registered, and in a run of tasks must play their episodes."""
     known = dict(compat.agent_loops())
     if path := config.rollout.agent.agent_loop_config_path:
-        with _blaming("actor_rollout_ref.rollout.agent.agent_loop_config_path"):
+        with blaming("actor_rollout_ref.rollout.agent.agent_loop_config_path"):
             entries: Any = OmegaConf.load(resolve_config_path(path))
             known |= {entry.name: entry for entry in entries}
     for name in names:
         _check_choice("The agent loop", name, known)
-        with _blaming(f"The agent loop {name}"):
+        with blaming(f"The agent loop {name}"):
             loop = get_class(known[name]["_target_"])
         if config.ext.tasks and not issubclass(loop, EpisodeLoop):
             raise InputError(
@@ -97,7 +85,27 @@ def check_agent_loops(config: RunConfig, names: Iterable[str]) -> None:
             raise InputError(f"The agent loop {name} plays tasks, and ext.tasks names none.")
 
 
-def _check_sampler(named: DictConfig | None) -> None:
+def _check_rollout(config: RunConfig) -> None:
+    _check_choice("actor_rollout_ref.rollout.name", config.rollout.name, compat.rollout_names())
+    with blaming("actor_rollout_ref.rollout"):
+        omega_conf_to_dataclass(config.rollout)
+    check_agent_loops(config, [config.rollout.agent.default_agent_loop])
+
+
+def _check_dataset(config: RunConfig) -> None:
+    with blaming("data.custom_cls"), redirect_stdout(None):
+        dataset = get_dataset_class(config.data)
+    if config.ext.tasks and not issubclass(dataset, TaskDataset):
+        raise InputError("data.custom_cls would replace the tasks' instances. For your own dataset, use +ext=pop_mask.")
+
+
+def _check_trainer(config: RunConfig) -> None:
+    with blaming("trainer.checkpoint_callback_class"):
+        build_checkpoint_callback(config.raw)
+    loggers = config.trainer.logger
+    for name in [loggers] if isinstance(loggers, str) else loggers:
+        _check_choice("trainer.logger", name, [*Tracking.supported_backend, "tracking"])
+    named = config.trainer.v1.sampler.custom_sampler
     if named and named.get("path") and named.get("name"):
         sampler = load_extern_object(named.path, named.name)
         if not (isinstance(sampler, type) and issubclass(sampler, ReplayBuffer)):
@@ -128,7 +136,7 @@ def _check_losses(config: RunConfig) -> None:
         ("old_log_prob", "log_prob", "advantages", "response_mask", "loss_agg_mode", "config", "rollout_is_weights"),
     )
     ones = torch.ones(1, 1)
-    with _blaming(f"{_ACTOR}.loss_agg_mode"):
+    with blaming(f"{_ACTOR}.loss_agg_mode"):
         core_algos.agg_loss(ones, ones, actor.loss_agg_mode)
     for key in (f"{_ACTOR}.kl_loss_type", "algorithm.kl_penalty"):
         try:
@@ -141,14 +149,14 @@ def _check_losses(config: RunConfig) -> None:
 def _check_reward(config: RunConfig) -> None:
     # Other managers may start workers, or call the function in another way.
     is_plain = config.reward.reward_manager.source == "register" and config.reward.reward_manager.name in _MANAGERS
-    with _blaming("reward.reward_manager"):
+    with blaming("reward.reward_manager"):
         manager = resolve_reward_manager_cls(config.raw)
         if is_plain:
             manager(config=config.raw, tokenizer=None, compute_score=None)
     named = config.reward.custom_reward_function
     if not named.path:
         return
-    with _blaming("reward.custom_reward_function"):
+    with blaming("reward.custom_reward_function"):
         function = load_extern_object(named.path, named.name)
     if is_plain:
         arguments = ("data_source", "solution_str", "ground_truth", "extra_info", *named.get("reward_kwargs", {}))
@@ -166,11 +174,3 @@ def _check_call(what: str, function: Callable[..., Any], arguments: Iterable[str
         inspect.signature(function).bind(**keywords)
     except TypeError as error:
         raise InputError(f"{what} must take the keyword arguments {', '.join(keywords)}: {error}.") from None
-
-
-@contextmanager
-def _blaming(setting: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"{setting}: {type(error).__name__}: {error}") from None

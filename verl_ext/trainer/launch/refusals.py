@@ -1,6 +1,6 @@
 """The settings of verl that we cannot serve, and those that this run would not heed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -18,14 +18,13 @@ VERL_VERSION = "0.9.1"
 
 _NO_SEQUENCE_PARALLELISM = ((1,), "sequence parallelism bypasses the pop mask")
 _FSDP_ONLY = (("fsdp", "fsdp2"), "the pop mask is in the FSDP engine")
-_SYNCHRONOUS = "episodes are packed by our subclass of the synchronous v1 trainer"
 _SAVED_AT_ONCE = ((False,), "a checkpoint would count before it is whole")
 
 #: For each setting, the values that work and why others do not.
 _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "model_engine": (("dp",), "the pop mask is in the FSDP engine"),
-    "trainer.use_v1": ((True,), _SYNCHRONOUS),
-    "trainer.v1.trainer_mode": ((NAME,), _SYNCHRONOUS),
+    "trainer.use_v1": ((True,), "episodes are packed by our subclass of the v1 trainer"),
+    "ray_kwargs.ray_init.runtime_env.env_vars.VERL_ENGINE_VENDOR": ((NAME,), "the pop mask is in our engines"),
     "trainer.resume_mode": (("auto", "disable", "resume_path"), "verl has no such mode"),
     "actor_rollout_ref.actor.strategy": _FSDP_ONLY,
     "actor_rollout_ref.ref.strategy": _FSDP_ONLY,
@@ -40,38 +39,49 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "actor_rollout_ref.model.lora.rank": ((0,), "that is Megatron's key, and FSDP reads model.lora_rank"),
     "actor_rollout_ref.rollout.logprobs_mode": (("processed_logprobs",), "the trainer's include the temperature"),
     "reward.reward_model.enable": ((False,), "it would read packed sequences without the pop mask"),
-    "distillation.enabled": ((False,), "the teacher would read packed rows without the pop mask"),
+    "distillation.enabled": ((False,), "the teacher would read packed sequences without the pop mask"),
 }
 
 
 def refuse_unsupported(config: RunConfig) -> None:
-    """Raise `InputError` for another verl, or for a setting of its that cannot work here."""
+    """Raise `InputError` for another verl, or for all settings of its that cannot work here."""
     if verl.__version__ != VERL_VERSION:
         raise InputError(f"verl {verl.__version__} is not supported. Run: pip install verl=={VERL_VERSION}")
     with needing_extra("train"):  # verl by itself lacks it, and only Ray's workers would notice
         import transfer_queue  # noqa: F401
+    _refuse(_unsupported(config))
+
+
+def _refuse(lines: Iterable[str]) -> None:
+    if text := "\n".join(lines):
+        raise InputError(text)
+
+
+def _unsupported(config: RunConfig) -> Iterator[str]:
+    if (mode := config.trainer.v1.trainer_mode) not in ("sync", NAME):
+        yield f"trainer.v1.trainer_mode={mode}: asynchronous training is not supported yet. Remove it, or use sync."
     for key, (values, reason) in _SUPPORTED.items():
         if (value := config.select(key, default=values[0])) not in values:
-            raise InputError(f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}.")
+            yield f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}."
     roles = ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic")
     on_fsdp1 = [role for role in roles if config.select(f"{role}.strategy") == "fsdp"]
     if on_fsdp1 and config.device == "cpu":
-        raise InputError(f"{on_fsdp1[0]}.strategy=fsdp needs GPUs. On the CPU, use fsdp2.")
+        yield f"{on_fsdp1[0]}.strategy=fsdp needs GPUs. On the CPU, use fsdp2."
     if config.ext.bi_level_gae and config.algorithm.adv_estimator != "gae":
-        raise InputError("ext.bi_level_gae needs a critic's values. Set algorithm.adv_estimator=gae, or turn it off.")
+        yield "ext.bi_level_gae needs a critic's values. Set algorithm.adv_estimator=gae, or turn it off."
     dapo = config.algorithm.filter_groups
     if dapo and dapo.enable and not dapo.metric:
-        raise InputError("algorithm.filter_groups has no metric. Set algorithm.filter_groups.metric=reward.")
+        yield "algorithm.filter_groups has no metric. Set algorithm.filter_groups.metric=reward."
     if dapo and dapo.enable and config.rollouts < 2:
-        raise InputError("algorithm.filter_groups compares an instance's rollouts. Raise actor_rollout_ref.rollout.n.")
+        yield "algorithm.filter_groups compares an instance's rollouts. Raise actor_rollout_ref.rollout.n."
     if dapo and dapo.enable and dapo.metric in ("seq_reward", "seq_final_reward"):
-        raise InputError(f"{dapo.metric} is a name of older verls. Set algorithm.filter_groups.metric=reward.")
+        yield f"{dapo.metric} is a name of older verls. Set algorithm.filter_groups.metric=reward."
     if not config.ext.tasks and "ext" in config.data:
-        raise InputError("ext.tasks is empty. Name a task, or use +ext=pop_mask with a dataset of your own.")
+        yield "ext.tasks is empty. Name a task, or use +ext=pop_mask with a dataset of your own."
     if config.ext.tasks and "ext" not in config.data:
-        raise InputError("+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag.")
+        yield "+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag."
     if config.rollout.temperature <= 0:
-        raise InputError("Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature.")
+        yield "Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature."
 
 
 def refuse_uneven_ranks(config: RunConfig) -> None:
@@ -114,8 +124,7 @@ def refuse_unread(config: RunConfig) -> None:
         elif unread.key not in interpolations:
             near = suggest(unread.key, verls_defaults())
             lines.append(f"verl has no key {unread.key}. {near if near.startswith('Did') else 'Remove it.'}")
-    if lines:
-        raise InputError("\n".join(lines))
+    _refuse(lines)
 
 
 def idle_settings(config: RunConfig) -> Iterator[str]:
