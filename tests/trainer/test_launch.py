@@ -101,6 +101,7 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("+ext.pop_masks=off", "Did you mean 'pop_mask'?"),
         ("ext.tasks=[agentic_rag_min]", "Did you mean 'agentic_rag_mini'?"),
         ("ext.tasks=[agentic_rag_mini,agentic_rag_mini]", "twice"),
+        ("ext.tasks=3", "tasks: Input should be a valid list"),
         ("ext.tasks=[ragen_sokoban]", "unknown key 'train_size'"),
         ("ext.tasks=[ragen_bandit] ext.env=3", "ext.env must hold keys and values"),
         ("ext.rejection.keep=50", "rejection.keep: Input should be less than or equal to 1"),

@@ -115,6 +115,12 @@ def test_the_doctor_accepts_what_is_harmless_under_a_recipe_that_the_yaml_names(
     assert "trainer.resume_from_path has no effect" in said and "vllm rollouts" in said and "No +ext=" not in said
 
 
+def test_under_another_engine_the_doctor_names_that_and_not_its_consequences(capsys):
+    assert main(["doctor", "+ext=starpo", "model_engine=megatron"]) == 2
+    said = capsys.readouterr().err
+    assert "model_engine=megatron is not supported" in said and "Error" not in said
+
+
 def test_the_doctor_names_a_config_that_it_cannot_find(capsys):
     assert main(["doctor", "--config-name", "absent"]) == 2
     assert "Cannot find primary config 'absent'" in capsys.readouterr().err

@@ -26,11 +26,16 @@ def put_recipes_under_users_files() -> None:
 
 
 def _merge(loader: ConfigLoaderImpl, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
-    recipes, others, users = [], [], []
+    recipes: list[ResultDefault] = []
+    others: list[ResultDefault] = []
+    users = []
     for default in defaults:
         file, name = loader._load_single_config(default, repo), str(default.config_path)
-        (recipes if file.path.endswith(_RECIPES) else others).append(default)
-        if not (file.path.endswith(_RECIPES) or name.startswith("hydra/") or _VERLS.search(f"{file.path}/{name}")):
+        if file.path.endswith(_RECIPES):
+            recipes.append(default)
+            continue
+        others.append(default)
+        if not (name.startswith("hydra/") or _VERLS.search(f"{file.path}/{name}")):
             users.append(unresolved(file.config))
     recipe = unresolved(_merge_files(loader, recipes, repo))
     for own in users:

@@ -30,7 +30,7 @@ def unless_own(key: str, value: Any, *, _root_: DictConfig) -> Any:
     from ragen_tasks.errors import InputError
     from ragen_tasks.spec import MAX_EXTENDS
 
-    for task in _root_.ext.tasks or ():
+    for task in _root_.ext.tasks if OmegaConf.is_list(_root_.ext.tasks) else ():  # the schema reports another type
         path = Path(str(task)).expanduser()
         with suppress(InputError):  # loading the task reports it
             for _ in range(MAX_EXTENDS):

@@ -64,7 +64,7 @@ def check_run(config: RunConfig) -> Iterator[str]:
         with faults:
             model = open_model(config, "actor_rollout_ref.model")
             yield from settle_models(config, model)
-        if train is not None:
+        if train is not None and len(train) >= config.batch_size:
             with faults:
                 yield from settle_steps(config, train)
             if model is not None:

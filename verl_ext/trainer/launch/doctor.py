@@ -51,6 +51,8 @@ def examine(
         with faults:
             yield settle_hardware(config, runs_here)
         config.ext.specs()  # all that follows reads them
+        if config.select("model_engine", "dp") != "dp":  # refused, and its sections have other keys
+            return
         if not runs_here and config.device == "cuda":
             yield "This machine has no GPU, so the GPUs, their driver and vLLM are not checked."
         yield from _version_conflicts(["train", "vllm"] if config.rollout.name == "vllm" else ["train"])

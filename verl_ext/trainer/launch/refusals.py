@@ -131,7 +131,7 @@ def idle_settings(config: RunConfig) -> Iterator[str]:
     """A warning for each cause by which settings are without effect and yet allowed."""
     keys: dict[str, list[str]] = {}
     for unread in find_unread(config):
-        if unread.reader is not UNKNOWN:
+        if unread.reader.only_tunes:
             keys.setdefault(unread.reader.otherwise, []).append(unread.key)
     for cause, idle in keys.items():
         yield f"WARNING: {', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect: {cause}."
