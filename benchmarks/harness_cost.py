@@ -4,7 +4,8 @@
 
 Inspect needs an environment of its own: `python -m venv env && env/bin/pip install inspect-ai openai`. Each figure is
 the user and system time of a whole command that keeps its transcripts, at the median of the repeats. Start-up is taken
-out by subtracting a small run. The server is another process, whose time does not count.
+out by subtracting a small run from one that is large enough for its noise not to matter.
+The server is another process, whose time does not count.
 """
 
 import argparse
@@ -23,7 +24,8 @@ from statistics import median
 
 from aiohttp import web
 
-FEW, MANY, TOOL_CALLS, LONG, CONCURRENCY = 8, 512, 3, 1000, 32
+FEW, MANY, MOST = 8, 512, 4096  # episodes
+TOOL_CALLS, LONG, CONCURRENCY = 3, 1000, 32
 TOOL = '''
 def depth(well: int) -> str:
     """Gives the depth of a well.
@@ -90,10 +92,10 @@ def start_server() -> str:
     return f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
 
 
-def write_tasks(folder: Path) -> None:
+def write_tasks(folder: Path, questions: int) -> None:
     rows = (
         {"question": f"How deep are the three wells from well {n} on, together?", "answer": str(9 * n + 9)}
-        for n in range(MANY)
+        for n in range(questions)
     )
     (folder / "wells.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "tool.py").write_text(TOOL)
@@ -121,9 +123,9 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
     args, url = parser.parse_args(), start_server()
     folder = Path((scratch := tempfile.TemporaryDirectory()).name)
-    write_tasks(folder)
 
     def ours(task: str, instances: int) -> tuple[float, int]:
+        write_tasks(folder, instances)
         model = f"base_url={url}/chat/completions,model=mock,num_concurrent={CONCURRENCY}"
         command = [sys.executable, "-m", "lm_eval", "--model", "local-chat-completions", "--model_args", model]
         command += ["--tasks", f"{task}.yaml", "--limit", str(instances), "--log_samples", "--output_path", "out"]
@@ -132,6 +134,7 @@ def main() -> None:
         return seconds, int(re.findall(r"([\d,]+) calls", printed)[-1].replace(",", ""))
 
     def theirs(task: str, instances: int) -> tuple[float, int]:
+        write_tasks(folder, instances)
         command = [args.inspect, "eval", "inspect_task.py", "--model", "openai-api/local/mock", "--display", "plain"]
         command += ["--limit", str(instances), "--max-connections", str(CONCURRENCY)]
         seconds, printed = cpu_seconds(command, folder, LOCAL_BASE_URL=url, LOCAL_API_KEY="unused", PYTHONPATH="")
@@ -140,10 +143,11 @@ def main() -> None:
 
     def measure(name: str, run: Callable[[str, int], tuple[float, int]], task: str, *sizes: int) -> tuple[float, float]:
         runs = [[run(task, size) for size in sizes] for _ in range(args.repeats)]
-        (small, few), (whole, calls) = ((median(own[at][0] for own in runs), runs[0][at][1]) for at in (0, 1))
-        each = (whole - small) / (calls - few)
-        print(f"{name}: {1000 * each:.2f} ms a call; {whole:.1f} s for {calls:,} calls, with start-up", flush=True)
-        return each, whole
+        seconds = [median(own[at][0] for own in runs) for at in range(len(sizes))]
+        calls = [count for _, count in runs[0]]
+        each = (seconds[-1] - seconds[0]) / (calls[-1] - calls[0])
+        print(f"{name}: {1000 * each:.2f} ms a call; {seconds[1]:.1f} s for {calls[1]:,} calls in all", flush=True)
+        return each, seconds[1]
 
     with scratch:
         if "game" in args.tasks:
@@ -151,7 +155,7 @@ def main() -> None:
         if "long" in args.tasks:
             measure(f"{LONG:,} turns under rewrite", ours, "long", 1, 5)
         if "wells" in args.tasks:
-            each, whole = measure("The tool task", ours, "wells", FEW, MANY)
+            each, whole = measure("The tool task", ours, "wells", FEW, MANY, MOST)
         if "wells" in args.tasks and args.inspect:
             their_each, their_whole = measure("The tool task in Inspect", theirs, "wells", FEW, MANY)
             print(
