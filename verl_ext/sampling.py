@@ -12,6 +12,8 @@ from ragen_tasks.utils.seeds import derive_seed
 
 #: (prompt ids, sampling parameters) -> verl's TokenOutput
 Generate = Callable[[list[int], dict[str, Any]], Awaitable[Any]]
+#: The key of a reply's `extra_fields` that holds each token's version, where a reply may span weight updates.
+VERSIONS_FIELD = "weight_versions"
 
 
 class SampledCall(NamedTuple):
@@ -20,14 +22,14 @@ class SampledCall(NamedTuple):
     prompt_ids: list[int]
     reply_ids: list[int]
     log_probs: list[float]
-    weight_versions: list[int]
+    weight_versions: list[int]  # for each token, how many steps the weights that sampled it had been trained
 
     @classmethod
     def of(cls, prompt_ids: Sequence[int], output: Any, length: int | None = None) -> "SampledCall":
         """From verl's `TokenOutput`, or from its first `length` tokens."""
-        versions = [output.extra_fields.get(f"{bound}_global_steps") for bound in ("min", "max")]
-        known = [version for version in versions if version is not None]
-        return cls(list(prompt_ids), list(output.token_ids[:length]), list(output.log_probs or [])[:length], known)
+        ids, fields = list(output.token_ids[:length]), output.extra_fields
+        versions = fields.get(VERSIONS_FIELD, [fields.get("min_global_steps") or 0] * len(ids))
+        return cls(list(prompt_ids), ids, list(output.log_probs or [])[:length], versions[:length])
 
 
 class ServerPolicy(Policy):
