@@ -81,10 +81,12 @@ def _parser() -> argparse.ArgumentParser:
 
     table = command("table", _table, "print runs side by side, and write their episodes or turns as a table", runs)
     shown = table.add_mutually_exclusive_group()
-    shown.add_argument("--metric", default="success_rate", help="what to compare (default: success_rate)")
+    shown.add_argument("--metric", type=_names, action="extend", help="what to compare, as a,b (default: success_rate)")
     shown.add_argument(
         "--published", choices=list(PAPERS), help="lay the runs out as this paper's table, above its rows"
     )
+    table.add_argument("--baseline", metavar="TASK", help="compare each task that has its instances with this one")
+    table.add_argument("--latex", action="store_true", help="print LaTeX, not Markdown")
     table.add_argument(
         "--episodes", type=Path, metavar="FILE", help="write a row for each episode, as .csv or .parquet"
     )
@@ -226,13 +228,16 @@ def _table(arguments: argparse.Namespace) -> None:
     files = {unit: path for unit, path in asked.items() if path}
     if len(set(files.values())) < len(files):
         raise InputError("--episodes and --turns name the same file. Give each its own.")
+    if arguments.published and arguments.baseline:
+        raise InputError("--published compares runs with the first one. Remove --baseline.")
     for unit, path in files.items():
         check_destination(path, unit)
     runs = with_tasks(read_runs(arguments.runs, with_transcripts=bool(files)), arguments.tasks)
     if arguments.published:
-        print(beside_paper(final_runs(runs), PAPERS[arguments.published]))
+        table = beside_paper(final_runs(runs), PAPERS[arguments.published])
     else:
-        print(comparison(final_runs(runs), arguments.metric))
+        table = comparison(final_runs(runs), arguments.metric or ["success_rate"], arguments.baseline)
+    print(table.latex() if arguments.latex else table.markdown())
     for unit, path in files.items():
         print(export(runs, unit, path), file=sys.stderr)
 

@@ -13,6 +13,7 @@ from ragen_tasks.episode.chat.reasoning import as_thought
 from ragen_tasks.episode.environment import Environment, Opening
 from ragen_tasks.episode.episode import Episode, SharedParts
 from ragen_tasks.episode.formats import Format
+from ragen_tasks.episode.instances import instance_hash
 from ragen_tasks.episode.memory import Memory
 from ragen_tasks.episode.outcome import FunctionOutcome, Outcome
 from ragen_tasks.episode.parts import format_class, memory_class
@@ -109,6 +110,7 @@ class Task(ABC, Generic[S]):
             task=spec.task,
             kind=spec.kind,
             instance=instance["id"],
+            instance_hash=instance_hash(instance, vars(spec)),
             rollout=rollout,
             grade=self.grade(instance),
             system=system or None,

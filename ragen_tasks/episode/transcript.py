@@ -179,6 +179,7 @@ class Transcript(BaseModel):
     task: str
     kind: str | None = None
     instance: str
+    instance_hash: str | None = None  # of its content, by which runs are paired
     rollout: int
     grade: str | None = None  # the instance's difficulty, in a graded set
     system: str | None = None

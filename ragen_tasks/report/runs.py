@@ -180,11 +180,13 @@ def _add_bounds(played: Played, open_protocol: OpenProtocol) -> None:
 
 
 def with_tasks(runs: list[SavedRun], names: Sequence[str]) -> list[SavedRun]:
-    """The runs with only these tasks and the members of these groups. No names stand for all."""
+    """The runs with only these tasks and the members of these groups, in that order. No names stand for all."""
+    if not names:
+        return runs
     known = {task for run in runs for task in run.tasks}
-    members = {name: known & set(shipped_groups().get(name, [name])) for name in names}
-    if unknown := [name for name in names if not members[name]]:
+    members = {name: shipped_groups().get(name, [name]) for name in names}
+    if unknown := [name for name in names if known.isdisjoint(members[name])]:
         raise InputError(f"--tasks: no run has {unknown[0]!r}. {suggest(unknown[0], known)}")
-    wanted = set[str]().union(*members.values()) or known
-    narrowed = [run._replace(tasks={task: own for task, own in run.tasks.items() if task in wanted}) for run in runs]
+    wanted = [task for name in names for task in members[name]]
+    narrowed = [run._replace(tasks={task: run.tasks[task] for task in wanted if task in run.tasks}) for run in runs]
     return [run for run in narrowed if run.tasks]

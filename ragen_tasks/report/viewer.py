@@ -110,7 +110,12 @@ def _pairs(runs: Sequence[SavedRun], task: str) -> dict[str, Any]:
     compared = [(i, run.tasks[task]) for i, run in enumerate(runs) if not run.is_training_batch]
     pairs = {}
     for (i, first), (j, second) in combinations(compared, 2):
-        if difference := paired_difference(first.rates, second.rates):
-            unlike = first.other_prompts(second)
-            pairs[f"{i},{j}"] = {**difference._asdict(), "separable": difference.separable, "unlike": unlike}
+        shared = set(first.shared_with(second))
+        rates = {key: rate for key, rate in first.rates.items() if key in shared}
+        if difference := paired_difference(rates, second.rates):
+            pairs[f"{i},{j}"] = difference._asdict() | {
+                "separable": difference.separable,
+                "unlike": first.other_prompts(second),
+                "onlyIds": sorted(first.groups.keys() & second.groups.keys() - shared),
+            }
     return pairs

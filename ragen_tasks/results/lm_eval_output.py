@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from ragen_tasks.data.text import reading
 from ragen_tasks.episode import Bounds, Instance, Transcript
+from ragen_tasks.episode.instances import instance_hash
 from ragen_tasks.errors import InputError
 from ragen_tasks.migrations.runs import update_record, update_transcript
 from ragen_tasks.results.played import Played
@@ -101,7 +102,7 @@ class Results:
 
     def samples(self, task: str) -> Iterator[LoggedInstance]:
         """Each instance in turn. After the last, it raises `IncompleteSamples` if the run played more."""
-        path, seen = self.samples_file(task), set()
+        path, settings, seen = self.samples_file(task), self.records[task]["settings"], set()
         if not path.exists():
             raise InputError(f"{path} is missing, so {task} has no episodes. Run lm_eval with --log_samples.")
         for place, line in _lines(path):
@@ -115,6 +116,7 @@ class Results:
             seen.add(instance["id"])
             for transcript in rollouts:
                 update_transcript(transcript, instance, str(self.arguments("model_args").get("base_url", "")))
+                transcript.instance_hash = transcript.instance_hash or instance_hash(instance, settings)
             yield LoggedInstance(line.doc_id, instance, Bounds(line.success_floor, line.success_ceiling), rollouts)
         limit = self.records[task]["departures"].get("limit", {}).get("used")
         if len(seen) < (expected := limit or self._sizes.get(task, 1)):

@@ -65,6 +65,7 @@ class Played:
         self._spool, self._kind = spool, settings.get("kind")
         self._unscored: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._instance_scores: dict[str, dict[str, float]] = {}
+        self._instance_hashes: dict[str, str] = {}
         self._signs: Counter[str] = Counter()
 
     def add(self, transcript: Transcript, credit: Credit | None = None) -> None:
@@ -84,6 +85,8 @@ class Played:
         self.groups.setdefault(instance, []).append(summary)
         self.metric_names.update(transcript.metrics)
         self.process_reward_names.update(name for turn in transcript.turns for name in turn.process_rewards)
+        if transcript.instance_hash:
+            self._instance_hashes[instance] = transcript.instance_hash
         if transcript.grade:
             self.grades[instance] = transcript.grade
         if "max_tokens" in self.settings:
@@ -168,14 +171,25 @@ class Played:
                 shares[episode.outcome] += 1 / len(scored) / len(self.rates)
         return dict(shares)
 
+    def shared_with(self, other: "Played") -> list[str]:
+        """The ids under which both played the same instance. Without a hash, the task's name and the prompts tell."""
+
+        def is_same(instance: str) -> bool:
+            hashes = {played._instance_hashes.get(instance) for played in (self, other)}
+            if None in hashes:
+                return self.task == other.task and not self._has_other_prompt(other, instance)
+            return len(hashes) == 1
+
+        return [instance for instance in self.groups if instance in other.groups and is_same(instance)]
+
     def other_prompts(self, other: "Played") -> int:
-        """How many of the instances that both scored had different prompts, in a rollout that both played."""
-        count = 0
-        for instance in self.rates.keys() & other.rates.keys():
-            theirs = {one.rollout: one.prompt_hash for one in other.groups[instance] if one.prompt_hash}
-            own = (one for one in self.groups[instance] if one.prompt_hash and one.rollout in theirs)
-            count += any(one.prompt_hash != theirs[one.rollout] for one in own)
-        return count
+        """How many of the instances that both played had different prompts."""
+        return sum(self._has_other_prompt(other, instance) for instance in self.shared_with(other))
+
+    def _has_other_prompt(self, other: "Played", instance: str) -> bool:
+        theirs = {one.rollout: one.prompt_hash for one in other.groups[instance] if one.prompt_hash}
+        own = (one for one in self.groups[instance] if one.prompt_hash and one.rollout in theirs)
+        return any(one.prompt_hash != theirs[one.rollout] for one in own)
 
     def marks(self, temperature: float) -> dict[str, str]:
         """Those that the replies earn, if they were sampled at this temperature."""

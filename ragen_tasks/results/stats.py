@@ -53,7 +53,8 @@ def paired_difference(first: Mapping[str, float], second: Mapping[str, float], m
     The test flips the signs of the differences d, in its normal approximation: z = (|sum d| - c) / sqrt(sum d^2), where
     the smallest |d| above 0 is the continuity correction c. With one rollout that is McNemar's test. The interval uses
     the same spread, so it leaves out 0 just when p < 0.05, and errs on the wide side for a large difference. `most` is
-    the largest difference that there can be, which is 1 for shares.
+    the largest difference that there can be, which is 1 for shares. Without such a limit, as for tokens, a large
+    difference is the rule, so its interval holds the shifts that the uncorrected test accepts, much as Student's does.
     """
     gaps = [rate - second[instance] for instance, rate in first.items() if instance in second]
     if not gaps:
@@ -62,6 +63,8 @@ def paired_difference(first: Mapping[str, float], second: Mapping[str, float], m
     if spread:
         correction = min(abs(gap) for gap in gaps if gap)
         p, half = 2 * NormalDist().cdf(-max(abs(m * mean) - correction, 0) / spread), (Z * spread + correction) / m
+        if math.isinf(most) and p < 0.05:
+            half = min(half, Z * stdev(gaps) * math.sqrt((m - 1) / m / (m - Z**2)))
     else:  # Wilson's bound on the share of instances that might yet differ
         p, half = 1.0, most * Z**2 / (m + Z**2) if math.isfinite(most) else 0.0
     return Difference(mean, max(mean - half, -most), min(mean + half, most), p, m)

@@ -54,3 +54,9 @@ def test_the_interval_leaves_out_zero_just_when_the_test_separates(pairs):
     there, back = paired_difference(first, second), paired_difference(second, first)
     assert there.separable == (not there.low <= 0 <= there.high)
     assert (there.low, there.high, there.p) == pytest.approx((-back.high, -back.low, back.p))
+
+
+def test_a_large_difference_in_tokens_has_about_students_interval():
+    first, second = np.random.default_rng(0).normal([[9000], [3000]], 200, (2, 32))
+    difference = paired_difference(by_instance(first), by_instance(second), most=np.inf)
+    assert difference[1:3] == pytest.approx(stats.ttest_rel(first, second).confidence_interval(), abs=2)

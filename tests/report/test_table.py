@@ -1,11 +1,18 @@
 import csv
 import json
+import re
 
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from ragen_tasks.episode.instances import instance_hash
 from ragen_tasks.report.published import PAPERS
-from support.saved_runs import command, lines_of, with_results
+from ragen_tasks.report.typesetting import Table
+from ragen_tasks.spec import load_task
+from support import ROOT
+from support.saved_runs import command, lines_of, save_run, with_results
 
 
 @pytest.fixture
@@ -40,9 +47,92 @@ def test_a_mean_weighs_tasks_alike_and_counts_are_no_percentages(table, tmp_path
     before = questions(tmp_path / "before.jsonl", "searches", small=[1, 1], large=[2] * 18)
     after = questions(tmp_path / "after.jsonl", "searches", small=[7, 7], large=[4] * 18)
     rows, _ = table(before, after, "--metric", "searches")
-    assert rows["large"][2].startswith("+2.000* (+0.965 to +3.035")
+    assert rows["large"][2].startswith("+2.000* (+2.000 to +2.000")
     assert [cell.split()[0] for cell in rows["Mean of 2 tasks"]] == ["1.500", "5.500", "+4.000"]
     assert list(table(before, "--metric", "searches", "--tasks", "small")[0])[2:] == ["small"]
+
+
+def rules(path, **searches):
+    """Tasks with the same two instances, and so many searches on each."""
+    episodes = (
+        {"task": task, "instance": key, "instance_hash": key, "prompt": task, "metrics": {"searches": count, "f1": 0.5}}
+        for task, count in searches.items()
+        for key in "ab"
+    )
+    return lines_of(path, *episodes)
+
+
+def test_tasks_with_the_same_instances_are_paired_on_several_metrics(table, tmp_path):
+    def policy(body):
+        return "<search>mill</search>" if len(body["messages"]) == 1 else "<conclusion>No</conclusion>"
+
+    tasks = "memory_qa_window,memory_qa_full,agentic_rag_mini"
+    run = save_run(tmp_path / "run", policy, tasks, limit=2)
+    rows, below = table(run, "--tasks", tasks, "--metric", "em,em_n2", "--metric", "response_length")
+    assert rows["Task"] == ["em", "Difference", "em_n2", "Difference", "response_length", "Difference"]
+    assert list(rows)[2:] == tasks.split(",") and "Differences are from memory_qa_window." in below
+    assert rows["memory_qa_full"][1] == "+0.0 (-65.8 to +65.8)"
+    assert rows["memory_qa_window"][1] == rows["agentic_rag_mini"][1] == ""
+
+
+def test_what_each_row_is_compared_with(tmp_path, capsys):
+    def against(*words):
+        assert command("table", *words, "--metric", "searches,f1") == 0
+        lines = capsys.readouterr().out.partition("\n\n")[0].splitlines()[2:]
+        return [(cells[3].strip(), cells[5].strip()[:2]) for cells in (line.split("|") for line in lines)]
+
+    small, large = rules(tmp_path / "small.jsonl", mask=1, full=2), rules(tmp_path / "large.jsonl", mask=4, full=9)
+    fold = rules(tmp_path / "fold.jsonl", fold=7)
+    assert against(small, large, fold) == [("", ""), ("small", "+3"), ("", ""), ("small", "+7"), ("mask, small", "+6")]
+    by_baseline = [("full", "-1"), ("full", "-5"), ("", ""), ("small", "+7"), ("full, small", "+5")]
+    assert against(small, large, fold, "--baseline", "full") == by_baseline
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_paired"),
+    [
+        ({"instance_hash": "x"}, {"instance_hash": "y"}, False),
+        ({"instance_hash": "x"}, {"instance_hash": "x", "prompt": "Other rules."}, True),
+        ({"instance_hash": "x"}, {}, True),
+        ({}, {"prompt": "Another board."}, False),
+        ({}, {"task": "other"}, False),
+    ],
+)
+def test_an_id_alone_pairs_nothing(table, tmp_path, first, second, is_paired):
+    runs = (lines_of(tmp_path / f"{n}.jsonl", {"instance": "1", **own}) for n, own in enumerate([first, second]))
+    assert any(cell.startswith("+") for cells in table(*runs)[0].values() for cell in cells) == is_paired
+
+
+def test_a_seed_is_the_same_instance_only_in_the_same_game():
+    def hashed(name, **settings):
+        task = load_task(ROOT / f"examples/tasks/{name}.yaml", **settings)
+        instance = {"id": "0", "seed": 0}
+        known = task.episode(instance).transcript.instance_hash
+        assert known == instance_hash(instance, task.spec.model_dump(mode="json"))  # as an older results file gives it
+        return known
+
+    assert hashed("blackjack") == hashed("blackjack", memory="rewrite", max_turns=3)
+    assert len({hashed("blackjack"), hashed("blackjack", env={"natural": True}), hashed("guess_number")}) == 3
+
+
+def test_latex(tmp_path, capsys):
+    run = rules(tmp_path / "run.jsonl", **{"100%_full": 1200, "[a] & \\b": 200})
+    assert command("table", run, "--metric", "searches,f1", "--latex") == 0
+    assert [line.strip() for line in capsys.readouterr().out.splitlines() if line.endswith(r"\\")][1:] == [
+        r"100\%\_full & $1{,}200 \pm 0.000$ &  & $50.0 \pm 0.0$ &  \\",
+        r"{[}a{]} \& \textbackslash{}b & $200 \pm 0.000$ & $-1{,}000 \;[-2{,}886, +886]$ & $50.0 \pm 0.0$ "
+        r"& $+0.0 \;[-65.8, +65.8]$ \\",
+    ]
+
+
+@given(st.text("\\&%$#_{}~^<>|[]*`- a\n\r\x1b"))
+def test_no_name_changes_a_tables_structure(name):
+    def structure(text):
+        table = Table([[text, "x"], [text, text]], [f"a{text}"])
+        plain = r"\\[&%$#_{}]|\\text\w+\{\}|\{[][*]\}|-\{\}|[- a]"
+        return re.sub(plain, "", table.latex()), re.findall(r"(?<!\\)\||\n", table._replace(caption=[]).markdown())
+
+    assert structure(name) == structure("a")
 
 
 def test_the_papers_table_from_tasks_or_from_a_mixed_file(table, tmp_path):
@@ -107,6 +197,8 @@ def test_a_models_text_stays_text(tmp_path, capsys):
     ("options", "reason"),
     [
         (["--metric", "f2"], "no run has 'f2'"),
+        (["--baseline", "nq"], "--baseline: no run has 'nq'"),
+        (["--published", "search_r1", "--baseline", "my_nq"], "Remove --baseline"),
         (["--tasks", "nq"], "no run has 'nq'"),
         (["--published", "search_r1"], "has no em on any of NQ"),
         (["--published", "agentic_rag_paper"], "has NQ twice, in my_nq and your_nq"),
