@@ -12,6 +12,7 @@ import torch
 from omegaconf import DictConfig
 from torch.utils.data import Dataset
 
+from ragen_tasks.data.instances import contents
 from ragen_tasks.episode import Instance, Task
 from ragen_tasks.errors import InputError
 from ragen_tasks.retrieval.local import close_local
@@ -107,18 +108,6 @@ class TaskDataset(Dataset):
         }
 
 
-def normal_form(text: str) -> str:
-    """Letter case, spacing and a final question mark do not tell two questions apart."""
-    return " ".join(text.casefold().split()).rstrip("? ")
-
-
-def _contents(instance: Instance) -> list[str]:
-    """Its questions, or else all of it but its name. Synthetic questions differ by their own passages."""
-    if "question" in instance and "passages" not in instance:
-        return [normal_form(part["question"]) for part in instance.get("objectives") or [instance]]
-    return [json.dumps({name: value for name, value in instance.items() if name != "id"} or instance, sort_keys=True)]
-
-
 def _instances(task: Task, files: str | Sequence[str] | None) -> list[Instance]:
     if not files:
         raise InputError(f"data.train_files and data.val_files take paths, or {OWN_TRAIN} and {OWN_VALIDATION}.")
@@ -133,13 +122,13 @@ def _read(task: Task, file: str) -> list[Instance]:
 
 
 def _without(instances: list[Instance], validation: list[Instance]) -> list[Instance]:
-    validated = {text for instance in validation for text in _contents(instance)}
-    return [instance for instance in instances if validated.isdisjoint(_contents(instance))]
+    validated = {text for instance in validation for text in contents(instance)}
+    return [instance for instance in instances if validated.isdisjoint(contents(instance))]
 
 
 def _hold_out(instances: list[Instance]) -> tuple[list[Instance], list[Instance]]:
     """The same split in every run, whatever its seeds. A question that repeats is validated on once, or not at all."""
-    distinct = list({tuple(_contents(instance)): instance for instance in instances}.values())
+    distinct = list({tuple(contents(instance)): instance for instance in instances}.values())
     count = max(1, min(len(distinct) // 10, MAX_HELD_OUT))
     validation = [distinct[i] for i in sorted(random.Random(0).sample(range(len(distinct)), count))]
     return _without(instances, validation), validation

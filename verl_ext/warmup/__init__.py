@@ -1,1 +1,1 @@
-"""`verl-ext warmup`: fine-tuning on a scripted teacher's episodes, so that RL has actions to choose among."""
+"""`verl-ext warmup`: fine-tuning on a scripted teacher's or recorded episodes, as a start for RL."""

@@ -21,12 +21,12 @@ from transformers import (
 
 from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.episode.chat.call_syntax import CALL
-from ragen_tasks.episode.chat.reasoning import END_THINK, prefilled
+from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, prefilled
 from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
-from verl_ext.popmask import Row, guard, pack
+from verl_ext.popmask import Row, guard, pack_forest
 from verl_ext.popmask.attention import ATTENTION
 from verl_ext.popmask.exactness import Probe
 from verl_ext.popmask.families import decoder_of, stock_attention
@@ -57,23 +57,27 @@ def load(path: str, trust_remote_code: bool) -> tuple[Any, Any]:
 
 
 def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row, bool]:
-    """The turns that are within the task's token limits, as the trainer would pack them; and whether all are."""
-    calls = []
-    for number, turn in enumerate(transcript.turns):
+    """The turns that are within the task's token limits, as the trainer would pack them; and whether all are.
+
+    A malformed reply is only context.
+    """
+    calls, turns = [], {number: turn for number, turn in enumerate(transcript.turns) if turn.well_formed}
+    for number, turn in turns.items():
         prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.schemas(number))
         assert prompt.text is not None and prompt.ids is not None
-        text = (END_THINK if prefilled(prompt.text) and not transcript.running_text else "") + _as_sampled(
-            turn, tokenizer
-        )
+        text = _as_sampled(turn, tokenizer)
+        if prefilled(prompt.text) and not transcript.running_text:  # the template has opened the reasoning
+            text = text.removeprefix(THINK) if text.startswith(THINK) else END_THINK + text
         reply = tokenizer.encode(text, add_special_tokens=False)
         if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
             break
-        calls.append((prompt.ids, [*reply, tokenizer.eos_token_id]))
-    return pack(calls), len(calls) == len(transcript.turns)
+        calls.append((prompt.ids, reply if turn.cut else [*reply, tokenizer.eos_token_id]))
+    in_order = not any(turn.agent_call for turn in transcript.turns)
+    return pack_forest(calls, in_order).row, len(calls) == len(turns)
 
 
 def _as_sampled(turn: Turn, tokenizer: Any) -> str:
-    """A teacher writes native calls in Hermes's syntax, and the model should learn its own template's."""
+    """Transcripts hold native calls in Hermes's syntax, and the model should learn its own template's."""
     if not turn.written_calls:
         return turn.reply
     return turn.reply.partition(CALL)[0] + template_of(tokenizer, {}).as_written_calls(turn)

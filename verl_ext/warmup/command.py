@@ -1,12 +1,13 @@
 """The command line of `verl-ext warmup`."""
 
 import argparse
+import random
 from pathlib import Path
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from ragen_tasks.episode import Transcript
+from ragen_tasks.episode import Task, Transcript
 from ragen_tasks.errors import InputError, needing_extra
 from ragen_tasks.settings.keys import Settings, key
 from ragen_tasks.spec import TaskSpec, load_spec
@@ -19,7 +20,7 @@ Lessons = list[tuple[TaskSpec, list[Transcript]]]
 class _Numbers(Settings):
     """The flags that take a number."""
 
-    episodes: PositiveInt | None = key("to play for each task (default: at most one an instance)", default=None)
+    episodes: PositiveInt | None = key("for each task (default: one an instance, or all in --from)", default=None)
     mistakes: float = key("the teacher's chance of random moves or an early answer", default=0, ge=0, le=1)
     steps: PositiveInt = key("updates of the weights", default=500)
     batch_size: PositiveInt = key("episodes a step", default=16)
@@ -35,11 +36,19 @@ def add_command(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "warmup",
         help="teach a model the actions before RL",
-        description="Fine-tune a model on a scripted teacher's episodes of the tasks' training instances.",
+        description="Fine-tune a model on a scripted teacher's episodes of the tasks' training instances, or on the "
+        "successful episodes of a run.",
     )
     parser.add_argument("tasks", nargs="+", help="task names or YAML files")
     parser.add_argument("-o", "--out", type=Path, help="a new folder for the model")
     parser.add_argument("--model", help="the model to start from (default: a new tiny one, with its own tokenizer)")
+    parser.add_argument(
+        "--from",
+        dest="source",
+        type=Path,
+        metavar="RUN",
+        help="an evaluation, an entry, a training run or a file of --write-episodes, in place of the teacher",
+    )
     parser.add_argument("--write-episodes", type=Path, metavar="FILE", help="a new JSONL file of prompts and replies")
     parser.add_argument("--train-file", type=Path, metavar="FILE", help="questions or levels, in place of the task's")
     for name, field in _Numbers.model_fields.items():
@@ -55,9 +64,11 @@ def add_command(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     vars(args).update(_Numbers.parse({name: getattr(args, name) for name in _Numbers.model_fields}, "warmup"))
     if not (args.out or args.write_episodes):
-        raise InputError("Give --out for a model, --write-episodes for the teacher's episodes, or both.")
+        raise InputError("Give --out for a model, --write-episodes for the episodes, or both.")
     if args.train_file and len(args.tasks) > 1:
         raise InputError("--train-file replaces one task's instances. Name one task.")
+    if args.source and (args.train_file or args.mistakes):
+        raise InputError("--train-file and --mistakes are for the teacher, which --from replaces. Leave them out.")
     if not args.out:
         _teach(args)
         return
@@ -72,6 +83,9 @@ def _teach(args: argparse.Namespace) -> Lessons:
     taught = []
     for spec in [load_spec(name) for name in args.tasks]:
         task = spec.open()
+        if args.source:
+            taught.append((spec, _recorded(task, args)))
+            continue
         instances = task.read_instances(args.train_file) if args.train_file else task.instances("train")
         usable = -(-args.steps * args.batch_size // len(args.tasks)) if args.out else len(instances)
         played = lessons.play(task, instances, args.episodes or min(len(instances), usable), args.mistakes, args.seed)
@@ -79,6 +93,21 @@ def _teach(args: argparse.Namespace) -> Lessons:
     if args.write_episodes:
         lessons.write(args.write_episodes, [transcript for _, played in taught for transcript in played])
     return taught
+
+
+def _recorded(task: Task, args: argparse.Namespace) -> list[Transcript]:
+    from ragen_tasks.recorded import successful_episodes
+
+    name, (transcripts, unsuccessful, validation) = task.spec.task, successful_episodes(args.source, task)
+    if len(args.tasks) > 1 and transcripts[0].task != name:
+        raise InputError(f"{args.source} has no episodes of {name}, only of {transcripts[0].task}. Name one task.")
+    print(
+        f"{name}: {len(transcripts)} successful episodes of {transcripts[0].task}. "
+        f"Left out: {validation} on validation instances, and {unsuccessful} unsuccessful."
+    )
+    if args.episodes and args.episodes < len(transcripts):
+        return random.Random(args.seed).sample(transcripts, args.episodes)
+    return transcripts
 
 
 def _finished(task: str, played: list[Transcript]) -> list[Transcript]:
@@ -116,7 +145,7 @@ def _clone(args: argparse.Namespace, folder: Path) -> None:
     for spec, played in taught:
         packed = [cloning.to_row(transcript, spec, tokenizer) for transcript in played]
         if not (own := [row for row, _ in packed if row.loss_mask.any()]):
-            raise InputError(f"{spec.task}: no turn of the teacher's fits. Raise max_tokens or max_context_tokens.")
+            raise InputError(f"{spec.task}: no turn of the episodes fits. Raise max_tokens or max_context_tokens.")
         if cut := sum(not whole for _, whole in packed):
             print(f"{spec.task}: {cut} episodes end early, at the task's max_tokens or max_context_tokens.")
         rows += own

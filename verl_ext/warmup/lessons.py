@@ -31,7 +31,7 @@ def play(task: Task, instances: Sequence[Instance], episodes: int, mistakes: flo
 
 
 def write(path: Path, transcripts: Sequence[Transcript]) -> None:
-    """A line for each turn, since a context is not always the one before it and more."""
+    """A line for each well-formed turn, since a context is not always the one before it and more."""
     if any(transcript.running_text for transcript in transcripts):
         raise InputError(
             "--write-episodes writes chat messages, and in this format a reply continues the last one. "
@@ -47,14 +47,16 @@ def write(path: Path, transcripts: Sequence[Transcript]) -> None:
 
 def _rows(transcript: Transcript) -> Iterator[dict[str, object]]:
     for number, turn in enumerate(transcript.turns):
+        if not turn.well_formed:
+            continue
         completion = {"role": "assistant", "content": turn.reply}
         if turn.written_calls:
             completion = turn.messages(number)[0] | {"content": turn.reply.partition(CALL)[0]}
         yield {
             "format_version": 1,
-            **transcript.model_dump(include={"task", "instance", "rollout"}),
+            **transcript.model_dump(include={"task", "instance", "rollout", "success"}),
             "turn": number,
             "prompt": transcript.context(number),
             "completion": [completion],
-            **({"tools": transcript.tool_schemas} if transcript.tool_schemas else {}),
+            **({"tools": tools} if (tools := transcript.schemas(number)) else {}),
         }

@@ -13,6 +13,7 @@ from verl.trainer.ppo.utils import create_rl_dataset
 from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.config import HFModelConfig
 
+from ragen_tasks.data.instances import normal_form
 from ragen_tasks.episode import Episode, Instance, Task
 from ragen_tasks.episode.encoding import encode_prompt
 from ragen_tasks.episode.rollout import open_and_close
@@ -25,7 +26,7 @@ from verl_ext.config.view import RunConfig
 from verl_ext.popmask.families import longest_exact_context
 from verl_ext.sampling import check_tags
 from verl_ext.trainer.credit.selection import Selector
-from verl_ext.trainer.dataset import TaskDataset, normal_form, open_tasks
+from verl_ext.trainer.dataset import TaskDataset, open_tasks
 from verl_ext.trainer.launch.faults import all_faults
 from verl_ext.trainer.launch.models import open_model, settle_models
 from verl_ext.trainer.launch.names import check_agent_loops, check_names
