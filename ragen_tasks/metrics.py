@@ -26,16 +26,19 @@ class TokenTotals:
     input_tokens: int = 0
     output_tokens: int = 0
     uncounted_calls: int = 0  # for which the backend did not give both numbers
+    uncached_input_tokens: int = 0
 
     @classmethod
     def of(cls, transcripts: Iterable[Transcript]) -> "TokenTotals":
         """The totals of these episodes, with those that failed."""
+        transcripts = list(transcripts)
         turns = [turn for transcript in transcripts for turn in transcript.turns]
         return cls(
             calls=len(turns),
             input_tokens=sum(turn.prompt_tokens or 0 for turn in turns),
             output_tokens=sum(turn.reply_tokens or 0 for turn in turns),
             uncounted_calls=sum(turn.prompt_tokens is None or turn.reply_tokens is None for turn in turns),
+            uncached_input_tokens=sum(transcript.uncached_input_tokens or 0 for transcript in transcripts),
         )
 
     def __add__(self, other: "TokenTotals") -> "TokenTotals":
@@ -140,8 +143,10 @@ def _replies(rollouts: Sequence[Transcript]) -> dict[str, float | None]:
     tokens, invalid = _total(turn.reply_tokens for turn in turns), sum(turn.invalid_actions for turn in turns)
     contexts = [[_total([turn.prompt_tokens, turn.reply_tokens]) for turn in rollout.turns] for rollout in rollouts]
     peaks = [None if None in sizes else max(size or 0 for size in sizes) for sizes in contexts if sizes]
+    uncached = _total(rollout.uncached_input_tokens for rollout in rollouts if rollout.turns)
     return {
         "input_tokens": _ratio(_total(turn.prompt_tokens for turn in turns), len(rollouts)),
+        "uncached_input_tokens": _ratio(uncached, len(rollouts)),
         "response_tokens": _ratio(tokens, len(rollouts)),
         "peak_context_tokens": _ratio(_total(peaks), len(peaks)),
         "token_entropy": _ratio(_total(turn.entropy for turn in turns), tokens),

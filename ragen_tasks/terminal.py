@@ -29,7 +29,8 @@ class _Person(Policy):
             print(f"\n(Earlier turns that have left the context: {gone}.)")
         elif turns and turns[-1].popped_result:
             print("\n(The latest result has left the context.)")
-        return Reply(_as_reply(await on_calling_thread(partial(input, "\n> ")), episode.format))
+        line = await on_calling_thread(partial(input, "\n> "))
+        return Reply(line if episode.asked else _as_reply(line, episode.format))
 
 
 def play(task: Task, instance: Instance, number: int) -> None:

@@ -4,7 +4,7 @@ from ragen_tasks.episode.agent.session import Session
 from ragen_tasks.episode.environment import Environment, Opening, State, StepResult
 from ragen_tasks.episode.episode import Episode
 from ragen_tasks.episode.formats.base import Format, Reading
-from ragen_tasks.episode.memory import Edit, Memory
+from ragen_tasks.episode.memory import Edit, Memory, Request
 from ragen_tasks.episode.policy import Policy, Reply, Script
 from ragen_tasks.episode.rollout import rollout
 from ragen_tasks.episode.task import Baseline, Bounds, Instance, Split, Task
@@ -25,6 +25,7 @@ __all__ = [
     "Policy",
     "Reading",
     "Reply",
+    "Request",
     "Script",
     "Session",
     "Split",

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ragen_tasks.data.escaping import valid_unicode
+from ragen_tasks.episode.editor import Editor
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.environment import Environment, Opening, StepResult
 from ragen_tasks.episode.formats import Format
@@ -16,8 +17,9 @@ from ragen_tasks.episode.instances import Columns
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
 from ragen_tasks.episode.outcome import Outcome, Score
 from ragen_tasks.episode.policy import Policy, Reply, Script
+from ragen_tasks.episode.prefix_cache import PrefixCache
 from ragen_tasks.episode.prompt import PromptParts, joined, prompt_template
-from ragen_tasks.episode.room import room_left, room_rule
+from ragen_tasks.episode.room import Room, room_rule
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.tools.toolbox import Toolbox, ToolProvider, check_names
 from ragen_tasks.episode.transcript import Message, StopReason, ToolCall, Transcript, Turn, Window, map_texts
@@ -72,6 +74,7 @@ class Episode:
         self.toolbox = Toolbox(sources, settings.max_tool_chars, self.faults)
         self.is_started = self._is_released = self._answers_questions = False
         self.replies = 0
+        self._room, self._cache = Room(transcript, self._capacity), PrefixCache()
         self._error: Exception | None = None  # that ended it
 
     @property
@@ -88,6 +91,11 @@ class Episode:
     def tags(self) -> tuple[str, ...]:
         """The tags that hold an action."""
         return self.format.tags
+
+    @property
+    def asked(self) -> str | None:
+        """The tag of the note that the memory has asked for, if the next reply is to be one."""
+        return self.transcript.turns[-1].asks if self.transcript.turns else None
 
     def messages(self) -> list[Message]:
         """What the model sees now."""
@@ -123,6 +131,7 @@ class Episode:
             if name not in tools or not tools.pop(name).is_note:
                 raise InputError(f"`without_actions` names {name}, which this task and its memory lack. Remove it.")
         self.format = self.parts.new_format(sorted(tools.values(), key=lambda tool: tool.is_final))
+        self.memory.room, self._editor = self._room, Editor(self.memory, self.format, self.transcript)
         self._answers_questions = any(tool.is_final for tool in built_in)
 
         transcript = self.transcript
@@ -144,7 +153,10 @@ class Episode:
         if reply is None or reply.failure:
             return None
         counted = reply.prompt_tokens if prompt.ids is None else len(prompt.ids)  # a chat API tells it only now
-        return reply._replace(prompt_tokens=counted, overflow=reply.overflow or (counted or 0) > limit)
+        overflow = reply.overflow or (counted or 0) > limit
+        if not (overflow or isinstance(policy, Script)):  # a replay lacks the prompts as the model had them
+            self.transcript.uncached_input_tokens = self._cache.add(prompt, counted)
+        return reply._replace(prompt_tokens=counted, overflow=overflow)
 
     def record(self, reply: Reply, **fields: Any) -> None:
         """Begin a turn. `fields` are those of `Turn` that say how the reply was read."""
@@ -183,15 +195,17 @@ class Episode:
         """Read a reply, carry it out, answer it, and let the memory edit the context."""
         if self.done:
             raise RuntimeError("This episode is over; check `done` before `step`.")
-        syntax, turns = self.format, self.transcript.turns
-        reading = syntax.read(syntax.with_think_tags(valid_unicode(reply.text)))
+        syntax, turns, asked, text = self.format, self.transcript.turns, self.asked, valid_unicode(reply.text)
+        reading = self._editor.read_note(text, asked) if asked else syntax.read(syntax.with_think_tags(text))
+        reply = reply._replace(native=None) if asked else reply  # the note stays, and no call that an API sent with it
         written, invalid = list(reading.written_calls), reading.invalid_calls
         self.record(
             reply, kept=reading.kept, well_formed=bool(reading.calls), written_calls=written, invalid_actions=invalid
         )
         with self.blaming("the environment's step"):
-            await self._act(reading)
-        turns[-1] = syntax.as_history(turns[-1], policy, turns[-1].memory_action == "think" or self.memory.needs_notes)
+            await self._act(reading, asked)
+        needs_reasoning = turns[-1].memory_action == "think" or self.memory.needs_notes or self.memory.keeps_replies
+        turns[-1] = syntax.as_history(turns[-1], policy, needs_reasoning)
 
     def end(self, reason: StopReason, failure: str | None = None) -> None:
         """Record why the episode ended. One that was broken off is no success, whatever it had earned by then."""
@@ -201,7 +215,7 @@ class Episode:
             transcript.success = False
         if self.is_started:
             self.environment.finish(transcript)
-            if self.memory.tools():
+            if self.memory.tools() or self.memory.pops_by_notes:
                 transcript.metrics["pops"] = float(sum(turn.is_pop for turn in transcript.turns))
 
     @contextmanager
@@ -249,6 +263,7 @@ class Episode:
         """Close the environment and the tools, if that has not been done."""
         if not self._is_released:
             self._is_released = True
+            self._cache.clear()
             try:
                 await self.parts.runner.timed(self.environment.close)
             finally:
@@ -308,27 +323,30 @@ class Episode:
             return None
         return self.format.adopt(prompt, self.transcript.system)
 
-    async def _act(self, reading: Reading) -> None:
+    async def _act(self, reading: Reading, asked: str | None) -> None:
         transcript, calls, played = self.transcript, reading.calls, len(self.transcript.turns)
-        if calls and self.format.tools[calls[0].name].is_note:
-            transcript.amend(-1, memory_action=calls[0].name, note=calls[0].text, actions=[calls[0].name])
+        if asked or (calls and self.format.tools[calls[0].name].is_note):
+            name, note = asked or calls[0].name, calls[0].text if calls else ""
+            transcript.amend(-1, memory_action=name, note=note, actions=[name])
             result = StepResult(results=[""])
         else:
             result = await self.carry_out(calls, is_last_turn=played >= self.max_turns)
         result.feedback = joined("\n\n", reading.feedback, result.feedback)
         is_over = played >= self.max_turns or result.stop_reason is not None
         state = self.environment.state(played, is_over)
-        transcript.turns[-1] = self.format.observe(transcript.turns[-1], result, state, is_over)
+        unanswered = transcript.turns[-1]
+        transcript.turns[-1] = self.format.observe(unanswered, result, state, is_over)
 
-        shown = transcript.view(played - 1)
-        edit = self.memory.edit(list(shown.values()), transcript.turns[-1])
-        numbers = [*list(shown)[: max(len(shown) - edit.pops, 0)], played - 1]
-        dropped = [numbers[place] for place in edit.drops]
-        transcript.amend(-1, popped=edit.pops, popped_result=edit.pops_result, dropped=dropped)
+        edit, request = self._editor.edit()
+        if request and not is_over and played + 1 < self.max_turns:
+            state = state and replace(state, actions_allowed=0)  # the request takes the place of that for actions
+            transcript.turns[-1] = self.format.observe(unanswered, result, state, is_over).with_paragraph(request.text)
+            edit["asks"] = request.tag
+        transcript.amend(-1, **edit)
         if is_over:
             self.end(result.stop_reason or StopReason.TURN_LIMIT)
-        elif self.settings.show_room:
-            transcript.turns[-1] = transcript.turns[-1].with_paragraph(room_left(transcript, self._capacity))
+        elif self.settings.show_room and not self.asked:
+            transcript.turns[-1] = transcript.turns[-1].with_paragraph(self._room.line())
 
 
 def _check_finite(figures: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""`show_room`: telling the model how much of its context is free."""
+"""How much of a context is free, for `show_room` and for memory rules."""
 
 import json
 from collections.abc import Sequence
@@ -21,19 +21,30 @@ def room_rule(capacity: int) -> str:
     return f"Your context holds {capacity} tokens. If it grows past that, the episode ends unsuccessfully."
 
 
-def room_left(transcript: Transcript, capacity: int) -> str:
-    """The line that ends the latest observation.
+class Room:
+    """Estimates for the context that follows an episode's latest turn.
 
-    The next context is taken to have as many tokens a character as the last one had. So this needs no tokenizer,
-    and replays from the token counts in an entry.
+    A text is taken to have as many tokens a character as the last context had. So this needs no tokenizer, and
+    replays from the token counts in an entry.
     """
-    played, counted = len(transcript.turns), transcript.turns[-1].prompt_tokens
-    rate = counted / _characters(transcript, played - 1) if counted else _TOKENS_PER_CHAR
-    free = capacity - rate * (_characters(transcript, played) + len(_LINE))
-    return _LINE.format(tokens=max(int(free), 0) // 10 * 10)
 
+    def __init__(self, transcript: Transcript, capacity: int) -> None:
+        self._transcript, self._capacity = transcript, capacity
 
-def _characters(transcript: Transcript, after: int) -> int:
-    """Replies count in full, since what stays of them depends on the chat template, which replay lacks."""
-    shown = sum(len(message["content"]) for message in transcript.context(after) if message["role"] != "assistant")
-    return max(shown + sum(len(turn.reply) for turn in transcript.stack(after)), 1)
+    def left(self, beside: str = "") -> float:
+        """How many more tokens it can hold, if `beside` is added to it."""
+        played, counted = len(self._transcript.turns), self._transcript.turns[-1].prompt_tokens
+        rate = counted / self._characters(played - 1) if counted else _TOKENS_PER_CHAR
+        return self._capacity - rate * (self._characters(played) + len(beside))
+
+    def line(self) -> str:
+        """What ends an observation under `show_room`."""
+        return _LINE.format(tokens=max(int(self.left(_LINE)), 0) // 10 * 10)
+
+    def _characters(self, after: int) -> int:
+        """Replies count in full, since what stays of them depends on the chat template, which replay lacks."""
+        context, turns = self._transcript.context(after), self._transcript.stack(after)
+        shown = [message for message in context if message["role"] != "assistant"]
+        observed = [turn.observation for turn in turns] if self._transcript.running_text else []
+        texts = [*(message["content"] for message in shown), *observed, *(turn.reply for turn in turns)]
+        return max(sum(map(len, texts)), 1)

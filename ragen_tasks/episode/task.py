@@ -85,7 +85,8 @@ class Task(ABC, Generic[S]):
 
     def new_memory(self, opening: Opening) -> Memory:
         """The memory of one episode."""
-        return memory_class(self.spec)(self.spec, opening)
+        rule = memory_class(self.spec)
+        return rule(self.spec, opening, **rule.arguments(self.spec))
 
     def new_format(self, tools: Sequence[Tool]) -> Format:
         """The format of one episode."""

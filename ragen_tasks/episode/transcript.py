@@ -85,6 +85,8 @@ class Turn(BaseModel, frozen=True):
     popped: int = 0  # how many earlier turns left the context before this one entered it
     popped_result: bool = False  # the observation of the turn under this one left the context, and its reply stayed
     dropped: list[int] = []  # the turns, counted from 0, that left the context after this one entered it
+    replaced: dict[int, str] = {}  # by a turn's number, the text that stands for its observation from now on
+    asks: str | None = None  # the observation ends with a request for this note, which the next reply is taken as
     reward: float = 0.0
     penalty: float = 0.0  # hidden from the model
     invalid_actions: int = 0  # how many were refused, beside those carried out
@@ -109,8 +111,13 @@ class Turn(BaseModel, frozen=True):
         """Whether it took anything off the stack."""
         return self.popped > 0 or self.popped_result
 
+    @property
+    def is_edit(self) -> bool:
+        """Whether the next context is more than this one's with the turn appended."""
+        return self.is_pop or bool(self.dropped or self.replaced)
+
     def without_result(self, stand_in: str) -> "Turn":
-        """A copy in which `stand_in` answers the reply, and its calls have no data."""
+        """A copy in which `stand_in` answers the reply and each of its calls, which have no data."""
         calls = [call.model_copy(update={"data": {}}) for call in self.calls]
         written = [call.model_copy(update={"result": stand_in}) for call in self.written_calls]
         return self.model_copy(update={"observation": stand_in, "calls": calls, "written_calls": written})
@@ -195,6 +202,7 @@ class Transcript(BaseModel):
     answer: str | None = None  # the final one, in a task that asks a question
     metrics: dict[str, float] = {}  # the task's own figures for this episode; results hold the mean of each
     checks: list[Check] = []
+    uncached_input_tokens: int | None = None  # of all prompts, less the longest prefix that each shares with an earlier
     failure: str | None = None  # the cause, when the stop reason is FAILED or CODE_ERROR
 
     @property
@@ -225,6 +233,8 @@ class Transcript(BaseModel):
             for _ in range(turn.popped and min(turn.popped, len(shown))):
                 shown.popitem()
             shown[number] = turn
+            for replaced, text in turn.replaced.items():
+                shown[replaced] = shown[replaced].without_result(text)
             for dropped in turn.dropped:
                 shown.pop(dropped, None)
         return shown

@@ -75,6 +75,7 @@ class StoredEpisode(Settings):
     turns: list[StoredTurn]
     stop_reason: StopReason
     success: bool
+    uncached_input_tokens: Count | None = None  # replay cannot check it
     checksum: str  # of all the above; it shows an edit that leaves the game as it was
 
 

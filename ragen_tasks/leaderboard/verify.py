@@ -145,6 +145,7 @@ def stored(transcript: Transcript) -> StoredEpisode:
         turns=turns,
         stop_reason=transcript.stop_reason,
         success=transcript.success,
+        uncached_input_tokens=transcript.uncached_input_tokens,
         checksum="",
     )
     return episode.model_copy(update={"checksum": checksum(episode)})
@@ -217,6 +218,7 @@ async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transc
     expect("success", record.success, transcript.success)
     if record.checksum != checksum(record):
         raise InputError(f"{name}: a reply or another field was changed, since the checksum no longer fits.")
+    transcript.uncached_input_tokens = record.uncached_input_tokens
     return transcript
 
 

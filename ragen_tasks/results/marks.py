@@ -92,7 +92,7 @@ def _has_shrinking_prompt(transcript: Transcript) -> bool:
     has_grown = False
     for played, (turn, following) in enumerate(pairwise(transcript.turns), start=1):
         slides = transcript.history is not None and played > transcript.history.turns
-        is_edited = turn.is_pop or turn.dropped or slides or turn.agent_call
+        is_edited = turn.is_edit or slides or turn.agent_call
         if is_edited or not (turn.prompt_tokens and following.prompt_tokens):
             continue
         growth = following.prompt_tokens - turn.prompt_tokens

@@ -226,6 +226,7 @@ def _skeleton(transcript: Transcript) -> str:
         for turn in transcript.turns
     ]
     kept = {"task", "instance", "rollout", "grade", "prompt", "turns", "stop_reason", "success", "metrics"}
+    kept.add("uncached_input_tokens")
     skeleton = transcript.model_copy(update={"prompt": "", "turns": turns})
     return skeleton.model_dump_json(include=kept, exclude_defaults=True)
 

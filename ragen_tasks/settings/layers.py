@@ -23,7 +23,7 @@ def laid_over(kind: type[TaskSpec], inherited: Mapping[str, Any], keys: Mapping[
             raise ValueError(f"`{name}` must hold keys and values, not {keys[name]!r}.")
     own = {name: value for name, value in keys.items() if name not in MERGED_KEYS or value is not None}
     if own.get("history") is not None:
-        own.setdefault("memory", "window")
+        own.setdefault("memory", "window" if inherited.get("history") is None else inherited["memory"])
     elif "history" in own and inherited.get("memory") == "window":
         own.setdefault("memory", None)
     own = with_current_keys(own, inherited["kind"], lambda keys: kind.memory_of(_merged(inherited, keys)))
@@ -32,7 +32,7 @@ def laid_over(kind: type[TaskSpec], inherited: Mapping[str, Any], keys: Mapping[
     if own.get("agent"):
         obsolete += ["show_room"]
     if kind.memory_of(_merged(inherited, own)) != kind.memory_of(inherited):
-        obsolete += ["history", "pop_rule"]
+        obsolete += ["history", "pop_rule", "memory_args"]
     return _merged({name: value for name, value in inherited.items() if name not in obsolete}, own)
 
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import JsonValue, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from ragen_tasks.errors import InputError, suggest
 from ragen_tasks.settings.keys import Settings, Trait, key
@@ -42,8 +42,9 @@ class TaskSpec(Settings):
     max_tokens: PositiveInt = key("Tokens in a reply")
     max_context_tokens: PositiveInt = key("Tokens in a prompt with its reply")
 
-    memory: str = key("[Which turns stay in the context](episodes.md#memory)", Trait.CODE)
-    history: int | None = key("How many turns stay under `memory: window`, which it implies", default=None, ge=0)
+    memory: str = key("[Which turns stay in the context](memory.md)", Trait.CODE)
+    history: int | None = key("Turns that stay under `window`, which it implies; or under `mask`", default=None, ge=0)
+    memory_args: dict[str, JsonValue] | None = key("The memory rule's own parameters", default=None)
     pop_rule: Literal["stretch", "one", "paper"] = key("What a pop removes under `memory: stack`", default="stretch")
     without_actions: tuple[Literal["plan", "summary", "backtrack"], ...] = key("Memory actions to omit", default=())
 

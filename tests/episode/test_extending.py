@@ -85,6 +85,10 @@ RULES = """
         def drops(self, stack):
             stack[0].observation = ""
 
+    class TooDeep(Memory):
+        def edit(self, stack, turn):
+            return Edit(replaces={1: "gone"})
+
     class Pops(Memory):
         def pops(self, stack, turn):
             return 1
@@ -101,6 +105,11 @@ def test_a_rules_edit_is_recorded(tmp_path):
 def test_a_rule_cannot_change_a_turn_unrecorded(tmp_path):
     transcript = played(own_task(tmp_path, RULES, memory="own.py:Rewrites"), SEARCHES)
     assert transcript.stop_reason is StopReason.CODE_ERROR and "frozen" in transcript.failure
+
+
+def test_an_edit_that_cannot_be_made_names_the_rule(tmp_path):
+    transcript = played(own_task(tmp_path, RULES, memory="own.py:TooDeep"), SEARCHES)
+    assert "the memory rule gave" in transcript.failure and "the context has 1 turns" in transcript.failure
 
 
 def test_a_hook_that_nothing_calls_is_refused(tmp_path):

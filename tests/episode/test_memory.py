@@ -92,6 +92,45 @@ def test_rewrite_keeps_the_prompt_the_last_reply_and_its_observation():
     assert reply == f"<think>two</think>{RIGHT}" and "#__P__XO#" in observation
 
 
+def test_mask_keeps_every_reply_and_the_last_observations():
+    episode = in_corridor(RIGHT, RIGHT, RIGHT, memory="mask", history=2, memory_args={"mark": "..."})
+    _, *replies = texts(episode)
+    assert replies[::2] == [RIGHT] * 3 and replies[1] == "..." and "#__P__XO#" in replies[3]
+    assert "#_P___XO#" in episode.transcript.context(2)[2]["content"]
+    assert load_spec("memory_qa_mask", {"history": 1}).memory == "mask"
+
+
+@pytest.mark.parametrize(
+    ("reply", "note", "well_formed"),
+    [
+        ("<think>so</think><summary></summary><SUMMARY>Go right.</SUMMARY> Done", "Go right.", True),
+        ("<summary>Go right.", "Go right.", True),
+        ("Go right.", "Go right.", True),
+        (RIGHT, RIGHT, False),
+    ],
+)
+def test_the_reply_that_compact_asks_for_replaces_all_turns_and_moves_nothing(reply, note, well_formed):
+    episode = in_corridor(RIGHT, memory="compact", memory_args={"reserve": 10**6})
+    assert episode.asked == "summary" and "<summary>" in texts(episode)[-1] and "<answer>" not in texts(episode)[-1]
+    episode.step(reply)
+    _, kept, observation = texts(episode)
+    assert kept == f"<summary>{note}</summary>" and "#_P___XO#" in observation and not episode.asked
+    assert episode.transcript.turns[1].well_formed == well_formed
+
+
+def test_compact_waits_until_room_is_short_and_leaves_the_last_turn_alone():
+    assert not in_corridor(RIGHT, RIGHT, memory="compact").asked
+    assert not in_corridor(RIGHT, memory="compact", memory_args={"reserve": 10**6}, max_turns=2).asked
+
+
+def test_a_return_pops_back_through_its_branch():
+    branch, back = "<branch>push</branch>", "<return>done</return>"
+    episode = in_corridor(RIGHT, back, branch, RIGHT, branch, RIGHT, back, memory="fold")
+    assert episode.transcript.in_view() == [0, 1, 2, 3, 6]
+    episode.step(back)
+    assert episode.transcript.in_view() == [0, 1, 7] and "#___P_XO#" in texts(episode)[-1]
+
+
 def test_a_new_rule_needs_only_its_class_and_its_name(monkeypatch):
     class FirstAndLast(Memory):
         def drops(self, stack):
@@ -101,14 +140,16 @@ def test_a_new_rule_needs_only_its_class_and_its_name(monkeypatch):
     assert in_corridor(RIGHT, RIGHT, RIGHT, RIGHT, memory="ends").transcript.in_view() == [0, 3]
 
 
-@pytest.mark.parametrize("memory", ["stack", "rewrite"])
+@pytest.mark.parametrize("memory", ["stack", "rewrite", "mask", "compact", "fold"])
 @pytest.mark.parametrize("name", ["ragen_sokoban", "ragen_webshop_mini", "agentic_rag_mini"])
 def test_the_teachers_win_under_any_memory(name, memory):
-    task = load_task(name, memory=memory, max_turns=12)
+    keys = {"mask": {"history": 1}, "compact": {"memory_args": {"reserve": 10**6}}}.get(memory, {})
+    one_move = {"max_actions_per_turn": 1} if name != "agentic_rag_mini" and memory != "stack" else {}
+    task = load_task(name, memory=memory, max_turns=20, **keys, **one_move)
     played = teach(task, task.instances("validation")[:20], 20, mistakes=0, seed=0)
     turns = [turn for transcript in played for turn in transcript.turns]
     assert all(transcript.success for transcript in played) and all(turn.well_formed for turn in turns)
-    assert any(turn.popped for turn in turns) == (memory == "stack")
+    assert any(turn.is_edit for turn in turns)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +157,12 @@ def test_the_teachers_win_under_any_memory(name, memory):
     [
         ("ragen_sokoban", {"memory": "stak"}, "Did you mean 'stack'?"),
         ("ragen_sokoban", {"memory": "window"}, "needs `history`"),
-        ("ragen_sokoban", {"memory": "stack", "history": 2}, "`history` is for `memory: window`"),
+        ("ragen_sokoban", {"memory": "stack", "history": 2}, "`history` is for `memory: window` or `memory: mask`"),
+        ("ragen_sokoban", {"memory": "mask", "history": 0}, "needs `history`"),
+        ("ragen_sokoban", {"memory_args": {"mark": "x"}}, "`memory: full` takes no `memory_args`"),
+        ("ragen_sokoban", {"memory": "compact", "memory_args": {"reserv": 9}}, "Did you mean 'reserve'?"),
+        ("ragen_sokoban", {"memory": "compact", "memory_args": {"reserve": -1}}, "memory_args: reserve: Input should"),
+        ("ragen_sokoban", {"memory": "fold", "format": "raw"}, "Set `format: tags`"),
         ("ragen_sokoban", {"pop_rule": "one"}, "`pop_rule` is for `memory: stack`"),
         ("ragen_sokoban", {"memory": "rewrite", "think": False}, "Set `think: true`"),
         ("ragen_sokoban", {"memory": "stack", "format": "raw"}, "Set `format: tags`"),

@@ -143,5 +143,8 @@ def test_returns_leave_penalties_out_and_tokens_are_totalled(caplog):
     read = sum(len(message["content"].split()) for body in bodies for message in body["messages"])
     assert scores["mean_return"] == pytest.approx(fmean(own.score for own in transcripts) + 0.1)
     assert scores["input_tokens"] == read / 2
-    assert scores["record"]["tokens"] == {"calls": 4, "input_tokens": read, "output_tokens": 10, "uncounted_calls": 0}
+    last = sum(own.turns[-1].prompt_tokens for own in transcripts)  # each context extends the one before
+    assert scores["uncached_input_tokens"] == pytest.approx(last / 2, rel=0.05)
+    tokens = {"input_tokens": read, "uncached_input_tokens": scores["uncached_input_tokens"] * 2, "output_tokens": 10}
+    assert scores["record"]["tokens"] == {"calls": 4, **tokens, "uncounted_calls": 0}
     assert f"{read:,} input and 10 output tokens in 4 calls" in caplog.text

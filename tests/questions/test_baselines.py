@@ -10,6 +10,7 @@ from ragen_tasks.baselines.budget import play_in_budget
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import baselines, reader
 from ragen_tasks.episode import Bounds, StopReason
+from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.protocol import eligible_spec
 from ragen_tasks.spec import load_spec, shipped_groups
@@ -105,12 +106,13 @@ def test_the_reader_refuses_to_teach_real_questions(real_questions):
 
 
 def test_the_groups_members_differ_only_in_their_memory_and_can_be_submitted():
-    for family in ("memory_qa", "memory_shop"):
-        specs = [load_spec(name) for name in shipped_groups()["memory"] if name.startswith(family)]
-        assert [spec.memory for spec in specs] == ["full", "window", "rewrite", "stack"]
+    groups = shipped_groups()
+    for family in ("memory_easy", "memory_qa", "memory_shop", "memory_hotpotqa"):
+        specs = [load_spec(name) for name in groups.get(family, groups["memory"]) if name.startswith(family)]
+        assert [spec.memory for spec in specs] == list(MEMORIES)
         own = {"task": True, "memory": True, "history": True}
         assert len({spec.model_dump_json(exclude=own) for spec in specs}) == 1
-    assert all(map(eligible_spec, ["agentic_rag_multi", *shipped_groups()["memory"]]))
+    assert all(map(eligible_spec, ["agentic_rag_multi", *groups["memory"], *groups["memory_easy"]]))
 
 
 def test_worlds_that_share_a_list_of_names_stay_apart():

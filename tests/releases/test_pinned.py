@@ -9,7 +9,7 @@ from ragen_tasks.migrations.question_tasks import Version1Task
 from ragen_tasks.spec import load_spec, shipped_tasks
 from support.pinned import record, spec_of
 
-FIRST, SECOND = (json.loads((Path(__file__).parent / f"shown_in_0.{n}.0.json").read_text()) for n in (1, 2))
+FIRST, SECOND, THIRD = (json.loads((Path(__file__).parent / f"shown_in_0.{n}.0.json").read_text()) for n in (1, 2, 3))
 
 
 @pytest.mark.parametrize("case", FIRST)
@@ -22,8 +22,13 @@ def test_a_task_shows_and_rewards_what_it_did_in_the_second_release(name):
     assert record(spec_of(name).open_version(SECOND[name]["version"]), uses_every_tool=True) == SECOND[name]
 
 
+@pytest.mark.parametrize("name", THIRD)
+def test_a_task_shows_and_rewards_what_it_did_in_the_third_release(name):
+    assert record(spec_of(name).open_version(THIRD[name]["version"]), uses_every_tool=True) == THIRD[name]
+
+
 def test_every_task_is_pinned_at_its_version():
-    pinned = {name: pin["version"] for name, pin in SECOND.items()}
+    pinned = {name: pin["version"] for name, pin in (SECOND | THIRD).items()}
     assert {name: load_spec(name).version for name in shipped_tasks()} == pinned
 
 

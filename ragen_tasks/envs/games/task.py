@@ -15,7 +15,8 @@ from ragen_tasks.baselines.table import Table, at_random, best_blind, greedy_pla
 from ragen_tasks.envs.games.environment import MOVE
 from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.episode import Baseline, Bounds, Episode, Format, Instance, Task, Tool
-from ragen_tasks.episode.memory import BACKTRACK, SUMMARY
+from ragen_tasks.episode.editor import as_note
+from ragen_tasks.episode.memory import BACKTRACK, BRANCH, RETURN, SUMMARY, has_open_branch
 from ragen_tasks.episode.parts import format_class
 from ragen_tasks.errors import InputError
 
@@ -52,7 +53,8 @@ class GameTask(Task[S]):
         """Play the solver's moves, or random ones with the probability `mistakes`.
 
         Under the stack, a spare turn goes to a backtrack after moves that changed nothing, and sometimes to a summary.
-        With more to spare, it spreads its moves over several turns, so that there is something to sum up.
+        With more to spare, it spreads its moves over several turns, so that there is something to sum up. Under
+        `fold`, it does that within a branch.
         """
         game, turns, write = episode.environment, episode.transcript.turns, episode.format.write
         assert isinstance(game, GymEnvironment)
@@ -63,6 +65,9 @@ class GameTask(Task[S]):
             played = ", ".join(action for turn in turns if turn.calls for action in turn.actions)
             notes = f"I have played {played or 'nothing'}.\n" if episode.memory.needs_notes else ""
             notes = episode.format.write_notes(notes)
+            if episode.asked:
+                yield as_note(episode.asked, f"I have played {played or 'nothing'}.")
+                continue
             if game.words and rng.random() < mistakes:
                 yield notes + write(MOVE, *rng.choices(game.words.words, k=rng.randint(1, per_turn)))
                 continue
@@ -70,13 +75,15 @@ class GameTask(Task[S]):
             if not moves:
                 return
             spare_turns = episode.max_turns - len(turns) - math.ceil(len(moves) / per_turn)
-            has_stack = SUMMARY in episode.format.tools
-            may_pop = has_stack and spare_turns > 0 and turns and turns[-1].calls
-            if may_pop and not any(call.had_effect for call in turns[-1].calls):
+            has_stack, in_branch = SUMMARY in episode.format.tools, has_open_branch(episode.transcript)
+            may_pop = (has_stack or in_branch) and spare_turns > 0 and turns and turns[-1].calls
+            if may_pop and has_stack and not any(call.had_effect for call in turns[-1].calls):
                 yield write(BACKTRACK, "that changed nothing")
             elif may_pop and rng.random() < SUMMARY_RATE:
-                yield write(SUMMARY, f"I have played {played}.")
-            elif has_stack and spare_turns > 1:
+                yield write(SUMMARY if has_stack else RETURN, f"I have played {played}.")
+            elif BRANCH in episode.format.tools and not in_branch and spare_turns > 2 and len(moves) > 1:
+                yield write(BRANCH, "Play the next moves.")
+            elif (has_stack or in_branch) and spare_turns > 1:
                 yield write(MOVE, *moves[: rng.randint(1, min(per_turn, len(moves)))])
             else:
                 yield notes + write(MOVE, *moves[:per_turn])

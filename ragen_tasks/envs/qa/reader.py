@@ -3,6 +3,7 @@
 It never misreads, so whatever it loses, the memory rule and the token budget took from it.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from random import Random
 
 from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH
 from ragen_tasks.episode import Episode, Message
-from ragen_tasks.episode.memory import SUMMARY
+from ragen_tasks.episode.editor import as_note
+from ragen_tasks.episode.memory import BRANCH, RETURN, SUMMARY
 from ragen_tasks.episode.transcript import unfolded
 
 _NAME = r"[A-Z][a-z]+"
@@ -19,6 +21,7 @@ _FACT = re.compile(rf"The (\w+) of ({_NAME}) is (?:({_NAME})|either ({_NAME}) or
 _VERDICT = re.compile(rf"({_NAME}) is (not )?real")
 _NOTE = re.compile(rf"({_NAME}): ({_NAME})")  # a question's subject, and its answer
 _UNKNOWN = "unknown"
+_TURNS_PER_BRANCH = 5  # with its searches for one question, and one to spare
 
 
 @dataclass
@@ -76,7 +79,9 @@ def best_answer(context: Sequence[Message]) -> str:
 
 
 def replies(episode: Episode, restates: bool, rng: Random | None = None, mistakes: float = 0) -> Iterator[str]:
-    """Take the questions in order. Under the stack, sum up each answer before the next search.
+    """Take the questions in order, and note each answer before the next search in the way that the memory offers.
+
+    That is a summary under the stack, a return under `fold`, and a line before the search under `mask`.
 
     Args:
         episode: The one that it plays.
@@ -93,13 +98,22 @@ def replies(episode: Episode, restates: bool, rng: Random | None = None, mistake
         current = next((question for question in questions[first:] if not question.answer), None)
         unnoted = [question for question in questions if question.answer and not question.is_noted]
         is_last_turn = len(episode.transcript.turns) + 1 == episode.max_turns
+        per_branch = math.ceil(_TURNS_PER_BRANCH * len(questions) / episode.max_turns)  # questions
         has_stack, errs = SUMMARY in episode.format.tools, rng is not None and rng.random() < mistakes
 
         # With the space, a name is the same tokens as where it is copied from.
-        if not current or is_last_turn or SEARCH.name not in episode.format.tools or (errs and not has_stack):
+        if episode.asked:
+            yield as_note(episode.asked, _notes(questions) or " Nothing yet.")
+        elif not current or is_last_turn or SEARCH.name not in episode.format.tools or (errs and not has_stack):
             yield write(CONCLUSION.name, f" {best_answer(context)}")
         elif has_stack and unnoted and not errs:
             yield write(SUMMARY, _notes([*unnoted, current]))
+        elif f"<{BRANCH}>" in written and len(unnoted) >= per_branch:
+            yield write(RETURN, _notes([*unnoted, current]))
+        elif BRANCH in episode.format.tools and f"<{BRANCH}>" not in written and current is not questions[-1]:
+            yield write(BRANCH, f" {current.subject}")
+        elif episode.memory.keeps_replies:
+            yield _notes([*unnoted, current]) + write(SEARCH.name, f" {current.query}")
         else:
             yield (_notes(questions) if restates else "") + write(SEARCH.name, f" {current.query}")
 

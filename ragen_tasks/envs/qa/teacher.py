@@ -15,11 +15,14 @@ from ragen_tasks.envs.qa import clues
 from ragen_tasks.envs.qa.environment import CONCLUSION, SEARCH, THINK
 from ragen_tasks.envs.qa.results import shown_passages, support_recall
 from ragen_tasks.episode import Episode
-from ragen_tasks.episode.memory import BACKTRACK, PLAN, SUMMARY
+from ragen_tasks.episode.editor import as_note
+from ragen_tasks.episode.memory import BACKTRACK, BRANCH, PLAN, RETURN, SUMMARY, has_open_branch
 from ragen_tasks.retrieval import Passage
 
 #: How often it spends a spare turn on summing up a finding, on a plan at the start, and on a thought at the end.
 SUMMARY_RATE, PLAN_RATE, THINK_RATE = 0.5, 0.2, 0.2
+#: How often it spends two on a branch and its return.
+BRANCH_RATE = 0.7
 _CHARS_PER_TOKEN = 3  # a low estimate, so that an optional note fits in a reply
 _MAX_MISSES = 3  # searches in a row that bring nothing
 _VERDICTS = ("yes", "no")
@@ -40,11 +43,15 @@ class QuestionTeacher:
         self._known: list[str] = []
         self._recent: list[str] = []
         self._summaries = 0
+        self._next = ""  # the text of the action that it has just written
 
     def replies(self) -> Iterator[str]:
         """Each is asked for once the last has been played."""
         with suppress(_Stuck):
-            yield from self._play()
+            for reply in self._play():
+                if tag := self._episode.asked:
+                    yield as_note(tag, self._episode.format.escape(f" {_joined([*self._known, self._next])}"))
+                yield reply
 
     def _play(self) -> Iterator[str]:
         can_search = SEARCH.name in self._episode.format.tools
@@ -82,7 +89,9 @@ class QuestionTeacher:
         summed_up = 0  # hops
         for done, hop in enumerate(path, 1):
             searches_left = _searches_along(path[done:])
-            yield self._write(SEARCH.name, f"{hop.relation} of {hop.subject}", uses=[hop.subject])
+            query = f"{hop.relation} of {hop.subject}"
+            yield from self._perhaps_branch(query, _searches_along([hop]), searches_left)
+            yield self._write(SEARCH.name, query, uses=[hop.subject])
             if hop.dead_end:
                 yield from self._tell_apart(hop, hop.dead_end, searches_left)
             else:
@@ -117,6 +126,7 @@ class QuestionTeacher:
         misses = 0
         while misses < _MAX_MISSES and (query := self._next_query(question, missing, read, tried)):
             tried.add(query)
+            yield from self._perhaps_branch(query, 1, len(missing[1:]))
             yield self._write(SEARCH.name, query)
             shown = [passage for call in self._episode.transcript.turns[-1].calls for passage in shown_passages(call)]
             if supporting:
@@ -155,10 +165,17 @@ class QuestionTeacher:
         return next(iter(_answers_in(text, objective)), None)
 
     def _perhaps_sum_up(self, searches_left: int) -> Iterator[str]:
-        for reply in self._perhaps(SUMMARY, SUMMARY_RATE, _joined(self._recent), searches_left):
+        tool, rate = (RETURN, 1) if has_open_branch(self._episode.transcript) else (SUMMARY, SUMMARY_RATE)
+        for reply in self._perhaps(tool, rate, _joined(self._recent), searches_left):
             yield reply
             self._recent = [""] * len(self._recent)
             self._summaries += 1
+
+    def _perhaps_branch(self, query: str, searches: int, searches_after: int) -> Iterator[str]:
+        """Only where more work follows the branch, and a turn is left for its return."""
+        has_more = searches_after or len(self._known) < len(self._objectives)
+        if has_more and not has_open_branch(self._episode.transcript):
+            yield from self._perhaps(BRANCH, BRANCH_RATE, f"Look up {query}", searches + 1 + searches_after)
 
     def _perhaps_merge_summaries(self) -> Iterator[str]:
         """Where there are more summaries than objectives, some hold only steps on the way."""
@@ -191,10 +208,15 @@ class QuestionTeacher:
 
     def _write(self, tool: str, text: str, uses: Sequence[str] = ()) -> str:
         episode, syntax = self._episode, self._episode.format
-        if tool != CONCLUSION.name and len(episode.transcript.turns) + 1 >= episode.max_turns:
+        if tool != CONCLUSION.name and len(episode.transcript.turns) + 1 + bool(episode.asked) >= episode.max_turns:
             raise _Stuck
         self._need(*uses)
-        notes = "".join(f"{known}\n" for known in self._known if known) if episode.memory.needs_notes else ""
+        self._next = f"Next: {text}"
+        findings = self._known if episode.memory.needs_notes else []
+        if episode.memory.keeps_replies:
+            said = "".join(turn.reply for turn in episode.transcript.stack())
+            findings = [known for known in self._known if syntax.escape(known) not in said]
+        notes = "".join(f"{known}\n" for known in findings if known)
         # With the space, a word is the same tokens as where it is copied from.
         return syntax.write_notes(syntax.escape(notes)) + syntax.write(tool, f" {syntax.escape(text)}")
 

@@ -59,6 +59,7 @@ def _claims_with_search(transcript: Transcript, question: str) -> dict[str, list
     memory: list[Claim] = [None] * len(turns)
     entries = [StackEntry(_action(turn), found_by(turn)) for turn in turns]
     found_at: dict[Passage, int] = {}
+    pops = {BACKTRACK, SUMMARY} & set(transcript.tools)  # a summary that a rule asked for is not rated
     notes = set(terms(question))  # and the terms of earlier summaries
     for i, turn, staying, popped in _stacks(transcript):
         context, text = tuple(entries[j] for j in staying), turn.note or ""
@@ -66,7 +67,7 @@ def _claims_with_search(transcript: Transcript, question: str) -> dict[str, list
             new = tuple(passage for passage in entries[i].passages if passage not in found_at)
             retrieval[i] = SearchCase(question, context, tuple(found_at), query, new) if new else 0.0
             found_at |= dict.fromkeys(new, i)
-        elif turn.memory_action in (BACKTRACK, SUMMARY) and not _merges_summaries(turn, [turns[j] for j in popped]):
+        elif turn.memory_action in pops and not _merges_summaries(turn, [turns[j] for j in popped]):
             seen = tuple(passage for passage, j in found_at.items() if j not in popped)
             pop = PopCase(question, context, seen, tuple(entries[j] for j in popped), turn.memory_action, text)
             is_idle = len(seen) == len(found_at)

@@ -1,0 +1,7 @@
+# memory_hotpotqa_full under `memory: compact`, for the group `memory_hotpotqa`.
+task: memory_hotpotqa_compact
+class: !function ragen_tasks.harness.MultiTurnTask
+extends: memory_hotpotqa_full
+version: 1
+
+memory: compact
