@@ -23,9 +23,9 @@ from ragen_tasks.report.export import Unit, check_destination, export
 from ragen_tasks.report.leaderboard import TABLE_FILE, write_leaderboard
 from ragen_tasks.report.pages import write_pages
 from ragen_tasks.report.published import PAPERS
-from ragen_tasks.report.runs import read_runs, with_tasks
-from ragen_tasks.report.table import beside_paper, comparison, final_runs
-from ragen_tasks.report.viewer import render_report
+from ragen_tasks.report.runs import final_runs, read_runs, with_tasks
+from ragen_tasks.report.table import beside_paper, comparison
+from ragen_tasks.report.viewer import cards_of, render_report, svg_files
 from ragen_tasks.spec import TaskSpec, description_of, load_spec, shipped_groups, shipped_tasks
 
 
@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
     report = command("report", _report, "write one HTML file with the scores and episodes of some runs", runs)
     report.add_argument("-o", "--out", type=Path, default="report.html", help="the page (default: report.html)")
+    report.add_argument("--svg", type=Path, metavar="DIR", help="also save each plot in this folder")
     report.add_argument("--open", action="store_true", help="also show it in the browser")
 
     table = command("table", _table, "print runs side by side, and write their episodes or turns as a table", runs)
@@ -214,11 +215,17 @@ def _scores(scores: dict[str, float]) -> str:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    runs = with_tasks(read_runs(arguments.runs), arguments.tasks)
+    runs = with_tasks(read_runs(arguments.runs, needs_episodes=False), arguments.tasks)
     out = arguments.out / "report.html" if arguments.out.is_dir() else arguments.out
-    write_pages({out: render_report(runs)})
+    cards = cards_of(runs)
+    plots = svg_files(cards, arguments.svg) if arguments.svg else {}
+    if arguments.svg and not plots:
+        raise InputError("--svg: nothing is plotted. Give a training run, or two runs or tasks on the same instances.")
+    write_pages({out: render_report(runs, cards), **plots})
     episodes = sum(len(played.episodes) for run in runs for played in run.tasks.values())
     print(f"Wrote {out}: {episodes:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
+    for path in plots:
+        print(f"Wrote {path}.")
     if arguments.open and not webbrowser.open(out.resolve().as_uri()):
         print("No browser is set up here. The file needs nothing else, so copy it to a machine that has one.")
 

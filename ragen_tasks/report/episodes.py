@@ -1,42 +1,75 @@
 """An episode in the form that the report's script draws."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from ragen_tasks.episode import Message, Transcript, Turn
+from ragen_tasks.episode.chat.call_syntax import CALL
 from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
+from ragen_tasks.episode.prompt import joined
+from ragen_tasks.episode.transcript import ToolSchema
+from ragen_tasks.report.calls import agents_calls, argument_lines, early_calls, lanes, native_calls
 from ragen_tasks.results.played import Credit
 
 LONG_TEXT = 400  # characters; gzip finds the repeats of shorter ones
 _TURN_FIELDS = {
-    *("reply", "kept", "well_formed", "actions", "observation", "popped", "popped_result", "dropped"),
+    *("reply", "kept", "well_formed", "actions", "observation", "asks"),
     *("reward", "penalty", "invalid_actions", "process_rewards", "prompt_tokens", "reply_tokens", "cut"),
 }
 
 
 def episode_data(transcript: Transcript, credit: Credit | None) -> dict[str, Any]:
     """Plain JSON, in which each message and each long text stands once."""
+    contexts = [transcript.context(played) for played in range(len(transcript.turns) + 1)]
     messages: dict[tuple[str, str], int] = {}
-    contexts = [
-        [messages.setdefault(shown, len(messages)) for one in transcript.context(played) for shown in _pieces(one)]
-        for played in range(len(transcript.turns) + 1)
+    numbered = [
+        [messages.setdefault(piece, len(messages)) for message in context for piece in _pieces(message)]
+        for context in contexts
     ]
     turns = [_turn(turn, transcript.tools) for turn in transcript.turns]
+    is_agents = bool(turns and transcript.turns[0].agent_call)
+    for turn, more in zip(turns, _of_agent(transcript, contexts) if is_agents else _fates(transcript), strict=True):
+        turn |= more
     for number, turn in enumerate(turns):
-        if schemas := transcript.schemas(number):
-            turn["schemas"] = "\n".join(map(_as_json, schemas))
+        turn["schemas"] = [_schema(schema) for schema in transcript.schemas(number)]
     for turn, advantage in zip(turns, credit.advantages if credit else (), strict=False):
         turn["advantage"] = advantage
     episode = {
         **transcript.model_dump(include={"system", "prompt", "metrics", "checks", "failure"}),
-        "stack": "pops" in transcript.metrics or any(turn.dropped for turn in transcript.turns),
+        "stack": "pops" in transcript.metrics or any(turn.is_edit for turn in transcript.turns),
+        "earlyCalls": early_calls(transcript.turns[0]) if turns else [],
+        "whyNotKept": credit and credit.reason,
         "turns": turns,
         "messages": list(messages),
-        "contexts": contexts,
+        "contexts": numbered,
     }
     texts = _Texts([turn.reply for turn in transcript.turns])
     return {"episode": texts.referred_to(episode) if texts.table else episode, "texts": texts.table}
+
+
+def _fates(transcript: Transcript) -> list[dict[str, Any]]:
+    """For each turn, the step at which it left the context, and the steps at which its observation was replaced."""
+    fates: list[dict[str, Any]] = [{"left": None, "replaced": []} for _ in transcript.turns]
+    before: dict[int, Turn] = {}
+    for step, turn in enumerate(transcript.turns, start=1):
+        after = transcript.view(step)
+        for number, shown in (before | {step - 1: turn}).items():
+            if number not in after:
+                fates[number]["left"] = {"at": step, "how": "dropped" if number in turn.dropped else "popped"}
+            elif (text := after[number].observation) != shown.observation:
+                how = "replaced" if number in turn.replaced else "popped"
+                fates[number]["replaced"].append({"at": step, "how": how, "text": text})
+        before = after
+    return fates
+
+
+def _of_agent(transcript: Transcript, contexts: Sequence[Sequence[Message]]) -> list[dict[str, Any]]:
+    places = lanes(transcript, contexts)
+    continuations = {place.continues: context for place, context in zip(places, contexts, strict=False)}
+    return [
+        place._asdict() | {"calls": agents_calls(turn, continuations.get(number, ()))}
+        for number, (turn, place) in enumerate(zip(transcript.turns, places, strict=True))
+    ]
 
 
 class _Texts:
@@ -85,27 +118,28 @@ def _pieces(message: Message) -> list[tuple[str, str]]:
 
 
 def _message(message: Message) -> tuple[str, str]:
-    """Its role, and its text with a line for each native function call."""
-    calls = [_as_json(call["function"]) for call in message.get("tool_calls") or ()]
-    return message["role"], "\n".join(filter(None, [message.get("content"), *calls]))
+    """Its role, and its text with a paragraph for each native function call."""
+    functions = (call["function"] for call in message.get("tool_calls") or ())
+    calls = [f"Call of {own['name']}\n{argument_lines(own['arguments'])}" for own in functions]
+    return message["role"], joined("\n\n", message.get("content") or "", *calls)
+
+
+def _schema(schema: ToolSchema) -> tuple[str, str]:
+    """A tool's name, and all else that the model is told of it."""
+    function = schema["function"]
+    return function["name"], argument_lines({key: value for key, value in function.items() if key != "name"})
 
 
 def _turn(turn: Turn, tools: Sequence[str]) -> dict[str, Any]:
     fields = turn.model_dump(include=_TURN_FIELDS)
     if not (turn.agent_call or turn.written_calls):
         return fields | _parts(turn, tools)
-    # Native calls, and whatever an agent made of a reply.
     reasoning, _, said = turn.reply.rpartition(END_THINK)
-    fields |= {"reasoning": reasoning.strip().removeprefix(THINK), "body": said.strip()}
-    fields["tool"] = ", ".join(dict.fromkeys(call.name for call in turn.written_calls or turn.calls)) or None
-    fields["calls"] = [[call.name, _as_json(call.arguments), call.refused] for call in turn.calls]
-    if call := turn.agent_call:
-        return fields | {"parent": call.parent, "shared": call.shared}
-    return fields | {"kept": _message(turn.messages(0)[0])[1]}
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    fields["reasoning"] = reasoning.strip().removeprefix(THINK)
+    if turn.agent_call:
+        return fields | {"body": turn.kept}
+    body, kept = said.partition(CALL)[0].strip(), _message(turn.messages(0)[0])[1]
+    return fields | {"body": body, "kept": kept, "calls": native_calls(turn, tools)}
 
 
 def _parts(turn: Turn, tools: Sequence[str]) -> dict[str, str | None]:
@@ -114,15 +148,15 @@ def _parts(turn: Turn, tools: Sequence[str]) -> dict[str, str | None]:
     `tool` names the action, unless it is a list of a game's moves.
     """
     names = [call.name for call in turn.calls] or tools
-    tool = next((action for action in turn.actions if action in names), None)
-    tags = ["answer", *(name for name in tools if name != "think")]
+    tool = turn.memory_action or next((action for action in turn.actions if action in names), None)
+    tags = [name for name in ("answer", *tools, tool) if name and name != "think"]
     parsed = parse_reply(turn.reply, ["think"] if tool == "think" else tags, any_case="conclusion" in tools)
     block = parsed.thought if tool == "think" else parsed.block
     if block is None and not turn.well_formed:
         return {}
     if block is None:  # a format without tags
         reasoning, _, body = turn.reply.rpartition(END_THINK)
-        return {"tool": tool, "reasoning": reasoning.strip().removeprefix(THINK), "body": body.strip()}
+        return {"tool": tool, "reasoning": reasoning.strip().removeprefix(THINK), "body": turn.note or body.strip()}
     reasoning = turn.reply[: block.start].strip()
     if reasoning.endswith(END_THINK):
         reasoning = reasoning.removeprefix(THINK).removesuffix(END_THINK).strip()

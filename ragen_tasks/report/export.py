@@ -22,7 +22,8 @@ _ROW_GROUP_CHARS = 16 << 20
 _KEYS = {"run": str, "split": str, "step": int, "task": str, "instance": str, "rollout": int}
 _OF_EPISODES = {
     **{"outcome": str, "stop_reason": str, "success": bool, "return": float, "turns": int, "answer": str},
-    **{"input_tokens": int, "output_tokens": int, "kept_in_training": bool, "failure": str, "prompt": str},
+    **{"input_tokens": int, "uncached_input_tokens": int, "output_tokens": int},
+    **{"kept_in_training": bool, "failure": str, "prompt": str},
 }
 _TURN_FIELDS = {
     **{"reply": str, "well_formed": bool, "invalid_actions": int, "observation": str, "reward": float},
@@ -70,7 +71,9 @@ def _rows(run: SavedRun, played: Played, unit: Unit) -> Iterator[ExportRow]:
 
 def _episode_rows(summary: EpisodeSummary, transcript: Transcript) -> Iterator[ExportRow]:
     row = {
-        **transcript.model_dump(mode="json", include={"stop_reason", "answer", "failure", "prompt"}),
+        **transcript.model_dump(
+            mode="json", include={"stop_reason", "answer", "failure", "prompt", "uncached_input_tokens"}
+        ),
         "outcome": summary.outcome,
         "turns": summary.turns,
         "input_tokens": _total([turn.prompt_tokens for turn in transcript.turns]),

@@ -1,5 +1,6 @@
 """Ranking verified entries, and writing the site."""
 
+import shlex
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from ragen_tasks.leaderboard.protocol import Protocol
 from ragen_tasks.leaderboard.verify import ABOVE_THE_CEILING, CANNOT_PROVE, Verified, verify
 from ragen_tasks.report.pages import is_ours, render, render_page, write_pages
 from ragen_tasks.report.runs import entry_run
-from ragen_tasks.report.viewer import render_report
+from ragen_tasks.report.viewer import cards_of, render_report
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.results.stats import Estimate, paired_difference
@@ -23,6 +24,13 @@ from ragen_tasks.settings.keys import Settings
 from ragen_tasks.spec import description_of, shipped_groups, shipped_tasks
 
 PUBLISHED_FILE, TABLE_FILE = "published.jsonl", "leaderboard.md"
+
+#: What the words in tasks' names mean.
+VARIANTS = {
+    "heldout": "The arms have names that training never shows, so only their meaning can tell which is better.",
+    "reversed": "The arms' names are swapped, so that their meaning misleads.",
+    "paper": "The limits are those of the task's paper.",
+}
 
 
 class PaperFigure(Settings):
@@ -75,17 +83,20 @@ def write_leaderboard(folder: Path, out: Path, repository: str | None = None) ->
         rank(open_protocol(task), own) for task in order if (own := [one for one in entries if task in one.tasks])
     ]
 
-    values = {"tables": tables, "published": published, "cannot_prove": CANNOT_PROVE}
+    values = {"tables": tables, "published": published, "cannot_prove": CANNOT_PROVE, "variants": VARIANTS}
     about = {"entries": [one.entry for one in entries], "repository": repository, "impossible": ABOVE_THE_CEILING}
+    about |= {"clone": repository and shlex.join(["git", "clone", repository, "ragen-agent-eval"])}
     pages = {
-        out / "index.html": render_page("leaderboard.html", ["sort.js"], title="Leaderboard", **about, **values),
+        out / "index.html": render_page(
+            "leaderboard.html", ["bar.js", "sort.js"], title="Leaderboard", **about, **values
+        ),
         out / TABLE_FILE: render("leaderboard.md", **values),
     }
     for verified in entries:
         shown = {task: own for task, own in verified.tasks.items() if not open_protocol(task).spec.needs_catalogue()}
         if shown:  # the site is public, and a catalogue's text is other people's
             run = entry_run(verified)._replace(tasks=shown)
-            pages[out / _page_of(verified)] = render_report([run], "../index.html")
+            pages[out / _page_of(verified)] = render_report([run], cards_of([run]), "../index.html")
     write_pages(pages)
     for page in (out / "entries").glob("*.html"):
         if page not in pages and page.is_file() and is_ours(page):  # its entry was removed

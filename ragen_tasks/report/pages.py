@@ -36,13 +36,13 @@ def write_pages(pages: Mapping[Path, Iterable[str]]) -> None:
     try:
         for path in pages:
             if path.is_dir() or (path.exists() and not is_ours(path)):
-                raise InputError(f"{path} exists, and is no page of ragen-tasks. Choose another --out, or move it.")
+                raise InputError(f"{path} exists, and is no page of ragen-tasks. Choose another place, or move it.")
         for path, pieces in pages.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path.resolve()) as draft, draft.open("wb") as file:
                 file.writelines(piece.encode(errors="replace") for piece in pieces)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
 
 def is_ours(path: Path) -> bool:
@@ -61,7 +61,7 @@ def _markdown(text: object) -> str:
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
-        autoescape=select_autoescape(["html"]),
+        autoescape=select_autoescape(["html", "svg"]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 from ragen_tasks.data.text import read_jsonl
 from ragen_tasks.episode import Transcript
@@ -21,6 +22,7 @@ from ragen_tasks.results.marks import record_notes
 from ragen_tasks.results.played import Credit, Played
 from ragen_tasks.results.privacy import public_model_name
 from ragen_tasks.results.spool import Spool
+from ragen_tasks.results.steps import Step, read_steps
 from ragen_tasks.spec import shipped_groups
 from ragen_tasks.utils.seeds import short_hash
 
@@ -44,6 +46,11 @@ class SavedRun(NamedTuple):
     about: str
     tasks: dict[str, Played]
     stage: Stage | None = None
+    steps: Sequence[Step] = ()  # of the whole training run
+
+    def address(self, task: str) -> str:
+        """Where a report shows it."""
+        return "#" + urlencode({"task": task, "a": self.name})
 
     @property
     def is_training_batch(self) -> bool:
@@ -51,16 +58,20 @@ class SavedRun(NamedTuple):
         return self.stage is not None and self.stage.split == "train"
 
 
-def read_runs(paths: list[Path], with_transcripts: bool = True) -> list[SavedRun]:
-    """The runs at each path, under names that differ. Their transcripts go to a temporary file."""
+def read_runs(paths: list[Path], with_transcripts: bool = True, needs_episodes: bool = True) -> list[SavedRun]:
+    """The runs at each path, under names that differ. Their transcripts go to a temporary file.
+
+    Without `needs_episodes`, a training run that has only logged its steps is a run with no tasks.
+    """
     open_protocol, spool = cache(Protocol), Spool() if with_transcripts else None
     found: list[tuple[Path, SavedRun]] = []
     for place, path in {path.resolve(): path for path in paths}.items():
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-        trainings = {run.stage.run for _, run in found if run.stage}
+        trainings = {run.stage.run if run.stage else run.name for _, run in found if run.stage or run.steps}
         own = _entries(path, open_protocol, spool) + _evaluations(path, spool)
-        if not (own := own + _stages(path, trainings, open_protocol, spool)):
+        own += _stages(path, trainings, open_protocol, spool)
+        if not any(run.tasks or not needs_episodes for run in own):
             raise InputError(
                 f"{path} holds no episodes. Give the --output_path of `lm_eval --log_samples` on a multi-turn task, "
                 "an entry, or a training run's folder."
@@ -133,19 +144,22 @@ def _stages(path: Path, taken: set[str], open_protocol: OpenProtocol, spool: Spo
         folder = path / "transcripts" if (path / "transcripts").is_dir() else path
         files = [file for file in folder.iterdir() if _STAGE.fullmatch(file.name)]
     folder = folder.resolve()
-    name = _unused((folder.parent if folder.name == "transcripts" else folder).name, taken)
+    home = folder.parent if folder.name == "transcripts" else folder
+    name, steps = _unused(home.name, taken), read_steps(home) if path.is_dir() else []
 
     runs = []
     for file in files:
         tasks = _transcripts(file, spool)
         if numbered := _STAGE.fullmatch(file.name):
             stage = Stage(name, numbered[1], int(numbered[2]))
-            run = SavedRun(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage)
+            run = SavedRun(f"{name}, {stage.split} at step {stage.step}", "training transcripts", tasks, stage, steps)
         else:
             run = SavedRun(file.stem, "transcripts", tasks)
         for played in tasks.values():
             _add_bounds(played, open_protocol)
         runs += [run] if tasks else []
+    if steps and not runs:
+        return [SavedRun(name, "training metrics", {}, steps=steps)]
     return sorted(runs, key=lambda run: run.stage or ())
 
 
@@ -177,6 +191,12 @@ def _add_bounds(played: Played, open_protocol: OpenProtocol) -> None:
         if first.prompt_hash not in (short_hash(prompt), None):
             return
     played.instances, played.bounds = protocol.instances, protocol.bounds
+
+
+def final_runs(runs: Sequence[SavedRun]) -> list[SavedRun]:
+    """A training run counts by its last validation, or else by its last batch."""
+    last = {run.stage.run: run for run in runs if run.stage}  # they come sorted by split and step
+    return [run for run in runs if not run.stage or last[run.stage.run] is run]
 
 
 def with_tasks(runs: list[SavedRun], names: Sequence[str]) -> list[SavedRun]:

@@ -75,12 +75,6 @@ class _Figure(NamedTuple):
         return Numeric(mean + "*" * found.separable + (f" ({low} to {high})" if with_interval else ""))
 
 
-def final_runs(runs: Sequence[SavedRun]) -> list[SavedRun]:
-    """A training run counts by its last validation, or else by its last batch."""
-    last = {run.stage.run: run for run in runs if run.stage}  # they come sorted by split and step
-    return [run for run in runs if not run.stage or last[run.stage.run] is run]
-
-
 def comparison(runs: Sequence[SavedRun], metrics: Sequence[str], baseline: str | None = None) -> Table:
     """Each run's scores on each task, and their differences from what `_base` chooses."""
     _check_known("--metric", metrics, {name for run in runs for own in run.tasks.values() for name in own.by_metric})
@@ -89,7 +83,7 @@ def comparison(runs: Sequence[SavedRun], metrics: Sequence[str], baseline: str |
     plain = [_Figure(task, run, [_Part(run.tasks[task])]) for task in tasks for run in runs if task in run.tasks]
     paired = [figure._replace(base=_base(figure, plain, baseline)) for figure in plain]
 
-    figures = []
+    figures: list[_Figure] = []
     for task in tasks:
         figures += _with_data_sets([figure for figure in paired if figure.label == task], metrics)
     scored = list(dict.fromkeys(one.label for one in plain if any(map(one.parts[0].scores, metrics))))
@@ -237,7 +231,7 @@ def _remarks_on(figure: _Figure) -> Iterator[str]:
     if not played.failures_lose and (failed := sum(one.outcome == FAILED for one in played.episodes)):
         yield f"{failed} of {len(played.episodes)} episodes are left out for an infrastructure error"
     if base and base.groups:
-        shared = len(played.rates.keys() & base.rates.keys() & set(played.shared_with(base)))
+        shared = len(played.shared_rates(base).keys() & base.rates.keys())
         if shared < max(len(played.rates), len(base.rates)):
             yield f"it shares {shared} instances with {_name_of_base(figure)}"
         if base.task == played.task and (unlike := played.other_prompts(base)):

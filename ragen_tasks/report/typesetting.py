@@ -25,14 +25,14 @@ class Table(NamedTuple):
 
     def markdown(self) -> str:
         """Padded, so that it can be read in a terminal."""
-        cells = [[_printable(cell).replace("|", r"\|") for cell in row] for row in self.rows]
+        cells = [[printable(cell).replace("|", r"\|") for cell in row] for row in self.rows]
         columns = []
         for texts, is_text in zip(zip(*cells, strict=True), self._text_columns(), strict=True):
             width = max(3, *map(len, texts))
             heading, *rest = (text.ljust(width) if is_text else text.rjust(width) for text in texts)
             columns.append([heading, ("-" if is_text else ":").rjust(width, "-"), *rest])
         lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
-        return "\n".join([*lines, "", *map(_printable, self.caption)])
+        return "\n".join([*lines, "", *map(printable, self.caption)])
 
     def latex(self) -> str:
         """A float that shrinks to the line's width if it must."""
@@ -43,7 +43,7 @@ class Table(NamedTuple):
             r"% Needs \usepackage{booktabs,graphicx}",
             r"\begin{table}",
             r"  \centering",
-            rf"  \caption{{{caption}}}",
+            rf"  \caption{{{caption}}}\smallskip",
             r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{{alignment}}}",
             *(r"    \toprule", headings, r"    \midrule", *body, r"    \bottomrule"),
@@ -56,11 +56,12 @@ class Table(NamedTuple):
         return [not any(isinstance(cell, Numeric) for cell in column) for column in zip(*self.rows, strict=True)]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """With a space for each line break or control character."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _latex(cell: str) -> str:
     if isinstance(cell, Numeric):
         return f"${cell.translate(_LATEX_MATH).replace(' to ', ', ')}$"
-    return _printable(cell).translate(_LATEX_TEXT).replace("--", "-{}-{}")
+    return printable(cell).translate(_LATEX_TEXT).replace("--", "-{}-{}")

@@ -2,16 +2,21 @@
 
 import base64
 import gzip
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, count
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
 from ragen_tasks.episode import Bounds
+from ragen_tasks.report.costs import cost_cards
+from ragen_tasks.report.curves import training_cards
 from ragen_tasks.report.episodes import episode_data
-from ragen_tasks.report.pages import render_page
+from ragen_tasks.report.pages import MARK, render_page
+from ragen_tasks.report.plots import Card
 from ragen_tasks.report.runs import SavedRun
 from ragen_tasks.results.outcomes import FAILED, MEANINGS, SOLVED, difficulty
 from ragen_tasks.results.played import Played
@@ -20,12 +25,27 @@ from ragen_tasks.results.stats import paired_difference
 BLOCK_EPISODES, BLOCK_BYTES = 128, 1 << 20  # the most that are packed together
 
 _SCRIPTS = [
-    *("dom.js", "charts.js", "scenes.js", "context.js", "player.js"),
+    *("dom.js", "bar.js", "scenes.js", "context.js", "player.js"),
     *("address.js", "scores.js", "episodes.js", "report.js"),
 ]
 
 
-def render_report(runs: Sequence[SavedRun], home: str | None = None) -> Iterator[str]:
+def cards_of(runs: Sequence[SavedRun]) -> list[Card]:
+    """All the plots of these runs."""
+    return [*training_cards(runs), *cost_cards(runs)]
+
+
+def svg_files(cards: Sequence[Card], folder: Path) -> dict[Path, list[str]]:
+    """Each plot once, under a name that stays in the folder."""
+    files: dict[Path, list[str]] = {}
+    for name, text in dict.fromkeys((plot.name, plot.svg()) for card in cards for plot in card.plots):
+        stem = re.sub(r"[^\w-]+", "_", name)[-100:]
+        paths = (folder / f"{stem}{f'-{number}' * (number > 1)}.svg" for number in count(1))
+        files[next(path for path in paths if path not in files)] = [MARK, "\n", text]
+    return files
+
+
+def render_report(runs: Sequence[SavedRun], cards: Sequence[Card], home: str | None = None) -> Iterator[str]:
     """The page, piece by piece. `home` is the address of a leaderboard to link back to."""
     names = dict.fromkeys(task for run in runs for task in run.tasks)
     by_task = {name: [run for run in runs if name in run.tasks] for name in names}
@@ -43,17 +63,18 @@ def render_report(runs: Sequence[SavedRun], home: str | None = None) -> Iterator
     title = " and ".join(titles) if len(titles) < 3 else f"{titles[0]} and {len(titles) - 1} more"
     data = {"tasks": tasks, "meanings": MEANINGS, "solved": SOLVED, "failed": FAILED}
     text = to_json(data, inf_nan_mode="null").decode()
-    yield from render_page("report.html", _SCRIPTS, title=title, home=home, data=text, blocks=blocks)
+    scripts, parts = ["plots.js", *(_SCRIPTS if tasks else ())], {"data": text, "blocks": blocks, "cards": cards}
+    yield from render_page("report.html", scripts, title=title, home=home, has_episodes=bool(tasks), **parts)
 
 
 def _blocks(played: Played) -> Iterator[tuple[int, str]]:
     """Gzipped lists of episodes, each with the place of its first."""
     block: list[bytes] = []
-    for count, (summary, transcript) in enumerate(played.read(), start=1):
+    for done, (summary, transcript) in enumerate(played.read(), start=1):
         block.append(to_json(episode_data(transcript, summary.credit), inf_nan_mode="null"))
-        if len(block) == BLOCK_EPISODES or sum(map(len, block)) > BLOCK_BYTES or count == len(played.episodes):
+        if len(block) == BLOCK_EPISODES or sum(map(len, block)) > BLOCK_BYTES or done == len(played.episodes):
             packed = gzip.compress(b"[%b]" % b",".join(block), 6, mtime=0)
-            yield count - len(block), base64.b64encode(packed).decode()
+            yield done - len(block), base64.b64encode(packed).decode()
             block = []
 
 
@@ -70,8 +91,6 @@ def _summary(run: SavedRun, played: Played) -> dict[str, Any]:
         "name": run.name,
         "about": run.about,
         "stage": run.stage and run.stage._asdict(),
-        "kind": played.spec_class.__name__,
-        "memory": played.settings.get("memory"),
         "boundLabels": dict(zip(Bounds._fields, played.spec_class.bound_labels, strict=True)),
         "notes": played.notes,
         **_scores(played, list(played.groups)),
@@ -110,12 +129,10 @@ def _pairs(runs: Sequence[SavedRun], task: str) -> dict[str, Any]:
     compared = [(i, run.tasks[task]) for i, run in enumerate(runs) if not run.is_training_batch]
     pairs = {}
     for (i, first), (j, second) in combinations(compared, 2):
-        shared = set(first.shared_with(second))
-        rates = {key: rate for key, rate in first.rates.items() if key in shared}
-        if difference := paired_difference(rates, second.rates):
+        if difference := paired_difference(first.shared_rates(second), second.rates):
             pairs[f"{i},{j}"] = difference._asdict() | {
                 "separable": difference.separable,
                 "unlike": first.other_prompts(second),
-                "onlyIds": sorted(first.groups.keys() & second.groups.keys() - shared),
+                "onlyIds": sorted(first.groups.keys() & second.groups.keys() - first.shared_with(second)),
             }
     return pairs

@@ -1,5 +1,6 @@
 """How an episode ended and how hard its instance is, in words."""
 
+import re
 from bisect import bisect
 from functools import cache
 
@@ -67,10 +68,10 @@ def difficulty(
     instance: Instance, grade: str | None, bounds: Bounds | None, spec_class: type[TaskSpec]
 ) -> tuple[float, str] | None:
     """A place in the order from easy to hard, and a label. None where nothing is known of the instance."""
-    if grade:
-        return 0, grade.replace("_", " ")
     if level := spec_class.difficulty(instance):
         return level
+    if grade:
+        return int(re.findall(r"\d+", f"{grade} 0")[0]), grade.replace("_", " ")
     if bounds and bounds.floor is not None:
         band, edges = bisect(_BANDS, 100 * bounds.floor), (0, *_BANDS, 100)
         return -band, f"Random play wins {edges[band]} to {edges[band + 1]}%"

@@ -23,6 +23,7 @@ class Credit(BaseModel):
 
     kept: bool
     advantages: list[float] = []  # for each turn, the mean over its reply's tokens
+    reason: str | None = None  # why it was not kept
 
 
 class EpisodeSummary(NamedTuple):
@@ -165,11 +166,9 @@ class Played:
 
     def outcome_shares(self) -> dict[str, float]:
         """Each outcome's share of the scored episodes. Instances weigh the same, so "Solved" has the success rate."""
-        shares: dict[str, float] = defaultdict(float)
-        for scored in map(self.scored, self.rates):
-            for episode in scored:
-                shares[episode.outcome] += 1 / len(scored) / len(self.rates)
-        return dict(shares)
+        outcomes = [[one.outcome for one in self.scored(instance)] for instance in self.rates]
+        words = dict.fromkeys(word for own in outcomes for word in own)
+        return {word: fmean(own.count(word) / len(own) for own in outcomes) for word in words}
 
     def shared_with(self, other: "Played") -> list[str]:
         """The ids under which both played the same instance. Without a hash, the task's name and the prompts tell."""
@@ -181,6 +180,10 @@ class Played:
             return len(hashes) == 1
 
         return [instance for instance in self.groups if instance in other.groups and is_same(instance)]
+
+    def shared_rates(self, other: "Played") -> dict[str, float]:
+        """`rates`, of the instances that both played."""
+        return {instance: self.rates[instance] for instance in self.shared_with(other) if instance in self.rates}
 
     def other_prompts(self, other: "Played") -> int:
         """How many of the instances that both played had different prompts."""

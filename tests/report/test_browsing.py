@@ -4,13 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from ragen_tasks.episode.agent.tree import CallTree
-from ragen_tasks.report.runs import read_runs
-from ragen_tasks.results.marks import episode_signs
 from ragen_tasks.spec import load_spec, load_task
 from support import read_rows
 from support.own_code import played
-from support.pages import drawn, is_in_view, open_report, texts
+from support.pages import drawn, is_in_view, open_episode, open_report, texts
 from support.saved_runs import lines_of, save_run, with_results
 
 FACES = "\N{GRINNING FACE}" * 300  # JavaScript counts each as two
@@ -95,25 +92,25 @@ def test_by_keyboard(page, two, tmp_path):
         assert drawn(page, selector).evaluate("control => control === document.activeElement")
 
 
-def test_training_runs_keep_their_colours_show_credit_and_fit_a_phone(page, tmp_path):
+def test_training_runs_show_credit_and_fit_a_phone(page, tmp_path):
     for run in ("grpo", "ppo"):
         for step in (0, 10):
             episodes = ({"instance": "7", "task": f"a_task_with_a_long_name_{n}"} for n in range(4))
             lines_of(tmp_path / run / f"validation_{step}.jsonl", *episodes)
     same_id = {"instance": "7", "task": "a_task_with_a_long_name_3"}
-    kept, rejected = {"kept": True, "advantages": [0.5, -1.25]}, {"kept": False, "advantages": []}
+    kept, rejected = {"kept": True, "advantages": [0.5, -1.25]}, {"kept": False, "reason": "it ranked last"}
     batch = [same_id | {"training": rejected}, same_id | {"rollout": 1, "training": kept}]
     lines_of(tmp_path / "grpo" / "train_5.jsonl", *batch)
     page.set_viewport_size({"width": 375, "height": 667})
     open_report(page, tmp_path, tmp_path / "grpo", tmp_path / "ppo", at=f"task={same_id['task']}")
     assert is_in_view(page, "nav [aria-current]") and page.evaluate("document.documentElement.scrollWidth") == 375
-    assert page.locator(".curve text").first.bounding_box()["height"] >= 11
 
     page.select_option("#run-a", "ppo, validation at step 10")
-    assert texts(page, "#runs .run-a .name, .key .run-a") == ["ppo", "ppo, validation at step 10"]
+    assert texts(page, "#runs .run-a .name") == ["ppo, validation at step 10"]
     page.select_option("#run-a", "grpo, train at step 5")
     page.select_option("#run-b", "ppo, validation at step 10")
     assert texts(page, ".player .training") == ["not kept"]  # and the validation instance 7 is not beside it
+    assert "not kept for the update: it ranked last." in texts(page, ".player .verdict")[0]
     page.select_option("#kept", "Kept")
     assert texts(page, ".steps small, .advantage") == [" +0.5", " \N{MINUS SIGN}1.25", "advantage +0.5"]
 
@@ -139,64 +136,101 @@ def test_the_exact_context_is_the_request_that_the_server_got(page, tmp_path):
 
 def test_a_wrong_purchase_says_what_was_missed(page, tmp_path):
     task = load_spec("ragen_webshop_mini").open()
-    goal = next(goal for goal in task.instances("validation") if goal["options"])
+    goal = next(goal for goal in task.instances("validation") if len(goal["options"]) > 1)
     episode = task.start(goal)
     chosen = [f"click[{value}]" for value in goal["options"].values()]
     for action in task.plan(episode.environment, goal):
         if action != chosen[0]:
             episode.step(f"<answer>{action}</answer>")
-    (tmp_path / "shop.jsonl").write_text(episode.transcript.model_dump_json())
-    open_report(page, tmp_path, tmp_path / "shop.jsonl")
+    open_episode(page, tmp_path, episode.transcript)
     name, value = next(iter(goal["options"].items()))
-    assert texts(page, ".outcome, .missed td")[:3] == ["Wrong purchase", f"\N{BALLOT X} option {name}", value]
+    assert texts(page, ".outcome, .missed td") == ["Wrong purchase", f"\N{BALLOT X} option {name}", value, ""]
+    checks, reward = len(episode.transcript.checks) - 1, episode.transcript.metrics["reward"]
+    assert texts(page, ".formula")[0].endswith(f"{checks - 1}/{checks} = {round(reward, 3)}.")
     assert set(goal["attributes"]) < set(texts(page, ".met td"))
 
 
-def test_score_is_plotted_against_tokens(page, tmp_path):
-    def run(name, success, tokens):
-        turns = [{"prompt_tokens": tokens, "reply_tokens": 10}] * 2
-        return lines_of(tmp_path / f"{name}.jsonl", {"instance": "1", "success": success, "turns": turns})
+def test_a_steps_address_outlasts_the_runs_next_validation(page, tmp_path):
+    with_results(tmp_path / "grpo" / "validation_0.jsonl", a="L", b="L")
+    with_results(tmp_path / "grpo" / "validation_5.jsonl", a="W", b="L")
+    open_report(page, tmp_path, tmp_path / "grpo")
+    drawn(page, ".run-a .steps a >> nth=2").click()
+    before, address = texts(page, ".player .name, .outcome"), page.url.partition("#")[2]
+    with_results(tmp_path / "grpo" / "validation_10.jsonl", b="W", a="L")
+    page.goto("about:blank")
+    open_report(page, tmp_path, tmp_path / "grpo", at=address)
+    assert texts(page, ".player .name, .outcome") == before
 
-    open_report(page, tmp_path, run("short", True, 90), run("long", False, 390))
-    drawn(page, "#cost summary").click()
-    assert texts(page, "#cost td.number") == ["100.0", "100", "180", "0.0", "400", "780"]
-    short, long = (page.locator(".scatter circle").nth(n).bounding_box() for n in range(2))
-    assert short["x"] < long["x"] and short["y"] < long["y"]
+
+def test_an_instance_that_shares_only_its_id_is_not_shown_beside(page, tmp_path):
+    def run(name, *hashes):
+        return lines_of(tmp_path / name, *({"instance": str(n), "instance_hash": own} for n, own in enumerate(hashes)))
+
+    open_report(page, tmp_path, run("1.jsonl", "x", "y"), run("2.jsonl", "other", "y"))
+    assert "over 1 instance," in texts(page, "#difference")[0] and len(texts(page, ".player")) == 1
+    page.keyboard.press("j")
+    page.wait_for_selector(".player.run-b")
 
 
-def test_an_agents_calls_are_drawn_as_a_tree(page, tmp_path):
-    def said(role, text):
-        return {"role": role, "content": text}
+@pytest.mark.parametrize("width", [375, 1280])
+def test_in_an_episode_of_100_turns_the_step_and_its_context_stay_in_view(page, tmp_path, width):
+    task = load_task("agentic_rag_mini", memory="window", history=2, max_turns=100, env={"top_k": 1})
+    page.set_viewport_size({"width": width, "height": 667})
+    open_episode(page, tmp_path, played(task, [f"<search>mill {n}</search>" for n in range(1, 101)]), at="step=60")
+    for step in (60, 61, 62):
+        assert texts(page, ".steps [aria-current], .answer") == [f"{step} · search", f"mill {step}"]
+        assert all(is_in_view(page, part) for part in (".steps [aria-current]", ".stack .leaving", ".stack .kept"))
+        assert texts(page, ".gone summary") == [f"Turns 1 to {step - 3} have left the context"]
+        page.keyboard.press("ArrowRight")
 
-    task, plan, tree = said("user", "Task"), said("assistant", "Plan"), CallTree()
-    contexts = [[task], [said("user", "Helper")], [task, said("user", "Aside")], [task, plan, said("user", "Go on")]]
-    calls = [tree.add(context, [{"name": "search"}], plan) for context in contexts]
-    turns = [{"agent_call": call.model_dump(), "actions": [], "prompt_tokens": 9 - n} for n, call in enumerate(calls)]
-    turns[3]["calls"] = [{"name": "search", "arguments": {"query": "mill"}}]
-    run = lines_of(tmp_path / "run.jsonl", {"instance": "1", "turns": turns})
-    open_report(page, tmp_path, run)
-    assert texts(page, ".tree > ol > li > :is(a, small)") == [
-        *("1 reply", "a new context", "4 search", "continues 1"),
-        *("2 reply", "a new context"),
-    ]
-    assert texts(page, ".tree li li > *") == ["3 reply", "shares 1 message with 1"]
-    page.click(".tree a:has-text('4 search')")
-    assert texts(page, ".messages pre, .calls") == [
-        '{"name": "search"}',
-        "Task",
-        "Plan",
-        "Go on",
-        'search {"query": "mill"}',
-    ]
-    [transcript] = read_runs([run])[0].tasks["own"].transcripts
-    assert episode_signs(transcript, 400)["shrinking"] == 0  # its contexts need not grow
+
+def test_focus_is_not_hidden_under_the_tasks(page, two, tmp_path):
+    page.set_viewport_size({"width": 1200, "height": 400})
+    open_report(page, tmp_path, *two)
+    drawn(page, "#outcome").evaluate("own => scrollTo(0, own.getBoundingClientRect().top + scrollY - 5)")
+    page.focus("#outcome")
+    assert page.locator("#outcome").bounding_box()["y"] >= page.locator("nav").bounding_box()["height"]
+
+
+@pytest.mark.parametrize(("wins", "instances"), [(33, 48), (1, 16), (1373, 2000), (3, 2000)])
+def test_a_score_is_rounded_everywhere_as_python_rounds_it(page, tmp_path, wins, instances):
+    episodes = ({"instance": str(n), "success": n < wins, "turns": []} for n in range(instances))
+    open_report(page, tmp_path, lines_of(tmp_path / "run.jsonl", *episodes))
+    shown = texts(page, "#runs .score")[0], texts(page, "#outcomes .bars small")[0].partition("%")[0]
+    assert shown == (f"{100 * (wins / instances):.1f}",) * 2
+
+
+SEARCH, OTHER = "<search>mill</search>", "<search>dam</search>"
+
+
+@pytest.mark.parametrize(
+    ("settings", "replies", "step", "edits"),
+    [
+        ({"memory": "mask", "history": 1}, [SEARCH, OTHER, SEARCH], 2, ["1 result replaced"]),
+        ({"memory": "fold"}, [OTHER, "<branch>Mill</branch>", SEARCH, "<return>Found</return>"], 4, ["2 turns popped"]),
+        ({"memory": "compact", "memory_args": {"reserve": 10**5}}, [SEARCH, "<summary>Found"], 2, ["1 turn popped"]),
+    ],
+)
+def test_the_stack_is_the_context_under_each_rule(page, tmp_path, settings, replies, step, edits):
+    transcript = played(load_task("agentic_rag_mini", **settings), [*replies, "<conclusion>Oslo</conclusion>"])
+    open_episode(page, tmp_path, transcript)
+    for number, turn in enumerate(transcript.turns):
+        context = [message["content"] for message in transcript.context(number)[1:]]
+        assert texts(page, ".stack li:is(.kept, .leaving) pre") == context
+        assert ("the memory rule asks for a summary" in texts(page, ".edit")) == bool(turn.asks)
+        if number + 1 == step:
+            assert texts(page, ".edit") == edits
+            assert texts(page, "h4:has-text('It chose'), .answer") == [
+                f"It chose {turn.actions[0]}",
+                turn.note or "dam",
+            ]
+        page.keyboard.press("ArrowRight")
 
 
 def test_a_running_text_whose_pop_takes_only_a_result(page, tmp_path):
     replies = ["<Search>mill</Search>", "<Summary>Found.</Summary>", "<Conclusion>Oslo</Conclusion>"]
     transcript = played(load_task("agentic_rag_mini", format="agentic_rag_r1", pop_rule="paper"), replies)
-    (tmp_path / "run.jsonl").write_text(transcript.model_dump_json())
-    open_report(page, tmp_path, tmp_path / "run.jsonl", at="step=2")
+    open_episode(page, tmp_path, transcript, at="step=2")
     assert "Tromvik" in texts(page, ".stack")[0] and texts(page, ".answer") == ["Found."]
     page.keyboard.press("ArrowRight")
     assert "Tromvik" not in texts(page, ".stack")[0] and texts(page, ".emptied") == ["result popped at step 2"]
@@ -215,5 +249,7 @@ def test_two_episodes_of_a_real_training_run_on_a_phone_and_by_keyboard(page, tm
             page.keyboard.press("ArrowRight")
         assert texts(page, ".training, .checks td:nth-child(2)") == ["kept", saved["checks"][0]["wanted"]]
         assert texts(page, ".question") == [saved["prompt"]]
-        assert is_in_view(page, ".player h3") and page.evaluate("document.documentElement.scrollWidth") == 375
+        assert (
+            is_in_view(page, ".steps [aria-current]") and page.evaluate("document.documentElement.scrollWidth") == 375
+        )
         page.keyboard.press("j")

@@ -115,7 +115,7 @@ def test_a_game_under_the_stack_shows_its_board_and_what_was_popped(page, tmp_pa
         return "<answer>Left</answer>" if len(body["messages"]) == 1 else "<summary>I went left.</summary>"
 
     open_report(page, tmp_path, save_run(tmp_path / "run", policy, "ragen_sokoban", {"memory": "stack"}, limit=1))
-    drawn(page, ".steps a:has-text('2 summary')").click()
+    drawn(page, ".steps a:has-text('2 · summary')").click()
     assert (texts(page, ".leaving .body"), texts(page, ".answer")) == (["<answer>Left</answer>"], ["I went left."])
     assert page.locator(".board").count() > 0
 
@@ -143,9 +143,9 @@ def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
     open_report(page, tmp_path, folder.parent)
     assert texts(page, "#difference b") == ["+100.0 points"]  # the last validation against the first
     assert texts(page, "#levels .bars > span") == ["1 hop", "2 hops", "3 hops", "4 hops"]
-    page.click(".curve circle >> nth=0")
+    page.click("figure .point >> nth=0")
     page.select_option("#run-b", "-")
-    drawn(page, ".steps a:has-text('4 backtrack')").click()
+    drawn(page, ".steps a:has-text('4 · backtrack')").click()
     assert (texts(page, ".stack .body"), texts(page, ".popped")) == (script[:3], [])  # as the model saw it
     assert (texts(page, ".leaving .body"), texts(page, ".answer")) == (script[1:3], [SCRIPT])
     page.keyboard.press("ArrowRight")
@@ -153,7 +153,7 @@ def test_a_training_runs_curve_stack_and_rewards(page, tmp_path):
     assert page.locator(".popped .body").first.evaluate(CONTRAST) >= 4.5
     answer = task.instances("validation")[0]["answers"][0]
     assert texts(page, ".missed td") == ["\N{BALLOT X} exact match", answer, "?"]
-    drawn(page, ".steps a:has-text('2 search')").click()
+    drawn(page, ".steps a:has-text('2 · search')").click()
     assert texts(page, ".result .reward") == ["retrieval +0.75"]
 
 
@@ -211,6 +211,8 @@ def test_the_leaderboard_explains_itself_and_fits_a_phone(page, site):
     assert page.locator("#ragen_bandit .badge").all_text_contents() == ["2 of 16 rollouts"] * 2
     page.click("text=How do I submit?")
     assert page.get_attribute("#submit a", "href") == REPOSITORY and "ragen-tasks submit" in page.inner_text("#submit")
+    assert page.inner_text("#submit pre").startswith(f"git clone {REPOSITORY} ") and "Invalid %" in headings
+    assert "paper: The limits" in page.inner_text(f"#{TASK}")
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
 

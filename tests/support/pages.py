@@ -8,6 +8,11 @@ def open_report(page, folder, *runs, at=""):
     page.goto(f"{(folder / 'report.html').as_uri()}#{at}")
 
 
+def open_episode(page, folder, transcript, at=""):
+    (folder / "episode.jsonl").write_text(transcript.model_dump_json())
+    open_report(page, folder, folder / "episode.jsonl", at=at)
+
+
 def drawn(page, selector):
     page.wait_for_selector("#players[aria-busy=false]")
     return page.locator(selector)

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ragen_tasks.episode import Transcript
+from ragen_tasks.report.runs import read_runs
+from ragen_tasks.report.viewer import cards_of
 from ragen_tasks.spec import load_spec
 from support import ROOT, read_rows
 from support.evaluation import evaluate
@@ -82,6 +84,13 @@ def test_the_logged_metrics_are_those_of_the_stored_transcripts(mix):
         assert step[f"val/{game}/success_rate"] == sum(episode.success for episode in validated) / 4
         actions = sum(len(turn.actions) for episode in validated for turn in episode.turns if not turn.memory_action)
         assert step[f"val/{game}/response_length"] == actions / 4
+
+
+def test_the_report_plots_every_step_as_verl_logged_it(mix):
+    plots = {plot.name: plot for card in cards_of(read_runs([mix.folder / "run"])) for plot in card.plots}
+    for name in ("reward", "token_entropy", "grad_norm", "logprob_gap_max", "largest_pass_tokens"):
+        [series] = plots[f"training-{name}"].series
+        assert [point.y for point in series.points] == [mix.steps[number][f"ext/{name}"] for number in (1, 2, 3)]
 
 
 def test_a_crashed_worker_ends_the_run_with_the_cause(mix):

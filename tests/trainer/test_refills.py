@@ -17,11 +17,15 @@ MIXED, WRONG, DOWN = [1, 0, 1, 0], [0] * 4, [None] * 4  # None is a failed episo
 
 
 @pytest.fixture
-def step(monkeypatch):
+def step(monkeypatch, tmp_path):
     """Plays one step of two instances. Each group that verl asks for has the next of these rewards."""
 
     def step(groups, *overrides):
-        dapo = ["algorithm.filter_groups.enable=true", "data.train_batch_size=2"]
+        dapo = [
+            "algorithm.filter_groups.enable=true",
+            "data.train_batch_size=2",
+            f"trainer.default_local_dir={tmp_path}",
+        ]
         own = make_trainer(compose_config("+ext=starpo", "ext.device=cpu", *dapo, *overrides))
         tags, records, script = {}, {}, enumerate(groups)
 

@@ -49,6 +49,13 @@ def groups(kept):
 MIXED = batch(a=[1, 1, 1, 1], b=[1, 1, 1, 0], c=[1, 0, 0, 0], d=[0, 0, 0, 0])
 
 
+def test_each_dropped_episode_has_its_reason():
+    own = selector("ext.rejection.rule=spread")
+    kept, _ = own.select(MIXED)
+    assert own.rejected.keys() == MIXED.keys() - kept
+    assert re.search(r"kept 8 of 16 .* rule spread .* mean 1\.03 and standard deviation 0$", own.rejected["a0"])
+
+
 def test_by_default_an_all_correct_group_goes_before_a_hard_one():
     kept, metrics = selector().select(MIXED)  # by the bound alone, a's 1 would beat c's 0.68
     assert (groups(kept), len(kept)) == ("bc", 8)

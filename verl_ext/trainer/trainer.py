@@ -179,7 +179,8 @@ class ExtTrainer(PPOTrainerSync):
         batch = super()._compute_advantage(batch, metrics)
         if self.ext.tasks or self.selector.rejects:  # otherwise verl has seen all that there is to see
             batch = store_advantages(batch, self._advantages, self.settings)
-        self.reporter.collect_advantages(self.global_steps, self.total_training_steps, self._records)
+        rejected = self.selector.rejected
+        self.reporter.collect_credit(self.global_steps, self.total_training_steps, self._records, rejected)
         return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:

@@ -6,7 +6,7 @@ import inspect
 import json
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Coroutine
 from functools import cache, partial
 from typing import Any, NoReturn, TypeVar
@@ -30,6 +30,7 @@ from ragen_tasks.user_code.blame import BadResult, Fault, is_a_limit_on_turns
 from ragen_tasks.user_code.event_loop import shared_loop
 from ragen_tasks.user_code.lanes import Lane
 from ragen_tasks.user_code.processes import ending_if_frozen
+from ragen_tasks.utils.seeds import short_hash
 from ragen_tasks.utils.threads import as_error
 
 T = TypeVar("T")
@@ -54,6 +55,7 @@ class AgentRun:
         self._tools = [tool for tool in episode.format.tools.values() if not (tool.is_note or tool.is_final)]
 
         self._requests, self._tool_calls = 0, Counter[str]()
+        self._written = defaultdict[str, list[int]](list)  # for each native call that is yet to be made, its turns
         self._conversations = Conversations(policy, episode.transcript.system)
         #: A turn of a game has several moves, and the agent may make a request for each.
         self._per_turn = max((tool.max_calls for tool in self._tools if tool.example is not None), default=1)
@@ -161,23 +163,27 @@ class AgentRun:
             await self._carry_out(final.call(text), -1)
 
     async def _act(self, call: ToolCall) -> str:
-        """The call belongs to the latest turn whose reply holds its arguments, else to the latest of all."""
+        """The call belongs to the turn that wrote it, else to the latest that holds its arguments, else the latest."""
         turns, values = self._episode.transcript.turns, [str(value) for value in call.arguments.values()]
         asking = (at for at in reversed(range(len(turns))) if all(value in turns[at].reply for value in values))
+        writers = self._written[short_hash([call.name, call.arguments])]
         with self._episode.blaming("the environment's step"):
-            return await self._carry_out(call, next(asking, -1))
+            return await self._carry_out(call, writers.pop() if writers else next(asking, -1))
         raise _Ended
 
     async def _carry_out(self, call: ToolCall, number: int) -> str:
         episode, transcript = self._episode, self._episode.transcript
         self._latest_turn()
         number %= len(transcript.turns)
+        earlier, when = transcript.turns[number].calls, {} if episode.replies else {"before_any_request": True}
         result = await episode.carry_out([call], number)
         played = max(episode.replies, self._tool_calls[episode.format.main_tool.name]) // self._per_turn
         state = episode.environment.state(min(played, episode.max_turns - 1), result.stop_reason is not None)
         answer = episode.format.escape(joined("\n\n", *result.results, result.feedback))
         answer = joined("\n\n", answer, episode.format.show(state))
-        transcript.amend(number, observation=joined("\n\n", transcript.turns[number].observation, answer))
+        turn, data = transcript.turns[number], {"returned": answer, **when}
+        made = [own.model_copy(update={"data": own.data | data}) for own in turn.calls[len(earlier) :]]
+        transcript.amend(number, calls=earlier + made, observation=joined("\n\n", turn.observation, answer))
         transcript.stop_reason = result.stop_reason  # `end` follows once the agent has returned
         return answer
 
@@ -246,6 +252,8 @@ class AgentRun:
         episode.record(
             reply, kept=completion.message["content"] or "", well_formed=completion.is_well_formed, agent_call=call
         )
+        for function in (written["function"] for written in answer.get("tool_calls", ())):
+            self._written[short_hash([function["name"], function["arguments"]])].append(episode.replies - 1)
         return completion
 
     async def _call_from_the_agent(self, tool: Tool, arguments: dict[str, Any]) -> str:

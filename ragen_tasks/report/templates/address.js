@@ -6,14 +6,19 @@ const NO_FILTERS = { outcome: "", level: "", versus: "", kept: "", find: "" };
 
 let state, view;
 
-const addressOf = (changes) => `#${new URLSearchParams(Object.entries({ ...state, ...changes }).filter(([, value]) => value !== ""))}`;
+// One that names an episode names its task and runs too, since the defaults move as a training run goes on.
+function addressOf(changes) {
+  const next = { ...state, ...changes }, { task, shown: [a, b] } = view;
+  if (next.episode !== "") Object.assign(next, { task: next.task || task.name, a: next.a || a.name, b: next.b || (b?.name ?? "-") });
+  return `#${new URLSearchParams(Object.entries(next).filter(([, value]) => value !== ""))}`;
+}
 
 function readAddress() {
   state = { task: "", a: "", b: "", ...FIRST, ...NO_FILTERS, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
   view = resolve();
 }
 
-// `replace` is for typing and for held keys, which would flood the history. `reveal` is the id of what changed.
+// `replace` is for typing and for held keys, which would flood the history. `reveal` selects what changed.
 function go(changes, { replace = false, reveal = null, draw = drawAll } = {}) {
   const address = addressOf(changes);
   if (address !== addressOf({})) history[replace ? "replaceState" : "pushState"]({}, "", address);
@@ -21,9 +26,9 @@ function go(changes, { replace = false, reveal = null, draw = drawAll } = {}) {
   draw().then(() => reveal && bringIntoView(reveal));
 }
 
-function bringIntoView(id) {
-  const element = document.getElementById(id), { top } = element.getBoundingClientRect();
-  if (top < 0 || top > innerHeight / 3) element.scrollIntoView();
+function bringIntoView(selector) {
+  const element = document.querySelector(selector), top = element?.getBoundingClientRect().top;
+  if (top < document.querySelector("nav").offsetHeight || top > innerHeight / 3) element.scrollIntoView();
 }
 
 // A true link, which can be copied or opened in another tab.
@@ -57,6 +62,7 @@ function resolve() {
   const shown = b && b !== a ? [a, b] : [a];
   const [i, j] = shown.map((run) => task.runs.indexOf(run));
   const pair = task.pairs[`${Math.min(i, j)},${Math.max(i, j)}`], second = pair && b;
+  if (second) second.onlyIds = new Set(pair.onlyIds);
 
   const filters = filtersOf(shown, second);
   for (const key of Object.keys(NO_FILTERS).filter((key) => key !== "find")) {
@@ -65,7 +71,7 @@ function resolve() {
   const rows = rowsOf(a).filter((row) => passes(row, a, second));
   const numbered = (what, text, items) => known(what, text, /^\d+$/.test(text) ? items[+text] : undefined);
   const row = numbered("episode", state.episode, rowsOf(a)) ?? rows[0];
-  const theirs = second && row ? rolloutsOf(second, row.instance) : [];
+  const theirs = second && row ? pairedRollouts(second, row.instance) : [];
   const chosen = known("episode", state.other, theirs.find(({ index }) => String(index) === state.other));
   const other = chosen ?? (row && second && counterpart(row, a, second));
   const lastStep = Math.max(row?.turns ?? 0, other?.turns ?? 0);

@@ -1,63 +1,61 @@
-// What the model saw before a turn: its messages, its stack, or its place in an agent's tree of calls.
+// What the model saw before a turn: its messages, its stack, or its place among an agent's requests.
 
-const actionName = (turn) => turn.tool ?? (!turn.well_formed ? "malformed" : turn.actions.length ? "moves" : "reply");
-
-function rewardBadges(turn) {
-  const rewards = [["reward", turn.reward], ["penalty", turn.penalty]].filter(([, value]) => value);
-  return [...rewards, ...Object.entries(turn.process_rewards)].map(([kind, value]) => badge(`${kind} ${signed(figure(value))}`, `reward ${tone(value)}`));
+function actionName(turn) {
+  if (turn.calls?.length) return distinct(turn.calls.map(({ name }) => name)).join(", ");
+  return turn.tool ?? (!turn.well_formed ? "malformed" : turn.actions.join(", ") || "reply");
 }
 
-function drawMessages(episode, played) {
-  const tools = episode.turns[played].schemas;
-  return h("ol", { class: "messages" }, [...(tools ? [["tools", tools]] : []), ...episode.contexts[played].map((number) => episode.messages[number])]
-    .map(([role, text]) => h("li", null, h("small", null, role), textBlock(text))));
-}
+const labelled = (name, pairs) => h("ol", { class: name }, pairs.map(([label, text]) => h("li", null, h("small", null, label), textBlock(text))));
+const messagesAt = (episode, played) => episode.contexts[played].map((number) => episode.messages[number]);
 
-// For each turn that has left the context by the end, the step that removed it, and how; and the same for results alone.
-function removals(episode) {
-  const removed = new Map(), emptiedAt = new Map();
-  let stack = [];
-  episode.turns.forEach((turn, index) => {
-    for (const gone of stack.splice(Math.max(0, stack.length - turn.popped))) removed.set(gone, { at: index + 1, how: "popped" });
-    if (turn.popped_result) emptiedAt.set(stack.at(-1), index + 1);
-    for (const gone of turn.dropped) removed.set(gone, { at: index + 1, how: "dropped" });
-    stack = [...stack, index].filter((number) => !removed.has(number));
-  });
-  return { removed, emptiedAt };
-}
-
-// The stack after so many turns, oldest first. An entry that has left it shrinks to a line.
-function drawStack(episode, played, hasScene) {
-  const { removed, emptiedAt } = removals(episode);
+// The stack after so many turns, oldest first. An entry that has left it shrinks to a line, and a run of those is folded.
+function drawStack(episode, played, hasScene, key) {
   const question = /^Question: ([^]*)/m.exec(episode.prompt)?.[1] ?? (hasScene ? "The task's prompt" : episode.prompt);
-  return h("ol", { class: "stack" },
-    h("li", { class: "question" }, h("b", null, question)),
-    episode.turns.slice(0, played).map((turn, index) => {
-      const { at = Infinity, how } = removed.get(index) ?? {}, isGone = at <= played, isLeaving = at === played + 1;
-      const emptied = emptiedAt.get(index) ?? Infinity;
-      return h("li", { class: isGone ? "popped" : isLeaving ? "leaving" : "kept" },
-        h("div", { class: "head" }, h("small", null, index + 1), badge(actionName(turn), turn.well_formed ? "action" : "bad"),
-          isGone && [h("span", { class: "body" }, turn.body ?? turn.reply), h("small", null, `${how} at step ${at}`)],
-          isLeaving && badge(`${how} by this reply`, "warn"),
-          !isGone && emptied <= played && h("small", { class: "emptied" }, `result popped at step ${emptied}`),
-          emptied === played + 1 && badge("result popped by this reply", "warn")),
-        !isGone && [h("pre", { class: "body" }, turn.kept || turn.body), !hasScene && emptied > played && turn.observation && h("pre", null, turn.observation)]);
-    }));
+  const isGone = (index) => episode.turns[index].left?.at <= played;
+  const entry = (index) => {
+    const turn = episode.turns[index], isLeaving = turn.left?.at === played + 1;
+    const replaced = turn.replaced.findLast(({ at }) => at <= played), replacing = turn.replaced.find(({ at }) => at === played + 1);
+    const observation = replaced ? replaced.text : !hasScene && turn.observation;
+    return h("li", { class: isGone(index) ? "popped" : isLeaving ? "leaving" : "kept" },
+      h("div", { class: "head" }, h("small", null, index + 1), badge(actionName(turn), turn.well_formed ? "action" : "bad"),
+        isGone(index) && [h("span", { class: "body" }, turn.body ?? turn.reply), h("small", null, `${turn.left.how} at step ${turn.left.at}`)],
+        isLeaving && badge(`${turn.left.how} by this reply`, "warn"),
+        !isGone(index) && replaced && h("small", { class: "emptied" }, `result ${replaced.how} at step ${replaced.at}`),
+        replacing && badge(`result ${replacing.how} by this reply`, "warn")),
+      !isGone(index) && [h("pre", { class: "body" }, turn.kept || turn.body), observation && h("pre", null, observation)]);
+  };
+  const runs = [];
+  for (let index = 0; index < played; index++) {
+    if (index && isGone(index) && isGone(index - 1)) runs.at(-1).push(index);
+    else runs.push([index]);
+  }
+  const folded = (run) => h("li", { class: "gone" },
+    fold(`${key} gone ${run[0]}`, `Turns ${run[0] + 1} to ${run.at(-1) + 1} have left the context`, h("ol", null, run.map(entry))));
+  return h("div", { class: "stack" },
+    h("div", { class: "question" }, h("b", null, question)),
+    h("div", { class: "from-the-end" }, h("ol", null, runs.map((run) => (run.length > 3 ? folded(run) : run.map(entry))))));
 }
 
-// An agent's calls. One that goes on from the end of its parent's answer follows it, and any other branches off below it.
-function drawTree(episode, stepLink) {
-  const children = grouped(episode.turns.keys(), (index) => episode.turns[index].parent);
-  const origin = ({ parent, shared }) =>
-    (parent == null ? "a new context" : shared > episode.contexts[parent].length ? `continues ${parent + 1}` : `shares ${count(shared, "message")} with ${parent + 1}`);
-  const branch = (first) => {
-    const items = [];
-    for (let index = first; index != null;) {
-      const own = children.get(index) ?? [], next = own.find((child) => episode.turns[child].shared > episode.contexts[index].length);
-      items.push(h("li", null, stepLink(index + 1), h("small", null, origin(episode.turns[index])), own.filter((child) => child !== next).map(branch)));
-      index = next;
-    }
-    return h("ol", null, items);
-  };
-  return h("div", { class: "tree steps" }, (children.get(null) ?? []).map(branch));
+// What a step did to the context, in words.
+function editsAt(episode, step) {
+  const left = episode.turns.flatMap((turn) => (turn.left?.at === step ? [turn.left.how] : []));
+  const replaced = episode.turns.flatMap((turn) => turn.replaced?.filter(({ at }) => at === step).map(({ how }) => how) ?? []);
+  const inWords = (hows, unit) => [...grouped(hows, (how) => how)].map(([how, own]) => `${count(own.length, unit)} ${how}`);
+  const { asks } = episode.turns[step - 1];
+  return [...inWords(left, "turn"), ...inWords(replaced, "result"), ...(asks ? [`the memory rule asks for a ${asks}`] : [])];
+}
+
+// An agent's requests: a row for each conversation, below the one that started it, and a column for each step.
+function drawLanes(episode, stepLink) {
+  const lanes = [...grouped(episode.turns.keys(), (index) => episode.turns[index].lane).values()];
+  const origin = (lane) => episode.turns[lane[0]].started_by ?? episode.turns[lane[0]].continues;
+  const children = grouped(lanes, (lane) => episode.turns[origin(lane)]?.lane);
+  const rows = (parent, depth) => (children.get(parent) ?? []).flatMap((lane) => [[lane, depth], ...rows(episode.turns[lane[0]].lane, depth + 1)]);
+  const about = (lane) => origin(lane) != null && `${episode.turns[lane[0]].continues == null ? "started by" : "branches from"} step ${origin(lane) + 1}`;
+  return h("div", { class: "steps lanes" }, h("div", { style: "grid-area: 1 / 2" }, stepLink(0)),
+    rows(undefined, 0).map(([lane, depth], row) => h("div", { class: "lane" },
+      h("small", { class: "label", style: `grid-area: ${row + 1} / 1; padding-left: ${14 * depth}px` },
+        h("b", null, `${depth ? "↳ " : ""}Context ${lanes.indexOf(lane) + 1} `), about(lane)),
+      h("i", { style: `grid-area: ${row + 1} / ${lane[0] + 3} / auto / ${lane.at(-1) + 4}` }),
+      lane.map((index) => h("div", { style: `grid-area: ${row + 1} / ${index + 3}` }, stepLink(index + 1))))));
 }

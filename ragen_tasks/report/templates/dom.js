@@ -28,10 +28,14 @@ function show(id, ...children) {
 
 const fold = (key, title, ...content) => h("details", null, h("summary", { "data-key": key }, title), content);
 
-// Halves are rounded as Python rounds them, so that the leaderboard and the terminal show the same figure.
-const TENTHS = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven" });
-const percent = (share) => (share == null ? "–" : TENTHS.format(100 * share || 0));
-const figure = (value) => (value == null ? "–" : String(+value.toFixed(3)));
+// Rounded as Python rounds, so that the leaderboard and the terminal show the same figure: the exact value, halves to even.
+const rounding = (digits) => {
+  const numbers = new Intl.NumberFormat("en", { maximumFractionDigits: digits, roundingMode: "halfEven", useGrouping: false });
+  return (value) => +numbers.format(value.toFixed(60));
+};
+const [toTenths, toThousandths] = [1, 3].map(rounding);
+const percent = (share) => (share == null ? "–" : toTenths(100 * share).toFixed(1));
+const figure = (value) => (value == null ? "–" : String(toThousandths(value)));
 const signed = (text) => (+text > 0 ? `+${text}` : text.replace("-", "−"));
 const count = (number, unit) => `${number.toLocaleString("en")} ${unit}${number === 1 ? "" : "s"}`;
 const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);

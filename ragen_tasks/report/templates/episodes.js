@@ -20,6 +20,8 @@ function rowsOf(run) {
 }
 
 const rolloutsOf = (run, instance) => (rowsOf(run), run.rollouts.get(instance) ?? []);
+// An id may name another instance in the second run.
+const pairedRollouts = (second, instance) => (second.onlyIds.has(instance) ? [] : rolloutsOf(second, instance));
 const outcomeTone = (outcome) => (outcome === data.solved ? "good" : outcome === data.failed ? "warn" : "bad");
 
 // NaN where no rollout has a score, which then compares as neither better nor worse.
@@ -45,12 +47,12 @@ const isFirstAhead = () => state.versus.startsWith("a");
 // The second run's rollouts are dealt out to the first's, so that each can be reached however many there are.
 function dealtTo(row, first, second) {
   const own = rolloutsOf(first, row.instance), place = own.indexOf(row);
-  return rolloutsOf(second, row.instance).filter((_, theirs) => theirs % own.length === place);
+  return pairedRollouts(second, row.instance).filter((_, theirs) => theirs % own.length === place);
 }
 
 // The second run's episode that best shows what the filters ask for.
 function counterpart(row, first, second) {
-  const candidates = [...dealtTo(row, first, second), ...rolloutsOf(second, row.instance)];
+  const candidates = [...dealtTo(row, first, second), ...pairedRollouts(second, row.instance)];
   const fitting = candidates.filter((other) => !state.versus || (other.scored && other.solved !== isFirstAhead()));
   return (state.outcome && !hasOutcome(row) && fitting.find(hasOutcome)) || (fitting[0] ?? candidates[0]);
 }
@@ -59,7 +61,7 @@ function counterpart(row, first, second) {
 function showsDifference(row, first, second) {
   const rates = [first, second].map((run) => successRate(run, row.instance));
   const [ahead, behind] = isFirstAhead() ? rates : rates.reverse();
-  return ahead > behind && (state.versus.endsWith("more") || behind === 0) && row.scored && row.solved === isFirstAhead();
+  return !second.onlyIds.has(row.instance) && ahead > behind && (state.versus.endsWith("more") || behind === 0) && row.scored && row.solved === isFirstAhead();
 }
 
 function passes(row, first, second) {
@@ -94,7 +96,7 @@ function drawList() {
       h("span", { id: "count" }, `${rows.length ? `${first + 1}–${last}` : 0} of ${rows.length.toLocaleString("en")}`),
       turnPage("›", "Next page", rows[first + PAGE])),
     rows.slice(first, last).map((row) => link(opening(row), {
-      class: "row", "aria-current": row === view.row && "true", "data-key": `row ${row.index}`, reveal: "players",
+      class: "row", "aria-current": row === view.row && "true", "data-key": `row ${row.index}`, reveal: "#players",
       title: `Instance ${row.instance}, rollout ${row.rollout}`,
     }, h("span", null, h("span", { class: "instance" }, row.instance), h("small", null, ` · ${row.rollout}`)),
     h("span", { class: outcomeTone(row.outcome) }, row.outcome))),
@@ -117,5 +119,9 @@ async function drawEpisodes() {
     row && !rows.includes(row) && aside("The address names this episode, which does not pass the filters."),
     loaded.map(drawPlayer),
     row && shown[1] && !other && aside(`${shown[1].name} did not play this instance.`));
+  for (const current of players.querySelectorAll(".steps [aria-current]")) {
+    const steps = current.closest(".steps");
+    steps.scrollTo(current.offsetLeft - (steps.clientWidth - current.offsetWidth) / 2, current.offsetTop - (steps.clientHeight - current.offsetHeight) / 2);
+  }
   players.setAttribute("aria-busy", false);
 }

@@ -9,7 +9,12 @@ function drawTasks() {
   show("tasks", data.tasks.map(({ name }) => link(toTask(name), { "aria-current": name === view.task.name && "page", "data-key": name }, name)));
   const nav = document.getElementById("tasks"), tab = nav.querySelector("[aria-current]");
   nav.scrollLeft = tab.offsetLeft - (nav.clientWidth - tab.clientWidth) / 2;
-  document.documentElement.style.setProperty("--nav-height", `${nav.offsetHeight}px`);
+  clearTheBar();
+}
+
+// They stand in the page as SVG, each card for some tasks or for all.
+function showFigures() {
+  for (const card of document.querySelectorAll("[data-tasks]")) card.hidden = !JSON.parse(card.dataset.tasks).includes(view.task.name);
 }
 
 function drawAll() {
@@ -17,7 +22,7 @@ function drawAll() {
   show("notice", unknown.length > 0 && h("p", { class: "card warn" },
     `This report has no ${unknown.join(" and no ")}, which the address names. Below are the scores of ${shown[0].name} on ${task.name}.`));
   if (unknown.length) state = { ...state, task: task.name, a: shown[0].name, b: shown[1]?.name ?? "-", ...FIRST };  // so that links lead on
-  for (const draw of [drawTasks, drawPickers, drawScores, drawBreakdown, drawCost, drawFilters]) draw();
+  for (const draw of [drawTasks, drawPickers, drawScores, drawBreakdown, showFigures, drawFilters]) draw();
   return drawEpisodes();
 }
 
@@ -27,7 +32,7 @@ async function arrive() {
   readAddress();
   await drawAll();
   if (isNew && view.unknown.length) scrollTo(0, 0);
-  else if (isNew && (state.episode || state.step)) bringIntoView("players");
+  else if (isNew && (state.episode || state.step)) bringIntoView(state.step ? ".steps" : "#players");
   history.replaceState({}, "");
 }
 
@@ -36,15 +41,10 @@ document.addEventListener("keydown", (event) => {
   const { rows, row, step, lastStep } = view, steps = { ArrowLeft: -1, ArrowRight: 1 }[event.key], episodes = { k: -1, j: 1 }[event.key];
   if (!steps && !episodes) return;
   event.preventDefault();  // a focused filter would change. Up and Down still do that
-  const options = { replace: event.repeat, reveal: "players" }, next = episodes && rows[rows.indexOf(row) + episodes];
+  const options = { replace: event.repeat, reveal: steps ? ".steps" : "#players" }, next = episodes && rows[rows.indexOf(row) + episodes];
   if (next) go(opening(next), options);
   if (steps && row && step + steps >= 0 && step + steps <= lastStep) go({ episode: row.index, step: step + steps }, options);
 });
 
-let drawnWidth = innerWidth;
-window.addEventListener("resize", () => {
-  if (innerWidth !== drawnWidth) [drawTasks, drawScores, drawCost].forEach((draw) => draw());
-  drawnWidth = innerWidth;
-});
 window.addEventListener("popstate", arrive);
 arrive();

@@ -1,9 +1,18 @@
 // The runs' scores, their difference, and what those are made of.
 
-const choosing = (run) => ({ a: run.name, ...(isBatch(run) && { b: "" }), ...NO_FILTERS, ...FIRST });
+const choosing = (run) => ({ a: run.name, ...((isBatch(run) || run === view.shown[1]) && { b: "" }), ...NO_FILTERS, ...FIRST });
 const numberCell = (text, name = "") => h("td", { class: `number ${name}` }, text);
 const heading = (text, name = "number") => h("th", { class: name, scope: "col" }, text);
 const scrolling = (label, table) => h("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": label }, table);
+
+function gauge({ success, floor, ceiling }) {
+  const at = (name, share) => share != null && h("i", { class: name, style: `left: ${100 * share}%` });
+  return h("div", { class: "gauge", "aria-hidden": true },
+    success && h("i", { class: "fill", style: `width: ${100 * success.mean}%` }),
+    at("floor", floor), at("ceiling", ceiling),
+    success?.low != null &&
+      h("i", { class: "whisker", style: `left: ${100 * success.low}%; width: ${100 * (success.high - success.low)}%` }));
+}
 
 function drawPickers() {
   const { task, shown } = view, options = (runs) => runs.map((run) => [run.name, run.name]);
@@ -25,7 +34,6 @@ function drawScores() {
     h("div", { class: "title" }, h("h2", null, "Success"), h("p", { class: "key" },
       ["floor", "ceiling"].filter((bound) => listed.some((run) => run[bound] != null)).map((bound) =>
         h("span", null, h("i", { class: bound }), `${bound === "floor" ? "Floor" : "Ceiling"}: ${shown[0].boundLabels[bound]}`)))),
-    curve(task.runs, innerWidthOf("scores"), (run) => go(choosing(run))),
     scrolling("Scores", h("table", { id: "runs" },
       h("tr", null, heading("Run", ""), heading("Success %"), heading("95% interval", ""),
         [...columns.map(([text]) => text), "Instances", "Episodes"].map((text) => heading(text))),
@@ -45,11 +53,6 @@ function drawScores() {
         names.map((name) => h("tr", null, h("td", null, name), shown.map((run) => numberCell(metric(run, name)))))))));
 }
 
-function innerWidthOf(id) {
-  const element = document.getElementById(id);
-  return element.clientWidth - 2 * parseFloat(getComputedStyle(element).paddingLeft);
-}
-
 function difference(a, b) {
   const { task, pair } = view, isInOrder = task.runs.indexOf(a) < task.runs.indexOf(b);
   if (!pair) return [a, b].some(isBatch) ? "A training batch has instances of its own, so nothing is paired." : "These share no scored instance, so nothing is paired.";
@@ -59,7 +62,7 @@ function difference(a, b) {
     "Paired difference ", h("b", null, `${mean} points`),
     ` (${low} to ${high}) over ${count(pair.pairs, "instance")}, p ${pair.p < 0.001 ? "< 0.001" : `= ${pair.p.toFixed(3)}`}. `,
     pair.separable ? `${ahead.name} is ahead. ` : "The test cannot separate the two. ",
-    pair.unlike > 0 && badge(`${count(pair.unlike, "instance")} had another prompt, so the settings or instances differ`, "warn"),
+    pair.unlike > 0 && badge(`${count(pair.unlike, "instance")} had another prompt, so the settings differ`, "warn"),
   ];
 }
 
@@ -77,7 +80,7 @@ function drawBreakdown() {
     return { success: { mean }, colour: colourOf(run), text: `${isLeftOut ? "left out" : `${percent(mean)}%`} · ${n}` };
   };
   const barRow = (key, label, bars) => link({ [key]: state[key] === label ? "" : label, ...FIRST },
-    { class: "bars", "aria-current": state[key] === label && "true", "data-key": label, title: data.meanings[label], reveal: "episodes" },
+    { class: "bars", "aria-current": state[key] === label && "true", "data-key": label, title: data.meanings[label], reveal: "#episodes" },
     h("span", null, label),
     h("div", null, bars.map((bar) => h("div", { class: `ranged ${bar.colour}` }, gauge(bar), h("small", null, bar.text)))));
   const card = (id, title, hint, content) =>
@@ -87,26 +90,4 @@ function drawBreakdown() {
       outcomes.map((outcome) => barRow("outcome", outcome, shown.map(outcomeBar(outcome))))),
     shown[0].levels.length > 0 && card("levels", "Success by difficulty", "and the number of instances",
       shown[0].levels.map(({ label }) => barRow("level", label, shown.map(levelBar(label))))));
-}
-
-const COSTS = [["peak_context_tokens", "Peak context tokens"], ["input_tokens", "Input tokens an episode"]];
-
-// A point for each run of each task of this kind. It starts unfolded where memory rules are compared.
-function drawCost() {
-  const isPlotted = (run) => run.kind === view.shown[0].kind && (!run.stage || view.shown.includes(run))
-    && run.success && COSTS.every(([name]) => run.metrics[name] != null);
-  const points = data.tasks.flatMap((task) => task.runs.filter(isPlotted).map((run) => ({ task, run, memory: run.memory ?? "not recorded" })));
-  if (points.length < 2) return show("cost");
-  const memories = distinct(points.map(({ memory }) => memory)), colour = (memory) => `series-${memories.indexOf(memory) % 5}`;
-  const [score, label] = points.every(({ run }) => "f1" in run.metrics) ? ["f1", "F1 %"] : ["success_rate", "Success %"];
-  const full = innerWidthOf("scores"), width = full > 700 ? full / 2 - 10 : full;
-  const plots = COSTS.map(([cost, title]) => scatter(width, title, label, points.map(({ task, run, memory }) =>
-    ({ x: run.metrics[cost], y: run.metrics[score], colour: colour(memory), name: `${run.name}, ${task.name}`, chosen: view.shown.includes(run) }))));
-  const card = fold("cost", h("h2", null, "Score against tokens"), h("div", { class: "plots" }, plots),
-    scrolling("Tokens", h("table", null,
-      h("tr", null, ["Memory", "Task", "Run"].map((text) => heading(text, "")), heading(label), COSTS.map(([, title]) => heading(title))),
-      points.map(({ task, run, memory }) => h("tr", { class: colour(memory) },
-        h("td", null, h("span", { class: "dot" }), memory), h("td", null, task.name), h("td", null, run.name),
-        numberCell(percent(run.metrics[score])), COSTS.map(([cost]) => numberCell(Math.round(run.metrics[cost]).toLocaleString("en"))))))));
-  show("cost", fill(card, { class: "card", open: memories.length > 1 && "" }, []));
 }

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from statistics import fmean
@@ -15,7 +15,7 @@ from ragen_tasks.user_code.loading import load_function
 from ragen_tasks.user_code.runner import Runner
 from ragen_tasks.utils.threads import run_blocking
 from verl_ext.algorithms import rejection
-from verl_ext.algorithms.advantages import Floats, members
+from verl_ext.algorithms.advantages import Floats, group_moments, members
 from verl_ext.config.view import RunConfig
 from verl_ext.trainer.credit.assignment import Advantage, Assigner
 from verl_ext.trainer.rollout.records import EpisodeRecord
@@ -36,6 +36,7 @@ class Selector:
         # Ranking groups of one would be ranking by reward, which drops the negative examples.
         self.rejects = self._own_rule is not None or (self.rejection.rule != "none" and self._rollouts > 1)
         self.quota = rejection.whole_batches(self.rejection.keep * config.batch_size, self.mini_batch)
+        self.rejected: dict[str, str] = {}  # for each key that the latest selection dropped, why
 
     def select(self, episodes: Mapping[str, EpisodeRecord]) -> tuple[dict[str, Advantage], dict[str, float]]:
         """The advantages of the episodes to train on, by their keys, and the step's metrics."""
@@ -53,6 +54,7 @@ class Selector:
             )
         kept = self._keep(assigned, information)
         metrics = self._metrics(assigned, kept) | {"outcome_spread_fraction": (information == 2).mean()}
+        self.rejected = {keys[i]: reason for i, reason in self._reasons(assigned, kept)}
         chosen = {keys[i]: assigned[i] for i in np.flatnonzero(kept)}
         return chosen, {f"ext/{name}": float(value) for name, value in metrics.items()}
 
@@ -80,6 +82,13 @@ class Selector:
             top_p_count = rejection.top_p_count if rule == "top_p" else rejection.softmax_top_p_count
             count = top_p_count(spreads, groups, self.rejection.top_p)
         return rejection.best_groups([*first, spreads], groups, rejection.whole_batches(count, self.mini_batch))
+
+    def _reasons(self, assigned: Sequence[Advantage], kept: NDArray[np.bool_]) -> Iterator[tuple[int, str]]:
+        means, stds = group_moments([own.total for own in assigned], [own.record.group for own in assigned])
+        rule = "your own rule" if self._own_rule else f"the rule {self.rejection.rule}"
+        ranking = f"rejection kept {kept.sum()} of {len(kept)} episodes, and {rule} ranked this one lower"
+        for i in map(int, np.flatnonzero(~kept)):
+            yield i, f"{ranking}. Its group's rewards have mean {means[i]:.3g} and standard deviation {stds[i]:.3g}"
 
     def _metrics(self, assigned: Sequence[Advantage], kept: NDArray[np.bool_]) -> dict[str, float]:
         records, totals = [own.record for own in assigned], np.array([own.total for own in assigned])

@@ -14,6 +14,8 @@ from verl.utils.tracking import ValidationGenerationsLogger
 
 from ragen_tasks.episode import StopReason, Transcript
 from ragen_tasks.metrics import TokenTotals
+from ragen_tasks.results.played import Credit
+from ragen_tasks.results.steps import STEPS_FILE, Step, append_step
 from ragen_tasks.utils.atomic import replacing
 from verl_ext.config.view import RunConfig
 from verl_ext.trainer.monitoring import scores
@@ -25,6 +27,7 @@ from verl_ext.trainer.rollout.store import group_of, read_fields
 logger = logging.getLogger(__name__)
 #: The actor's metrics that are logged under our names too.
 _ALIASES = {"token_entropy": "actor/entropy", "grad_norm": "actor/grad_norm"}
+_GROUP_DROPPED = "verl's filter_groups dropped its group, or too few of its group have a score"
 
 
 class RunTokens(BaseModel):
@@ -46,7 +49,7 @@ class Reporter:
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._unreported: dict[str, dict[str, Transcript]] = defaultdict(dict)  # by partition and key
-        self._advantages: dict[str, list[float]] | None = None  # of a step whose episodes are saved
+        self._credit: dict[str, Credit] | None = None  # of a step whose episodes are saved
         self.health = Health()
         self.tokens = RunTokens()
 
@@ -59,11 +62,16 @@ class Reporter:
         else:
             self.tokens.validation += totals
 
-    def collect_advantages(self, step: int, steps: int, kept: Mapping[str, EpisodeRecord]) -> None:
-        """If this step's episodes are to be saved, read the advantages that the update gets."""
+    def collect_credit(
+        self, step: int, steps: int, kept: Mapping[str, EpisodeRecord], rejected: Mapping[str, str]
+    ) -> None:
+        """If this step's episodes are to be saved, note the advantages that the update gets, or why it gets none."""
         periods = (self._config.ext.transcript_freq, self._config.trainer.test_freq)
         if self._config.ext.tasks and any(every > 0 and (step % every == 0 or step == steps) for every in periods):
-            self._advantages = turn_advantages("train", kept)
+            self._credit = {
+                key: Credit(kept=True, advantages=own) for key, own in turn_advantages("train", kept).items()
+            }
+            self._credit |= {key: Credit(kept=False, reason=reason) for key, reason in rejected.items()}
 
     def report_step(self, step: int, steps: int, seconds: float, metrics: dict[str, Any]) -> None:
         """Add the scores of the step's episodes to verl's `metrics`, show the step, and warn of what they show."""
@@ -77,11 +85,16 @@ class Reporter:
         figures |= {ours: metrics[verls] for ours, verls in _ALIASES.items() if verls in metrics}
         metrics.update({f"ext/{name}": value for name, value in figures.items()})
         say(step_line(step, steps, metrics, seconds))
-        for warning in self.health.observe(metrics, self._config):
+        logged = Step(step=step, metrics={name: own for name, own in metrics.items() if name.startswith("ext/")})
+        try:
+            logged.warnings = self.health.observe(metrics, self._config)
+        finally:  # a step that stops the run tells most
+            append_step(Path(self._config.trainer.default_local_dir), logged)
+        for warning in logged.warnings:
             logger.warning("Step %d: %s", step, warning)
-        if self._advantages is not None:
-            self._write_transcripts(f"train_{step:06d}", episodes, self._advantages)
-            self._advantages = None
+        if self._credit is not None:
+            self._write_transcripts(f"train_{step:06d}", episodes, self._credit)
+            self._credit = None
 
     def report_validation(self, step: int, table: ValidationGenerationsLogger) -> dict[str, float]:
         """The scores of the validation that has just ended. Some of its episodes go to `table`, and one is shown."""
@@ -107,21 +120,23 @@ class Reporter:
     def report_end(self) -> None:
         """Print the run's token totals, and how to see its episodes."""
         folder = Path(self._config.trainer.default_local_dir)
-        if self._config.ext.tasks and (folder / "transcripts").is_dir():
-            say(f"to see the episodes: ragen-tasks report {shlex.quote(str(folder))}")
+        if (folder / "transcripts").is_dir() or (folder / STEPS_FILE).exists():
+            say(f"to see the run: ragen-tasks report {shlex.quote(str(folder))}")
         say(f"{END}: {self.tokens}." if self._config.ext.tasks else f"{END}.")
 
     def _write_transcripts(
-        self, name: str, episodes: Mapping[str, Transcript], advantages: Mapping[str, list[float]] | None = None
+        self, name: str, episodes: Mapping[str, Transcript], credit: Mapping[str, Credit] | None = None
     ) -> None:
-        """A JSON line for each key's episode. In training, one that has no `advantages` was not kept."""
+        """A JSON line for each key's episode. In training, one that has no `credit` never reached rejection."""
         path = Path(self._config.trainer.default_local_dir, "transcripts", f"{name}.jsonl")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
             for key, transcript in episodes.items():
                 fields = transcript.model_dump(mode="json")
-                if advantages is not None:
-                    fields["training"] = {"kept": key in advantages, "advantages": advantages.get(key, [])}
+                if credit is not None:
+                    has_failed = transcript.stop_reason is StopReason.FAILED
+                    dropped = Credit(kept=False, reason="it has no score" if has_failed else _GROUP_DROPPED)
+                    fields["training"] = credit.get(key, dropped).model_dump(exclude_none=True)
                 file.write(json.dumps(fields, separators=(",", ":")) + "\n")
 
 

@@ -52,8 +52,10 @@ def explained(
     for attribute in goal.attributes:
         checks.append(Check(name="attribute", wanted=attribute, met=bought is not None and _has(bought, attribute)))
     for name, value in asked_options(goal):
-        met = any(option_matches(own, name, value) for own in chosen)
-        checks.append(Check(name=f"option {name or ''}".strip(), wanted=value, got=", ".join(chosen), met=met))
+        meeting = [own for own in chosen if option_matches(own, name, value)]
+        offered = bought.options.get(name, ()) if bought and name else ()
+        got = ", ".join(meeting or [own for own in chosen if own in offered])
+        checks.append(Check(name=f"option {name or ''}".strip(), wanted=value, got=got, met=bool(meeting)))
     cap = "any" if goal.price_upper >= NO_CAP else f"at most ${goal.price_upper:.2f}"
     is_cheap_enough = bought is not None and price <= goal.price_upper
     return [*checks, Check(name="price", wanted=cap, got=f"${price:.2f}" if bought else "", met=is_cheap_enough)]
