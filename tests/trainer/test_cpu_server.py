@@ -8,9 +8,10 @@ from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from ragen_tasks.utils.batcher import Batcher
+from support.calls import separate_log_probs
 from support.tiny_model import tiny_model, tiny_tokenizer
 from verl_ext.cpu import rollout
-from verl_ext.cpu.client import BatchingClient
+from verl_ext.cpu.client import BatchingClient, ResumingBatchingClient
 from verl_ext.cpu.server import TransformersServer
 
 PROMPT = [5, 6, 7, 8]
@@ -120,7 +121,7 @@ def test_each_lora_adapter_takes_the_place_of_the_last(serve, lora):
     asyncio.run(scenario())
 
 
-def client_of(*generators):
+def client_of(*generators, kind=BatchingClient):
     """Each takes a server's place. Ray would give references to what it yields."""
 
     def actor(generate_many):
@@ -130,7 +131,7 @@ def client_of(*generators):
 
         return SimpleNamespace(generate_many=SimpleNamespace(remote=remote))
 
-    return BatchingClient(list(map(actor, generators)))
+    return kind(None, servers=list(map(actor, generators)))
 
 
 def ask(client, calls):
@@ -151,6 +152,38 @@ def test_concurrent_requests_share_a_pass_and_a_bad_one_fails_alone(serve):
     assert passes == [[[1, 2, 3]], [last.token_ids[:1]]]
     assert (len(first.token_ids), len(last.token_ids)) == (1, 2)
     assert {type(error) for error in errors} == {ValueError}
+
+
+def test_a_reply_that_an_update_interrupts_goes_on_and_each_token_keeps_its_weights(serve):
+    models = [tiny_model(), tiny_model(initializer_range=0.3)]
+    server, send = serve(models[0])
+    client, passes, seeds = client_of(server.generate_many, kind=ResumingBatchingClient), [], []
+    add = server._decoder.add
+    server._decoder.add = lambda request: seeds.append(request.seed) or add(request)
+
+    def abort_in_the_third_pass(*_):
+        passes.append(None)
+        server._decoder.aborts |= len(passes) == 3
+
+    async def scenario():
+        await send(models[0].state_dict().items(), global_steps=0)
+        server._model.register_forward_hook(abort_in_the_third_pass)
+        params = {"max_tokens": 8, "logprobs": True, "seed": 0}
+        reply = asyncio.create_task(client.generate("id", prompt_ids=PROMPT, sampling_params=params))
+        while len(passes) < 3:
+            await asyncio.sleep(0.01)
+        await server.abort_all_requests()
+        late = asyncio.create_task(server.generate(PROMPT, {}))
+        await send(models[1].state_dict().items(), global_steps=1)
+        await server.resume_generation()
+        return await reply, await late
+
+    reply, late = asyncio.run(scenario())
+    versions = reply.extra_fields["weight_versions"]
+    assert versions == [0] * 3 + [1] * 5 and len(set(seeds)) == 3
+    assert (late.stop_reason, late.extra_fields["global_steps"], len(late.token_ids)) == ("completed", 1, 4)
+    expected = [separate_log_probs(model.eval(), [(PROMPT, reply.token_ids)]) for model in models]
+    assert reply.log_probs == pytest.approx([expected[own][i].item() for i, own in enumerate(versions)], abs=1e-4)
 
 
 def test_a_short_reply_does_not_wait_for_a_long_one_of_its_call():

@@ -76,9 +76,10 @@ def _discounts_turns(config: RunConfig) -> bool:
 
 
 def _has_reference(config: RunConfig) -> bool:
-    """Under LoRA the actor without its adapter serves."""
+    """Under LoRA the actor without its adapter serves. A teacher takes the reference's settings."""
     has_kl = config.algorithm.use_kl_in_reward or config.actor.use_kl_loss
-    return has_kl and not (config.model.lora_rank > 0 or config.model.lora_adapter_path)
+    has_lora = config.model.lora_rank > 0 or config.model.lora_adapter_path
+    return config.teacher is not None or (has_kl and not has_lora)
 
 
 def _estimator(*names: str) -> Condition:
@@ -89,10 +90,12 @@ def _loss(name: str, keys: str) -> Reader:
     return Reader(keys, _is("~.actor.policy_loss.loss_mode", name), f"it is for actor.policy_loss.loss_mode={name}")
 
 
-_V1 = "verl 0.9.1's synchronous trainer never reads it"
+_V1 = "verl 0.9.1's colocated trainers never read it"
 _WITH_VLLM = _is("~.rollout.name", "vllm")
 _DYNAMIC = _is("~.actor.use_dynamic_bsz", True)
 _HAS_CRITIC = attrgetter("has_critic")
+_IS_ASYNC = attrgetter("is_async")
+_TEACHER = "distillation.teacher_models.teacher_model"
 _OWN_LOOP = "To train with verl's dataset and agent loops, use +ext=pop_mask"
 
 #: The first entry that matches a key decides.
@@ -121,10 +124,18 @@ READERS = (
     Reader("data.tokenizer", never, "set actor_rollout_ref.model.tokenizer_path"),
     Reader("*.optim.total_training_steps", never, "verl replaces it by trainer.total_training_steps"),
     Reader("~.rollout.agent.custom_async_server ~.rollout.multi_turn.num_repeat_rollouts", never, _V1),
-    Reader("~.rollout.disaggregation", never, "the synchronous trainer samples on the GPUs that it trains on"),
+    Reader("~.rollout.disaggregation", never, "the trainer samples on the GPUs that it trains on"),
     Reader("*.model.mtp ~.rollout.mtp", never, "multi-token prediction needs Megatron"),
     # Keys that only tune, and that nothing reads.
-    Reader("reward.reward_model distillation", never, "the run has no reward model and no teacher", True),
+    Reader("reward.reward_model", never, "the run has no reward model", True),
+    Reader("distillation.distillation_loss.*topk* distillation.*.log_prob_min_clamp", never, "it is for top-k", True),
+    Reader(
+        f"distillation.enabled distillation.distillation_loss {_TEACHER}.model_path {_TEACHER}.inference.temperature",
+        lambda config: config.teacher is not None,
+        "the run has no teacher",
+        True,
+    ),
+    Reader("distillation", never, "a teacher has no servers or GPUs of its own, and runs as the reference does", True),
     Reader("*.use_prefix_grouper", never, "shared prefixes are always computed once", True),
     Reader("*.use_remove_padding *.pad_to_length *.pad_to_length_bucket", never, "our engines never pad", True),
     Reader("~.actor.use_fused_kernels", never, "set actor_rollout_ref.model.use_fused_kernels", True),
@@ -141,7 +152,8 @@ READERS = (
     Reader(
         "trainer.balance_batch trainer.esi_redundant_time trainer.ray_wait_register_center_timeout", never, _V1, True
     ),
-    Reader("trainer.v1.*_async trainer.v1.sampler.max_off_policy_* data.return_raw_input_ids", never, _V1, True),
+    Reader("trainer.v1.separate_async data.return_raw_input_ids", never, _V1, True),
+    Reader("trainer.v1.colocate_async trainer.v1.sampler.max_off_policy_*", _IS_ASYNC, "the run is synchronous", True),
     # The dataset, the agent loop and the reward.
     Reader(
         "data.train_files data.val_files data.*_max_samples data.*_batch_size data.shuffle data.validation_shuffle "

@@ -24,6 +24,11 @@ def by_stabilize(stabilized: Any, plain: Any, *, _root_: DictConfig) -> Any:
     return stabilized if _root_.ext.stabilize else plain
 
 
+def off_policy_weights(*, _root_: DictConfig) -> str | None:
+    """Importance weights by token where earlier weights may have sampled, unless the ratio of the loss is to those."""
+    return "token" if RunConfig(_root_).is_async and not _root_.algorithm.rollout_correction.bypass_mode else None
+
+
 def unless_own(key: str, value: Any, *, _root_: DictConfig) -> Any:
     """A recipe's value for a key of the tasks, or null if a YAML of the user's sets it, which keeps each task's own."""
     from ragen_tasks.data.yaml_files import read_yaml
@@ -88,5 +93,5 @@ def task_temperature(*, _root_: DictConfig) -> float:
 def register_resolvers() -> None:
     """Make each function above known to OmegaConf as `ext.NAME`."""
     sizes = gpus, per_rank, fill_ranks, kept_instances, longest_reply
-    for resolver in (by_device, by_stabilize, unless_own, is_unset, task_temperature, *sizes):
+    for resolver in (by_device, by_stabilize, off_policy_weights, unless_own, is_unset, task_temperature, *sizes):
         OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)

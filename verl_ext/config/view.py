@@ -84,6 +84,16 @@ class RunConfig:
         return self.algorithm.adv_estimator == "grpo" and not self.algorithm.use_kl_in_reward
 
     @property
+    def is_async(self) -> bool:
+        """Whether episodes play on across weight updates. The launch gives the mode the name of our trainer for it."""
+        return self.trainer.v1.trainer_mode in ("colocate_async", "verl_ext_async")
+
+    @cached_property
+    def teacher(self) -> DictConfig | None:
+        """Its section, in a run that distils. The trainer reads this before it turns verl's own teachers off."""
+        return self.raw.distillation.teacher_models.teacher_model if self.raw.distillation.enabled else None
+
+    @property
     def has_critic(self) -> bool:
         """As verl decides it, but without its warning."""
         return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable

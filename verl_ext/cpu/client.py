@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ray.actor import ActorHandle
+from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
 from ragen_tasks.utils.batcher import Batcher
+from verl_ext.trainer.rollout.resuming import ResumingClient
 
 #: A call goes out once no request has come for this many seconds.
 _PATIENCE = 0.005
@@ -22,10 +24,11 @@ _Request = tuple[list[int], dict[str, Any]]  # prompt ids and sampling parameter
 _Answer = asyncio.Future[TokenOutput]
 
 
-class BatchingClient:
-    """Stands in for verl's `LLMServerClient`."""
+class BatchingClient(LLMServerClient):
+    """Goes to the servers without verl's load balancer."""
 
-    def __init__(self, servers: Sequence[ActorHandle]) -> None:
+    def __init__(self, config: Any, servers: Sequence[ActorHandle], **options: Any) -> None:
+        super().__init__(config, **options)
         self._lines = [_Line(server) for server in servers]
 
     async def generate(
@@ -33,6 +36,10 @@ class BatchingClient:
     ) -> TokenOutput:
         """Equal request ids reach the same server."""
         return await self._lines[zlib.crc32(request_id.encode()) % len(self._lines)].ask(prompt_ids, sampling_params)
+
+
+class ResumingBatchingClient(ResumingClient, BatchingClient):
+    """Each piece of a reply goes out in a batch."""
 
 
 class _Line:

@@ -86,10 +86,14 @@ class Generation:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     error: Exception | None = None
+    is_aborted: bool = False
 
 
 class Decoder:
-    """`add` may be called while another thread is decoding."""
+    """`add` may be called, and `aborts` set, while another thread is decoding."""
+
+    #: While this is set, every request ends with the tokens that it has.
+    aborts = False
 
     def __init__(self, runner: ModelRunner, tokenizer: Any, end_ids: Collection[int], max_running: int) -> None:
         self._runner, self._tokenizer, self._end_ids, self._max_running = runner, tokenizer, end_ids, max_running
@@ -115,6 +119,8 @@ class Decoder:
     @torch.inference_mode()
     def step(self) -> list[Generation]:
         """One forward pass, and one more token for each running request. Returns those that are over."""
+        if self.aborts:
+            return self._abort()
         over = self._admit()
         if not self._running:
             return over
@@ -136,6 +142,15 @@ class Decoder:
                 over.append(completion)
             else:
                 self._runner.append(context, token)
+        return over
+
+    def _abort(self) -> list[Generation]:
+        over = [*self._running, *self._waiting]
+        for completion in over:
+            completion.is_aborted = True
+        self._running.clear()
+        self._waiting.clear()
+        self._runner.reset()
         return over
 
     def _admit(self) -> list[Generation]:

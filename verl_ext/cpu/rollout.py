@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import RolloutReplica
 from verl_ext.cpu.server import TransformersServer
 
 _BUCKET_BYTES = 64 * 2**20
+_MAX_CALLS = 2**20  # or requests that wait for the end of an update could keep the update itself out
 
 
 def _server_name(replica_rank: int) -> str:
@@ -22,7 +23,7 @@ class TransformersReplica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         name = _server_name(self.replica_rank)
-        actor = ray.remote(TransformersServer).options(name=name, num_cpus=0, max_concurrency=self.max_concurrency)
+        actor = ray.remote(TransformersServer).options(name=name, num_cpus=0, max_concurrency=_MAX_CALLS)
         server = actor.remote(self.config, self.model_config, replicas=self.gpus_per_node, rank=self.replica_rank)
         await server.ready.remote()
         self.servers, self._server_handle, self._server_address = [server], server, name

@@ -53,8 +53,11 @@ class TransformersServer:
         self._weights = Weights(self._model)
         self._version: int | None = None
         self._received: Tensors = {}
+        self._resumed = asyncio.Event()
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
+        while self._decoder.aborts:
+            await self._resumed.wait()
         params = {"max_tokens": self._response_length, **sampling_params}
         wants_log_probs = params.pop("logprobs", False)
         if params.pop("repetition_penalty", 1.0) != 1.0:
@@ -73,7 +76,7 @@ class TransformersServer:
         return TokenOutput(
             token_ids=completion.token_ids,
             log_probs=completion.log_probs if wants_log_probs else None,
-            stop_reason="completed",
+            stop_reason="aborted" if completion.is_aborted else "completed",
             extra_fields=dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), version),
         )
 
@@ -103,6 +106,16 @@ class TransformersServer:
             await asyncio.shield(self._decoding)
         self._runner.reset()
         release_memory()
+
+    async def abort_all_requests(self, **_: Any) -> None:
+        """End every request with the tokens that it has. New ones wait for `resume_generation`."""
+        self._resumed.clear()
+        self._decoder.aborts = True
+        await self.sleep()
+
+    async def resume_generation(self) -> None:
+        self._decoder.aborts = False
+        self._resumed.set()
 
     async def receive(self, weights: Tensors) -> None:
         """Take one part of an update."""

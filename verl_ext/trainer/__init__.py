@@ -10,6 +10,7 @@ __all__ = ["packed_output"]
 
 #: What the agent loop, the trainer and the engines are registered as; config/ext/base.yaml selects them by it.
 NAME = "verl_ext"
+ASYNC_NAME = "verl_ext_async"  # the trainer of `trainer.v1.trainer_mode=colocate_async`
 
 #: The `actor_rollout_ref.rollout.name` of the CPU backend's server.
 TRANSFORMERS_ROLLOUT = "transformers"

@@ -78,6 +78,8 @@ INTERNALS = (
     Internal(
         "torchdata.stateful_dataloader:StatefulDataLoader", "load_state_dict", "self, state_dict", _TRAINER_MODULE
     ),
+    # Patched by `ignoring_saved_episodes`: nor has it one to resume without the episodes that were under way.
+    Internal("transfer_queue", "load_checkpoint", "checkpoint_dir", _TRAINER_MODULE),
     # A custom sampler inherits a loop that waits for episodes with no time limit, and calls nothing public meanwhile.
     Internal(
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "_wait_for_next_poll", "self, partition_id, last_debug_time"
@@ -152,6 +154,11 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def ignoring_saved_order(loader: DataLoader) -> AbstractContextManager[None]:
     """Meanwhile, loading a checkpoint leaves `loader` at the start of its data."""
     return _replaced(loader, "load_state_dict", lambda state: None)
+
+
+def ignoring_saved_episodes() -> AbstractContextManager[None]:
+    """Meanwhile, loading an asynchronous run's checkpoint leaves the store empty."""
+    return _replaced(transfer_queue, "load_checkpoint", lambda checkpoint_dir: None)
 
 
 def without_offloading(engine_config: FSDPEngineConfig) -> AbstractContextManager[None]:

@@ -7,17 +7,18 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
+import torch
 from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.experimental.agent_loop import AgentLoopManager
-from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, register_trainer
+from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerColocateAsync, PPOTrainerSync, register_trainer
+from verl.utils.debug import marked_timer
 from verl.utils.device import get_device_name
-from verl.utils.tensordict_utils import assign_non_tensor_data
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from verl_ext.config.view import RunConfig
-from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT
+from verl_ext.trainer import ASYNC_NAME, NAME, TRANSFORMERS_ROLLOUT
 from verl_ext.trainer.checkpoints.checkpointer import Checkpointer
 from verl_ext.trainer.credit.assignment import Advantage, store_advantages, store_costs
 from verl_ext.trainer.credit.selection import Selector
@@ -27,14 +28,16 @@ from verl_ext.trainer.engine.engines import check_engines
 from verl_ext.trainer.engine.passes import work_metrics
 from verl_ext.trainer.engine.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
 from verl_ext.trainer.monitoring.collapse import CollapseMeter
-from verl_ext.trainer.monitoring.health import measure_gap
+from verl_ext.trainer.monitoring.health import measure_gap, staleness
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.lines import sample_lines, say
 from verl_ext.trainer.monitoring.reporter import Reporter
 from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows, read_records
+from verl_ext.trainer.rollout.resuming import ResumingClient
 from verl_ext.trainer.rollout.reward_managers import use_unpacking_manager
 from verl_ext.trainer.rollout.screening import Screen, ScreenedBuffer
 from verl_ext.trainer.rollout.store import narrowed
+from verl_ext.trainer.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +51,12 @@ class ExtTrainer(PPOTrainerSync):
 
     total_training_steps: int
     checkpoint_callback: Any
+    teacher: Teacher | None = None
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = settings = RunConfig(config)
         check_engines(settings.actor.strategy)
-        settings.trainer.v1.trainer_mode = "sync"  # verl chooses its paths by the name that its trainer has
+        settings.trainer.v1.trainer_mode = "colocate_async" if settings.is_async else "sync"  # verl's paths go by it
         settings.trainer.device = get_device_name()  # the launching process knows no CPU platform
         os.environ.setdefault("TENSORBOARD_DIR", f"{settings.trainer.default_local_dir}/tensorboard")
         self.ext = settings.ext
@@ -66,6 +70,8 @@ class ExtTrainer(PPOTrainerSync):
         self._sharing = ExitStack()
 
         self.as_started = RunConfig(config.copy())  # a checkpoint knows the run by it
+        if settings.teacher is not None:
+            config.distillation.enabled = False  # or verl would start servers for it
         if not self.ext.tasks:
             use_unpacking_manager(settings)
         # verl says that it ignores this limit, which our buffer applies.
@@ -82,6 +88,8 @@ class ExtTrainer(PPOTrainerSync):
                 *(cpus, reserved + 1),
             )
         super().init()
+        if self.settings.teacher is not None:
+            self.teacher = Teacher(self.settings, next(iter(self.resource_pool_to_cls)), self.actor_rollout_wg)
         # verl starts the workers that play episodes next, with this config, on every node that Ray has.
         if len(self.ext.tasks) == 1 and sum(node["Alive"] for node in ray.nodes()) == 1:
             [task] = open_tasks(self.ext).values()
@@ -92,10 +100,11 @@ class ExtTrainer(PPOTrainerSync):
     def get_llm_client(self) -> LLMServerClient:
         """What the agent loops send their requests to."""
         if self.settings.rollout.name == TRANSFORMERS_ROLLOUT:
-            from verl_ext.cpu.client import BatchingClient
+            from verl_ext.cpu.client import BatchingClient, ResumingBatchingClient
 
-            return BatchingClient(self.llm_server_manager.server_handles)
-        return super().get_llm_client()
+            kind = ResumingBatchingClient if self.settings.is_async else BatchingClient
+            return kind(self.config, servers=self.llm_server_manager.server_handles)
+        return self.llm_server_manager.get_client(ResumingClient if self.settings.is_async else None)
 
     def fit(self, agent_loop_manager: AgentLoopManager) -> None:
         """Train, and print the token totals even if the run ends in an error."""
@@ -147,7 +156,7 @@ class ExtTrainer(PPOTrainerSync):
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
         batch = super()._next_train_batch(num_prompts)
-        assign_non_tensor_data(batch, "training", True)
+        batch["training"] = torch.ones(len(batch), dtype=torch.bool)  # only a column is saved with unfinished prompts
         return batch
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **options: Any) -> KVBatchMeta:
@@ -163,6 +172,11 @@ class ExtTrainer(PPOTrainerSync):
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        if self.teacher:
+            with marked_timer("teacher", self.timing_raw):
+                self.teacher.score(batch)
+        if self.settings.is_async:
+            metrics["ext/staleness"] = staleness(self._records.values(), self.global_steps - 1)
         if self.shortcuts.is_on_policy(len(batch), self.global_steps):
             return defer_old_log_probs(batch)
         return self._measure_old_policy(batch, metrics)
@@ -171,7 +185,8 @@ class ExtTrainer(PPOTrainerSync):
         batch = super()._compute_old_log_prob(batch, metrics)
         recomputed = not self.settings.algorithm.rollout_correction.bypass_mode
         if recomputed and self.settings.rollout.calculate_log_probs:
-            metrics.update(measure_gap(batch.partition_id, self._records))
+            version = self.global_steps - 1 if self.settings.is_async else 0
+            metrics.update(measure_gap(batch.partition_id, self._records, version))
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
@@ -216,3 +231,10 @@ class ExtTrainer(PPOTrainerSync):
 
     def _load_checkpoint(self) -> None:
         self.checkpointer.resume(self, super()._load_checkpoint)
+
+
+@register_trainer(ASYNC_NAME)
+class AsyncExtTrainer(PPOTrainerColocateAsync, ExtTrainer):
+    """The same with verl's hooks for `colocate_async`, under which a step does not wait for its slowest episodes."""
+
+    get_llm_client = ExtTrainer.get_llm_client

@@ -1,6 +1,6 @@
 # @package _global_
 # What every `+ext=` run shares: our trainer and engines, and what differs between GPUs and the CPU backend.
-# Nothing here changes what is learned. ${ext.by_device:A,B} is A on GPUs and B on the CPU.
+# Nothing here changes what a synchronous run learns. ${ext.by_device:A,B} is A on GPUs and B on the CPU.
 # ${ext.unless_own:KEY,A} is A unless a task YAML of the user's sets KEY.
 # The keys under `ext` and their defaults come from schema.py and from the tasks' declarations.
 
@@ -8,6 +8,10 @@ hydra:
   callbacks:
     verl_ext:
       _target_: verl_ext.trainer.launch.Launch
+
+algorithm:
+  rollout_correction:
+    rollout_is: ${ext.off_policy_weights:}
 
 actor_rollout_ref:
   model:
@@ -52,6 +56,8 @@ trainer:
   n_gpus_per_node: ${ext.by_device:${ext.gpus:},1}
   v1:
     trainer_mode: verl_ext
+    sampler:
+      max_off_policy_strategy: wait  # verl's `drop` trains less on slow episodes
 
 ray_kwargs:
   ray_init:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +25,7 @@ from verl_ext.trainer.monitoring.reporter import Reporter
 #: Where one of these has changed, the saved place in the data means nothing.
 _DATA_ORDER = """
     tasks training_instances instances_a_step data.train_files data.seed data.shuffle data.gen_batch_size
-    algorithm.filter_groups.enable trainer.v1.sampler.sync_refill_failed_groups
+    algorithm.filter_groups.enable trainer.v1.sampler.sync_refill_failed_groups trainer.v1.colocate_async
 """
 
 
@@ -50,13 +50,14 @@ class Checkpointer(CheckpointCallback):
             return
         settings.resume_mode, settings.resume_from_path = "resume_path", str(folder)
         state = manifest.read_state(folder)
-        has_other_data = any(matches(key, _DATA_ORDER) for key in self._run.changes(state.run))
-        if has_other_data:
-            with compat.ignoring_saved_order(trainer.train_dataloader):
-                load()
-        else:
+        with ExitStack() as patches:
+            if changes := self._run.changes(state.run):  # what was played under other settings is not trained on
+                patches.enter_context(compat.ignoring_saved_episodes())
+            if any(matches(key, _DATA_ORDER) for key in changes):
+                patches.enter_context(compat.ignoring_saved_order(trainer.train_dataloader))
+            else:
+                self._reporter.health, self._reporter.tokens = state.health, state.tokens
             load()
-            self._reporter.health, self._reporter.tokens = state.health, state.tokens
         if state.kl_coefficient is not None and self._config.has_adaptive_kl:
             trainer.kl_ctrl_in_reward.value = state.kl_coefficient
 

@@ -31,8 +31,8 @@ NOT_SHAPING = """
     reward.num_workers algorithm.filter_groups.max_*
 """
 _SHAPING_ALL_THE_SAME = """
-    trainer.critic_warmup trainer.v1.sampler ~.rollout.n ~.rollout.temperature ~.rollout.top_? ~.rollout.seed
-    ~.rollout.ignore_eos ~.rollout.quantization ~.rollout.multi_turn ~.rollout.agent.*agent_loop*
+    trainer.critic_warmup trainer.v1.sampler trainer.v1.colocate_async ~.rollout.n ~.rollout.temperature ~.rollout.top_?
+    ~.rollout.seed ~.rollout.ignore_eos ~.rollout.quantization ~.rollout.multi_turn ~.rollout.agent.*agent_loop*
 """
 _LENGTHS = "data.max_*_length ~.rollout.*_length"  # tasks have limits of their own
 _CODE = (".py", ".yaml", ".yml")

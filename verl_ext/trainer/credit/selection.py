@@ -29,7 +29,7 @@ class Selector:
     def __init__(self, config: RunConfig) -> None:
         ext = config.ext
         self._assigner, self._kinds, self._rollouts = Assigner(config), list(ext.rewards.weights), config.rollouts
-        self.rejection = ext.rejection
+        self.rejection, self._has_teacher = ext.rejection, config.teacher is not None
         self._own_rule = OwnRule(ext.rejection.rule, ext.hang_seconds) if ":" in ext.rejection.rule else None
         # verl pads a batch to whole mini-batches, which would eat the saving, so whole ones are kept.
         self.mini_batch = math.lcm(*(config.select(f"{role}.ppo_mini_batch_size") for role in config.trained_roles))
@@ -45,7 +45,7 @@ class Selector:
         scores = [sum(own.turn_rewards) for own in assigned]
         groups = [own.record.group for own in assigned]
         information = rejection.information(scores, [own.credit.any() for own in assigned], groups)
-        if self._rollouts > 1 and not information.any():
+        if self._rollouts > 1 and not (information.any() or self._has_teacher):
             logger.warning(
                 "This batch has nothing to learn from: no instance's rollouts differ in reward (mean outcome %.3g). "
                 "If that goes on, the instances are too hard or too easy for the model, or the temperature is too low. "

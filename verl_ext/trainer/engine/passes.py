@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
+from verl.trainer.distillation.losses import distillation_ppo_loss
 from verl.utils.device import get_device_name
 from verl.utils.metric import AggregationType, Metric
 from verl.utils.tensordict_utils import get_non_tensor_data, index_select_tensor_dict
@@ -42,12 +43,21 @@ class Reach(NamedTuple):
     sums_rows: bool = False  # the loss of a micro-batch is the sum of those of its sequences
 
 
+def distilling_loss(data: TensorDict, **arguments: Any) -> tuple[torch.Tensor, dict[str, Any]]:
+    """verl's, which takes the smallest of its tokens' losses and so raises on a micro-batch of padding."""
+    has_tokens = bool(data["response_mask"].values().any())
+    if not has_tokens:
+        data = data.clone(recurse=False).set("response_mask", torch.ones_like(data["response_mask"]))
+    loss, metrics = distillation_ppo_loss(data=data, **arguments)
+    return has_tokens * loss, metrics
+
+
 def reach_of(loss_function: Callable[..., Any], on_policy: bool) -> Reach:
-    """verl's workers bind their config to one of its two loss functions."""
-    if not isinstance(loss_function, partial) or loss_function.func not in (ppo_loss, value_loss):
+    """verl's workers bind their config to one of its loss functions. A teacher adds a term for each token."""
+    if not isinstance(loss_function, partial) or loss_function.func not in (ppo_loss, value_loss, distilling_loss):
         return Reach()
     config = loss_function.keywords["config"]
-    mode = config.policy_loss.loss_mode if loss_function.func is ppo_loss else "vanilla"
+    mode = "vanilla" if loss_function.func is value_loss else config.policy_loss.loss_mode
     is_tokenwise = mode in _TOKENWISE or (on_policy and mode in _BY_SEQUENCE_RATIO)
     # Without a factor, this aggregation divides by the longest response of the micro-batch.
     divides_by_longest = config.loss_agg_mode == "seq-mean-token-sum-norm" and config.loss_scale_factor is None

@@ -7,7 +7,6 @@ verl's own code still makes its metrics of them. And a sequence without advantag
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +20,7 @@ from verl.workers.utils.padding import response_from_nested
 
 from verl_ext.config.view import RunConfig
 from verl_ext.trainer.engine.passes import SKIP_ZERO_ADVANTAGE
-from verl_ext.trainer.rollout.store import read_fields, read_padded, write_tensors
+from verl_ext.trainer.rollout.store import read_fields, read_padded, with_info, write_tensors
 
 #: verl's policy losses whose gradient is 0 on a sequence without advantage, whatever else the micro-batch holds.
 _PROPORTIONAL_LOSSES = {"vanilla", "gspo", "gpg", "cispo", "sapo", "dppo_tv", "dppo_kl"}
@@ -59,11 +58,12 @@ class Shortcuts:
     def skips_zero_advantage(self) -> bool:
         """Whether a sequence with no advantage on any token adds nothing to the gradient."""
         actor = self._config.actor
-        return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not (actor.use_kl_loss or actor.entropy_coeff)
+        has_other_terms = actor.use_kl_loss or actor.entropy_coeff or self._config.teacher is not None
+        return actor.policy_loss.loss_mode in _PROPORTIONAL_LOSSES and not has_other_terms
 
     def for_update(self, batch: KVBatchMeta, on_policy: bool) -> KVBatchMeta:
         """The batch, with what the engine may leave out of its update."""
-        return _with_info(batch, {ON_POLICY: on_policy, SKIP_ZERO_ADVANTAGE: self.skips_zero_advantage})
+        return with_info(batch, {ON_POLICY: on_policy, SKIP_ZERO_ADVANTAGE: self.skips_zero_advantage})
 
     @cached_property
     def _trains_with_noise(self) -> bool:
@@ -83,17 +83,13 @@ def defer_old_log_probs(batch: KVBatchMeta) -> KVBatchMeta:
 
 def recalling(batch: KVBatchMeta) -> KVBatchMeta:
     """The batch, for which the actor gives the outputs of its last update in place of a pass."""
-    return _with_info(batch, {RECALL: True, "disable_auto_offload": True})
+    return with_info(batch, {RECALL: True, "disable_auto_offload": True})
 
 
 def off_policy_metrics(batch: KVBatchMeta) -> dict[str, float]:
     """verl's `rollout_corr/` diagnostics, from the log-probabilities that are stored now."""
     fields = ["old_log_probs", "rollout_log_probs", "response_mask"]
     return compute_rollout_corr_metrics_from_logprobs(*read_padded(batch, fields))
-
-
-def _with_info(batch: KVBatchMeta, info: dict[str, Any]) -> KVBatchMeta:
-    return replace(batch, extra_info={**batch.extra_info, **info})
 
 
 class OnPolicyLoss:

@@ -23,7 +23,7 @@ from ragen_tasks.settings.layers import located_code
 from ragen_tasks.utils.flashinfer import sampler_variables
 from verl_ext.config import hardware
 from verl_ext.config.view import RunConfig
-from verl_ext.trainer import NAME, TRANSFORMERS_ROLLOUT, compat
+from verl_ext.trainer import ASYNC_NAME, NAME, TRANSFORMERS_ROLLOUT, compat
 from verl_ext.trainer.launch.faults import all_faults, blaming
 from verl_ext.trainer.launch.names import join_external_modules
 from verl_ext.trainer.launch.refusals import refuse_unread, refuse_unsupported
@@ -74,7 +74,7 @@ def settle_hardware(config: RunConfig, runs_here: bool = True) -> str:
         refuse_unread(config)
     device, reason = hardware.choose_device(config.raw)
     config.raw.ext.device = device
-    config.trainer.v1.trainer_mode = NAME  # which is a subclass of `sync`
+    config.trainer.v1.trainer_mode = ASYNC_NAME if config.is_async else NAME  # our subclasses of verl's two
     if config.is_recipes("save_freq") and config.trainer.save_freq <= 0 and not is_trial(config):
         config.trainer.save_freq = SAVE_EVERY
     if "hydra" in config.raw:

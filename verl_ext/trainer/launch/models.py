@@ -20,27 +20,31 @@ from verl_ext.popmask.layouts import Layout, picking
 from verl_ext.trainer import compat
 from verl_ext.trainer.engine.critics import value_model_class
 from verl_ext.trainer.engine.engines import MODE_VARIABLE, unfusable_reason
+from verl_ext.trainer.teacher import teacher_model
+
+_TEACHER = "distillation.teacher_models.teacher_model.model_path"
 
 
 def open_model(config: RunConfig, section: str) -> HFModelConfig:
     """A model's config and tokenizer, as verl reads them."""
+    model = teacher_model(config) if section == _TEACHER else config.select(section)
     try:
-        return omega_conf_to_dataclass(config.select(section))
+        return omega_conf_to_dataclass(model)
     except InstantiationException as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise InputError(
-            f"{section}: verl cannot open {config.select(section).path}. Is that a model's folder, or its name on the "
-            f"Hub? {cause}"
+            f"{section}: verl cannot open {model.path}. Is that a model's folder, or its name on the Hub? {cause}"
         ) from None
 
 
 def settle_models(config: RunConfig, actor: HFModelConfig) -> Iterator[str]:
-    """Choose the mode that serves the actor and the critic, give it to the workers, and say which it is."""
-    trials = [_trial(actor, is_critic=False)]
+    """Choose the mode that serves all of the run's models, give it to the workers, and say which it is."""
+    policies = [actor] if config.teacher is None else [actor, _open_teacher(config, actor)]
+    trials = [_trial(policy, is_critic=False) for policy in policies]
     if config.has_critic:
         trials.append(_trial(open_model(config, "critic.model"), is_critic=True))
-        if trials[1].untried and not trials[0].untried and trials[1].path == trials[0].path:
-            raise InputError(f"{actor.path} gives no critic: {trials[1].untried}. Set critic.model.path to another.")
+        if trials[-1].untried and not trials[0].untried and trials[-1].path == trials[0].path:
+            raise InputError(f"{actor.path} gives no critic: {trials[-1].untried}. Set critic.model.path to another.")
 
     def first_fault(replays: bool) -> str | None:
         return next((f"{trial.path}: {fault}" for trial in trials if (fault := trial.fault(replays))), None)
@@ -64,14 +68,30 @@ def settle_models(config: RunConfig, actor: HFModelConfig) -> Iterator[str]:
     elif not untried and mode != "off":
         yield "in a miniature of the model, a packed sequence equals separate passes."
 
+    if config.teacher is not None:
+        yield f"teacher: {config.teacher.model_path}, on the training ranks."
     if actor.use_fused_kernels is not False:
-        reason = unfusable_reason(actor.hf_config) or trials[0].fault(mode == "replay", fused=True)
-        if actor.use_fused_kernels and reason:
-            raise InputError(
-                f"Fused kernels cannot serve {actor.path}: {reason}. "
-                "Set actor_rollout_ref.model.use_fused_kernels=false."
-            )
-        config.model.use_fused_kernels = actor.use_fused_kernels or not (reason or trials[0].untried)
+        config.model.use_fused_kernels = all(_can_fuse(policy, mode == "replay") for policy in policies)
+
+
+def _open_teacher(config: RunConfig, student: HFModelConfig) -> HFModelConfig:
+    teacher = open_model(config, _TEACHER)
+    if not student.tokenizer.get_vocab().items() <= teacher.tokenizer.get_vocab().items():
+        raise InputError(
+            f"{_TEACHER}: {teacher.path} has another vocabulary than {student.path}, so it cannot score the student's "
+            "tokens. Take a teacher with the same tokenizer."
+        )
+    return teacher
+
+
+def _can_fuse(model: HFModelConfig, replays: bool) -> bool:
+    trial = _trial(model, is_critic=False)
+    reason = unfusable_reason(model.hf_config) or trial.fault(replays, fused=True)
+    if model.use_fused_kernels and reason:
+        raise InputError(
+            f"Fused kernels cannot serve {model.path}: {reason}. Set actor_rollout_ref.model.use_fused_kernels=false."
+        )
+    return model.use_fused_kernels or not (reason or trial.untried)
 
 
 class _Trial:

@@ -6,7 +6,9 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import verl
+from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
+from verl.utils.config import omega_conf_to_dataclass
 
 from ragen_tasks.errors import InputError, needing_extra, suggest
 from verl_ext.config.readers import UNKNOWN, Reader, reader_of
@@ -39,7 +41,6 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "actor_rollout_ref.model.lora.rank": ((0,), "that is Megatron's key, and FSDP reads model.lora_rank"),
     "actor_rollout_ref.rollout.logprobs_mode": (("processed_logprobs",), "the trainer's include the temperature"),
     "reward.reward_model.enable": ((False,), "it would read packed sequences without the pop mask"),
-    "distillation.enabled": ((False,), "the teacher would read packed sequences without the pop mask"),
 }
 
 
@@ -58,8 +59,14 @@ def _refuse(lines: Iterable[str]) -> None:
 
 
 def _unsupported(config: RunConfig) -> Iterator[str]:
-    if (mode := config.trainer.v1.trainer_mode) not in ("sync", NAME):
-        yield f"trainer.v1.trainer_mode={mode}: asynchronous training is not supported yet. Remove it, or use sync."
+    if not config.is_async and (mode := config.trainer.v1.trainer_mode) not in ("sync", NAME):
+        why = "it trains a mini-batch at a time, and rejection and the step's checks need the whole batch"
+        why = why if mode == "separate_async" else "verl has no such mode"
+        yield f"trainer.v1.trainer_mode={mode} is not supported: {why}. Use sync or colocate_async."
+    if config.is_async and not config.rollout.calculate_log_probs:
+        yield "colocate_async corrects by the sampler's log-probabilities. Set rollout.calculate_log_probs=true."
+    if config.teacher is not None:
+        yield from _unsupported_distillation(config.raw.distillation)
     for key, (values, reason) in _SUPPORTED.items():
         if (value := config.select(key, default=values[0])) not in values:
             yield f"{key}={value} is not supported: {reason}. Use {' or '.join(map(str, values))}."
@@ -82,6 +89,21 @@ def _unsupported(config: RunConfig) -> Iterator[str]:
         yield "+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag."
     if config.rollout.temperature <= 0:
         yield "Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature."
+
+
+def _unsupported_distillation(section: DictConfig) -> Iterator[str]:
+    if len(section.teacher_models) > 1:
+        yield "distillation.teacher_models: one teacher is supported. Give it as teacher_model, and remove the others."
+    elif not section.teacher_models.teacher_model.model_path:
+        yield "distillation.enabled needs a model in distillation.teacher_models.teacher_model.model_path."
+    try:
+        if omega_conf_to_dataclass(section.distillation_loss).loss_settings.use_topk:
+            yield (
+                f"distillation.distillation_loss.loss_mode={section.distillation_loss.loss_mode} is not supported: "
+                "our teacher scores only the sampled tokens. Use k3, or k1 with use_policy_gradient=true."
+            )
+    except InstantiationException as error:
+        yield f"distillation.distillation_loss: {error.__cause__}"
 
 
 def refuse_uneven_ranks(config: RunConfig) -> None:

@@ -1,7 +1,7 @@
 """The signs that a run is going wrong: when to warn, and when to stop."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 import torch
@@ -84,7 +84,8 @@ class Health(BaseModel):
         is_off = "gap" in found and ("gap" in self.warned or _mean_gap(metrics) > _gap_limit(config))
         if is_off and not _chosen_cause(config):
             raise RuntimeError(f"{found['gap']} Training on this would be wrong. To allow it, raise ext.max_gap.")
-        new, self.warned = [text for name, text in found.items() if name not in self.warned], set(found)
+        unmeasured = set() if "ext/logprob_gap_max" in metrics else self.warned & {"gap"}
+        new, self.warned = [text for name, text in found.items() if name not in self.warned], set(found) | unmeasured
         return new
 
     def _signs(self, metrics: Metrics, config: RunConfig) -> Iterator[tuple[str, str]]:
@@ -178,14 +179,24 @@ def gap_warning(metrics: Metrics, config: RunConfig) -> str | None:
     )
 
 
-def measure_gap(partition_id: str, records: Mapping[str, EpisodeRecord]) -> dict[str, float]:
-    """The `gap_metrics` of these episodes, by their keys, once verl has stored both log-probabilities."""
-    stored = read_fields(partition_id, list(records), ["old_log_probs", "rollout_log_probs", "response_mask"])
-    gaps = []
-    for fields in stored.values():
-        difference = fields["old_log_probs"] - fields["rollout_log_probs"]
-        gaps.append(difference[fields["response_mask"].bool()].abs())
-    return gap_metrics(gaps, [record.sampled_before_pop for record in records.values()])
+def staleness(records: Iterable[EpisodeRecord], version: int) -> float:
+    """By how many updates the weights that sampled a token lie behind those of `version`, as a mean over tokens."""
+    return version - fmean(own for record in records for own in record.weight_versions)
+
+
+def measure_gap(partition_id: str, records: Mapping[str, EpisodeRecord], version: int = 0) -> dict[str, float]:
+    """The `gap_metrics` of these episodes, by their keys, once verl has stored both log-probabilities.
+
+    Tokens of weights before `version` differ by the updates since, and are left out. That may leave no metric.
+    """
+    stored = read_fields(partition_id, list(records), ["old_log_probs", "rollout_log_probs", "loss_mask"])
+    gaps, sampled_before_pop = [], []
+    for fields, record in zip(stored.values(), records.values(), strict=True):
+        difference = (fields["old_log_probs"] - fields["rollout_log_probs"])[fields["loss_mask"].bool()]
+        is_current = torch.tensor(record.weight_versions) >= version
+        gaps.append(difference[is_current].abs())
+        sampled_before_pop.append(int(is_current[: record.sampled_before_pop].sum()))
+    return gap_metrics(gaps, sampled_before_pop) if any(map(len, gaps)) else {}
 
 
 def gap_metrics(gaps: Sequence[torch.Tensor], sampled_before_pop: Sequence[int]) -> dict[str, float]:

@@ -22,6 +22,8 @@ _FIGURES = (
     ("entropy", "ext/token_entropy", ".3f"),
     ("grad norm", "ext/grad_norm", "6.3f"),
     ("kept", "ext/kept_fraction", "4.0%"),
+    ("staleness", "ext/staleness", ".1f"),
+    ("teacher", "actor/distillation/loss", ".3f"),
     ("gap", "ext/logprob_gap_max", ".1e"),
 )
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")

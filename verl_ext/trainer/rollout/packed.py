@@ -64,14 +64,16 @@ def packed_output(
                     "log-probabilities. Pass verl's sampling_params to every call, and leave its output unchanged."
                 )
             log_probs[span] = call.log_probs
+    laid_out = sorted(zip(spans, sampled, strict=True), key=lambda pair: pair[0].start)
+    versions = [version for _, call in laid_out for version in call.weight_versions]
     placement = Placement(
+        weight_versions=versions,
         packed_tokens=length,
         reply_tokens=[len(call.reply_ids) for call in sampled],
         reply_starts=[max(span.start - start, 0) for span in spans],
         # Any edit of the context counts as a pop: a window's, or a template's that drops reasoning.
         sampled_before_pop=int(row.loss_mask[row.position_ids == torch.arange(length)].sum()),
     )
-    versions = [version for call in sampled for version in call.weight_versions]
     return PackedOutput(
         placement=placement,
         prompt_ids=row.input_ids[:start].tolist(),
@@ -85,8 +87,8 @@ def packed_output(
         extra_fields={
             "reward_extra_info": {},
             **(extra_fields or {}),
-            "min_global_steps": min(versions, default=None),
-            "max_global_steps": max(versions, default=None),
+            "min_global_steps": min(versions),
+            "max_global_steps": max(versions),
             PLACEMENT_FIELD: placement.model_dump(),
         },
     )

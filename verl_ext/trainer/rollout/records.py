@@ -26,6 +26,7 @@ class Placement(BaseModel):
     reply_tokens: list[int] = []  # how many each call sampled
     reply_starts: list[int] = []  # where those begin in verl's response, which follows the first prompt
     sampled_before_pop: int = 0  # how many of the sequence's first sampled tokens saw all that lies before them
+    weight_versions: list[int] = []  # of each sampled token, in the order of the sequence
 
     @property
     def sampled_places(self) -> list[int]:
@@ -79,7 +80,7 @@ def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
     rows = read_fields(batch.partition_id, batch.keys, fields)
     records, chains = {}, {}
     for (key, row), tag in zip(rows.items(), batch.tags, strict=True):
-        records[key] = record_of(key, row, tag["global_steps"])
+        records[key] = record_of(key, row, tag["global_steps"], tag.get("min_global_steps") or 0)
         if PLACEMENT_FIELD not in row["extra_fields"]:
             chains[key] = torch.arange(tag["seq_len"])
     if chains and batch.partition_id == "train":
@@ -87,8 +88,11 @@ def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
     return records
 
 
-def record_of(key: str, row: dict[str, Any], step: int) -> EpisodeRecord:
-    """Each run of sampled tokens counts as a turn, and the last one has the reward. No text is decoded."""
+def record_of(key: str, row: dict[str, Any], step: int, oldest_version: int = 0) -> EpisodeRecord:
+    """Each run of sampled tokens counts as a turn, and the last one has the reward. No text is decoded.
+
+    verl's own loops keep no version for each token, so all of theirs count as of the oldest.
+    """
     edges = torch.nn.functional.pad(row["loss_mask"].bool().int(), (1, 1)).diff().nonzero().flatten().tolist()
     starts, lengths = edges[::2], [stop - start for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     # verl's own index is 0 for every row of a file without one, and its uid differs from run to run.
@@ -114,4 +118,5 @@ def record_of(key: str, row: dict[str, Any], step: int) -> EpisodeRecord:
         reply_tokens=lengths,
         reply_starts=starts,
         sampled_before_pop=placement.get("sampled_before_pop", sum(lengths)),
+        weight_versions=placement.get("weight_versions", [oldest_version] * sum(lengths)),
     )

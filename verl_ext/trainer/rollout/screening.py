@@ -98,8 +98,8 @@ def _check_failures(
 class ScreenedBuffer(ReplayBuffer):
     """Goes before verl's replay buffer, or the user's. Every batch of episodes passes through it to the trainer.
 
-    Where verl drops and replaces groups, as under DAPO's filter, it keeps their records, and stops a step that would
-    go on for ever.
+    Where verl drops and replaces groups, as under DAPO's filter or `colocate_async`, it keeps their records, and stops
+    a step that would go on for ever.
     """
 
     trainer: "ExtTrainer"
@@ -116,10 +116,13 @@ class ScreenedBuffer(ReplayBuffer):
         self._groups: set[str] = set()
         self._waiting_since, self._warned_at = time.monotonic(), 0
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
-        return self.trainer.screen_batch(batch, batch_size, metrics, self._played), metrics
+        waiting = self.partitions[partition_id].keys() - batch.keys  # for a later step, which will count them
+        played = {key: record for key, record in self._played.items() if key not in waiting}
+        return self.trainer.screen_batch(batch, batch_size, metrics, played), metrics
 
     def _dapo_filtered_keys(self, partition_id: str) -> tuple[set[str], Counter[float]]:
-        if partition_id != "train" or not (self.filter_groups_metric or self.sync_refill_failed_groups):
+        replaces_groups = self.filter_groups_metric or self.sync_refill_failed_groups or self.trainer.settings.is_async
+        if partition_id != "train" or not replaces_groups:
             return super()._dapo_filtered_keys(partition_id)
         rows, finished = self.partitions["train"], self.finished_keys["train"]
         ended = finished | self.failure_keys["train"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ def narrowed(batch: KVBatchMeta, keys: Sequence[str]) -> KVBatchMeta:
     return KVBatchMeta(
         partition_id=batch.partition_id, keys=list(keys), tags=[tags[key] for key in keys], extra_info=batch.extra_info
     )
+
+
+def with_info(batch: KVBatchMeta, info: dict[str, Any]) -> KVBatchMeta:
+    """The batch, with more options for the workers that get it."""
+    return replace(batch, extra_info={**batch.extra_info, **info})
 
 
 class _Put(NamedTuple):
