@@ -16,6 +16,30 @@ from support import ROOT, read_rows
 from verl_ext.config.view import RunConfig
 
 PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
+
+#: What stock verl needs to run on a CPU: our platform and rollout server. Its trainer and engine are its own.
+STOCK_ON_A_CPU = [
+    *("trainer.n_gpus_per_node=1", "+ray_kwargs.ray_init.num_gpus=1", "ray_kwargs.ray_init.num_cpus=8"),
+    *("+ray_kwargs.ray_init.include_dashboard=false", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"),
+    *("data.dataloader_num_workers=0", "reward.num_workers=1", "trainer.device=cpu"),
+    *(
+        f"+ray_kwargs.ray_init.runtime_env.env_vars.{variable}"
+        for variable in ("VERL_PLATFORM=cpu", "VERL_ENGINE_DEVICE=cuda", "VERL_DISABLE_FLASH_ATTN_CE='1'")
+    ),
+    f"ray_kwargs.ray_init.runtime_env.py_executable='{sys.executable} -m verl_ext.cpu.forking verl'",
+    *(
+        f"actor_rollout_ref.{setting}"
+        for setting in (
+            *("rollout.name=transformers", "rollout.dtype=float32", "rollout.tensor_model_parallel_size=1"),
+            *("rollout.agent.num_workers=1", "model.use_remove_padding=false", "actor.strategy=fsdp2"),
+            "actor.fsdp_config.use_torch_compile=false",
+        )
+    ),
+    "+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32",
+    "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
+]
+STOCK_VARIABLES = {"RAY_worker_register_timeout_seconds": "600", "RAY_enable_worker_prestart": "0"}
 
 
 def compose_config(*overrides):
@@ -36,7 +60,7 @@ def _composed(files):
 def main_ppo(folder, *overrides, recipe="agentic_rag", launcher=None, **env):
     """Runs with Ray kept on this machine. Gives the exit code, output, metrics by step, and what probes.py saw."""
     modules = "support.probes" + (",support.faults" if "FAIL_EPISODES" in env else "")
-    probed = f"ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES='{modules}'"
+    probed = f"{MODULES}='{modules}'"
     command = launcher or [sys.executable, "-m", "verl.trainer.main_ppo", f"+ext={recipe}", "ext.device=cpu"]
     return run_training(folder, [*command, probed, *overrides], **env)
 

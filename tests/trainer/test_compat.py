@@ -25,7 +25,9 @@ SOURCES = [path for package in ("trainer", "cpu") for path in sorted((ROOT / "ve
 OF_OTHERS = {"_attn_implementation", "_exit", "_replace"}
 PYTHONS_OWN = {
     "__init__",
+    "__cause__",
     "__class__",
+    "__file__",
     "__module__",
     "__mro__",
     "__name__",

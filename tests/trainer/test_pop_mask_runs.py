@@ -8,14 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from support.own_loops import write_recipe
-from support.verl_runs import main_ppo, run_training
+from support.verl_runs import MODULES, STOCK_ON_A_CPU, STOCK_VARIABLES, main_ppo, run_training
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif("POP_MASK_RUNS" not in os.environ, reason="opt-in: three runs of Ray; set POP_MASK_RUNS=1"),
 ]
-
-MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
 
 
 @pytest.fixture(scope="module")
@@ -47,30 +45,6 @@ def test_the_reward_function_sees_no_prompt_inside_a_packed_sequence_and_validat
     assert mixed.steps[0]["val-aux/mine/saw_a_prompt/mean@1"] <= 0.25  # tool_agent's row, as in stock verl
 
 
-#: What stock verl needs to run on a CPU: our platform and rollout server. Its trainer and engine are its own.
-STOCK_ON_A_CPU = [
-    *("trainer.n_gpus_per_node=1", "+ray_kwargs.ray_init.num_gpus=1", "ray_kwargs.ray_init.num_cpus=8"),
-    *("+ray_kwargs.ray_init.include_dashboard=false", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"),
-    *("data.dataloader_num_workers=0", "reward.num_workers=1", "trainer.device=cpu"),
-    *(
-        f"+ray_kwargs.ray_init.runtime_env.env_vars.{variable}"
-        for variable in ("VERL_PLATFORM=cpu", "VERL_ENGINE_DEVICE=cuda", "VERL_DISABLE_FLASH_ATTN_CE='1'")
-    ),
-    f"+{MODULES}='verl_ext.trainer.plugin,support.own_loops'",
-    f"ray_kwargs.ray_init.runtime_env.py_executable='{sys.executable} -m verl_ext.cpu.forking verl'",
-    *(
-        f"actor_rollout_ref.{setting}"
-        for setting in (
-            *("rollout.name=transformers", "rollout.dtype=float32", "rollout.tensor_model_parallel_size=1"),
-            *("rollout.agent.num_workers=1", "model.use_remove_padding=false", "actor.strategy=fsdp2"),
-            "actor.fsdp_config.use_torch_compile=false",
-        )
-    ),
-    "+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32",
-    "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
-]
-
-
 def test_a_stock_recipe_makes_the_same_first_update_with_and_without_it(tiny_agent, tmp_path):
     recipe = [
         *write_recipe(tmp_path, ["single_turn_agent", "tool_agent"]),
@@ -86,12 +60,15 @@ def test_a_stock_recipe_makes_the_same_first_update_with_and_without_it(tiny_age
         *("trainer.total_epochs=1", "trainer.save_freq=1", "trainer.val_before_train=false"),
         "actor_rollout_ref.actor.checkpoint.save_contents=[model,hf_model]",
     ]
-    extras = {"stock": STOCK_ON_A_CPU, "ours": ["+ext=pop_mask", "ext.device=cpu", f"{MODULES}=support.own_loops"]}
+    extras = {
+        "stock": [*STOCK_ON_A_CPU, f"+{MODULES}='verl_ext.trainer.plugin,support.own_loops'"],
+        "ours": ["+ext=pop_mask", "ext.device=cpu", f"{MODULES}=support.own_loops"],
+    }
     before, updates, steps = load_file(tiny_agent / "model.safetensors"), {}, {}
     for name, extra in extras.items():
         (folder := tmp_path / name).mkdir()
         command = [sys.executable, "-m", "verl.trainer.main_ppo", *recipe, *extra]
-        run = run_training(folder, command, RAY_worker_register_timeout_seconds="600", RAY_enable_worker_prestart="0")
+        run = run_training(folder, command, **STOCK_VARIABLES)
         assert run.code == 0, run.output
         [saved] = folder.glob("checkpoints/*/*/global_step_1/actor/huggingface/model.safetensors")
         after = load_file(saved)
