@@ -6,9 +6,10 @@ An instance's number of turns is log-normal with a median of 4, and each rollout
 prompt has 600 tokens. A turn samples 40 tokens, waits for a tool, and reads 400. After every second turn, a summary of
 60 tokens replaces those two. The model is a small Llama with random weights, and the rewards are random.
 
-Stock verl has its own trainer and engine, and one sequence for each segment between two summaries. All three sample
-from our CPU server, through the same client. A rate is the model's calls that were trained on, by the time of all
-steps but the first two. So the episodes that are under way when an asynchronous run ends count against it.
+Stock verl has its own trainer and engine, and one sequence for each segment between two summaries. It takes them one
+at a time, since with SDPA several need padding. All three sample from our CPU server, through the same client. No run's
+first two steps are timed. The synchronous runs play the same episodes, so stock verl is compared on the first few steps
+alone. Async is compared by the model calls that were trained on in a second, since it takes episodes in another order.
 """
 
 import argparse
@@ -31,11 +32,11 @@ ARMS = {
     "stock": [
         *STOCK_ON_A_CPU,
         f"+{MODULES}='verl_ext.trainer.plugin,long_tail_loop'",
-        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
-        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1",
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1",
     ],
     "trees": OURS,
-    "trees, async": [*OURS, "trainer.v1.trainer_mode=colocate_async"],
+    "async": [*OURS, "trainer.v1.trainer_mode=colocate_async"],
 }
 
 
@@ -55,8 +56,7 @@ def write_recipe(folder, args):
     return [
         *(f"data.{split}_files={folder}/train.parquet" for split in ("train", "val")),
         *(f"data.train_batch_size={INSTANCES}", "data.shuffle=false", "algorithm.adv_estimator=grpo"),
-        *(f"trainer.total_training_steps={args.steps + UNTIMED}", "trainer.val_before_train=false"),
-        "trainer.save_freq=-1",
+        *("trainer.val_before_train=false", "trainer.save_freq=-1"),
         *(
             f"actor_rollout_ref.{setting}"
             for setting in (
@@ -67,41 +67,50 @@ def write_recipe(folder, args):
     ]
 
 
-def measure(folder, overrides):
-    """Each metric's sum over the timed steps."""
+def measure(folder, overrides, steps):
+    """The metrics of each timed step."""
     folder.mkdir()
     path = os.pathsep.join([PYTHONPATH, str(Path(__file__).resolve().parent)])
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *overrides]
-    run = run_training(folder, command, PYTHONPATH=path, **STOCK_VARIABLES)
+    run = run_training(
+        folder, [*command, f"trainer.total_training_steps={UNTIMED + steps}"], PYTHONPATH=path, **STOCK_VARIABLES
+    )
     if run.code:
         sys.exit(run.output)
-    steps = pd.DataFrame(metrics for step, metrics in run.steps.items() if step > UNTIMED)
-    return steps.select_dtypes("number").sum()
+    return pd.DataFrame(metrics for step, metrics in run.steps.items() if step > UNTIMED).select_dtypes("number")
+
+
+def show(name, run):
+    print(f"{name:14} a step takes {run[STEP]:5.2f} s, of which sampling {run[SAMPLING]:5.2f} s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=12, help="timed steps of each run")
+    parser.add_argument("--steps", type=int, default=16, help="timed steps of our runs")
+    parser.add_argument("--stock-steps", type=int, default=4)
     parser.add_argument("--sigma", type=float, default=1.0, help="of the logarithm of an instance's turns")
     parser.add_argument("--tool-seconds", type=float, default=0.5)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with TemporaryDirectory() as name:
         recipe = write_recipe(Path(name), args)
-        runs = {arm: measure(Path(name, str(n)), [*recipe, *own]) for n, (arm, own) in enumerate(ARMS.items())}
-    stock, trees, both = runs.values()
-    calls = [trees[CALLS], trees[CALLS], both[CALLS]]  # the synchronous runs play the same episodes
-    rates = [INSTANCES * ROLLOUTS * count / run[STEP] for count, run in zip(calls, runs.values(), strict=True)]
-    print(f"{'':14}{'calls/s':>9}{'step, s':>9}{'sampling':>10}{'staleness':>11}")
-    for (arm, run), rate in zip(runs.items(), rates, strict=True):
-        step, sampling, staleness = (run.get(key, 0) / args.steps for key in (STEP, SAMPLING, "ext/staleness"))
-        print(f"{arm:14}{rate:9.1f}{step:9.2f}{sampling:10.2f}{staleness:11.2f}")
-    ratio = trees["ext/tokens_separate"] / trees["ext/tokens_computed"]
-    of_trees = stock[STEP] / (stock[SAMPLING] + (stock[STEP] - stock[SAMPLING]) / ratio)
-    of_async = trees[STEP] / (trees[STEP] - trees[SAMPLING])
-    print(f"Trees: {rates[1] / rates[0]:.2f}x, and {of_trees:.2f}x if training took 1/{ratio:.2f}, as its tokens do.")
-    print(f"Async: {rates[2] / rates[1]:.2f}x, and {of_async:.2f}x if sampling took no time.")
-    print(f"Both: {rates[2] / rates[0]:.2f}x.")
+        stock, trees, both = (
+            measure(Path(name, arm), [*recipe, *own], args.stock_steps if arm == "stock" else args.steps)
+            for arm, own in ARMS.items()
+        )
+    stock, first, trees, both = stock.mean(), trees.head(args.stock_steps).mean(), trees.mean(), both.mean()
+
+    show("stock", stock)
+    show("trees", first)
+    by_trees, ratio = stock[STEP] / first[STEP], first["ext/tokens_separate"] / first["ext/tokens_computed"]
+    ceiling = stock[STEP] / (stock[SAMPLING] + (stock[STEP] - stock[SAMPLING]) / ratio)
+    print(f"Trees: {by_trees:.2f}x, and {ceiling:.2f}x if training fell only by the token ratio, {ratio:.2f}.\n")
+    show("trees", trees)
+    show("trees, async", both)
+    by_async = (both[CALLS] / both[STEP]) / (trees[CALLS] / trees[STEP])
+    print(f"An episode has {trees[CALLS]:.2f} and {both[CALLS]:.2f} calls. Staleness is {both['ext/staleness']:.2f}.")
+    print(f"Async: {by_async:.2f}x, and {trees[STEP] / (trees[STEP] - trees[SAMPLING]):.2f}x if sampling took no time.")
+    print(f"Both: {by_trees * by_async:.2f}x.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """A tiny model under each memory rule, trained on up to 4 joined questions and tested on up to 8."""
 
+from dataclasses import replace
+
 from stages import Score, Stage, Train, Warmup
 
 RULES = ("full", "window", "rewrite", "stack")
@@ -42,13 +44,16 @@ def tested(rule: str, seed: int) -> Score:
     return Score(f"memory/{seed}/{rule}-test", f"memory_{rule}", taught(rule, seed), "em", settings)
 
 
-def trained(variant: str, seed: int) -> Train:
-    overrides = (
+def recipe(seed: int) -> str:
+    return (
         "+ext=agentic_rag actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=2e-4 "
         "data.train_batch_size=4 actor_rollout_ref.rollout.n=8 trainer.total_training_steps=12 trainer.save_freq=100 "
-        f"data.seed={seed} actor_rollout_ref.rollout.seed={seed} {VARIANTS[variant]}"
+        f"data.seed={seed} actor_rollout_ref.rollout.seed={seed}"
     )
-    return Train(f"tight/{seed}/{variant}", "memory_tight", tight_start(seed), overrides)
+
+
+def trained(variant: str, seed: int) -> Train:
+    return Train(f"tight/{seed}/{variant}", "memory_tight", tight_start(seed), f"{recipe(seed)} {VARIANTS[variant]}")
 
 
 def tested_tight(variant: str | None, seed: int) -> Score:
@@ -57,7 +62,27 @@ def tested_tight(variant: str | None, seed: int) -> Score:
     return Score(f"tight/{seed}/{variant or 'start'}-test", "memory_tight", model, settings=SAMPLED)
 
 
-STAGES: list[Stage] = []
+def in_mode(mode: str, seed: int) -> Train:
+    """All from one start. The teacher is that start after synchronous RL, and its student gets no reward."""
+    teachers = (in_mode("sync", 0),) if mode == "teacher" else ()
+    return Train(f"modes/{seed}/{mode}", "memory_tight", MODES_START, f"{recipe(seed)} {MODES[mode]}", needs=teachers)
+
+
+def tested_mode(model: Stage) -> Score:
+    return Score(f"{model.name}-test", "memory_tight", model, settings=SAMPLED)
+
+
+MODES_START = replace(tight_start(0), name="modes/start")
+MODES = {
+    "sync": "",
+    "async": "trainer.v1.trainer_mode=colocate_async",
+    "teacher": "distillation.enabled=true distillation.teacher_models.teacher_model.model_path=modes/0/sync/model "
+    "distillation.distillation_loss.use_task_rewards=false ext.rejection.rule=none",
+}
+
+STAGES: list[Stage] = [MODES_START, tested_mode(MODES_START)]
+for seed in SEEDS:
+    STAGES += [stage for mode in MODES for stage in (in_mode(mode, seed), tested_mode(in_mode(mode, seed)))]
 for seed in SEEDS:
     STAGES += [shared_start(seed), *(stage(rule, seed) for rule in RULES for stage in (taught, tested))]
 for seed in SEEDS:

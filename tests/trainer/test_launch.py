@@ -29,6 +29,9 @@ from verl_ext.trainer.launch import machines
 from verl_ext.trainer.launch.checks import check_run, refuse_copies_on_gpus
 from verl_ext.trainer.launch.doctor import examine
 
+ASYNC = "trainer.v1.trainer_mode=colocate_async"
+TEACHER = "distillation.enabled=true distillation.teacher_models.teacher_model.model_path"
+
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch, tmp_path):
@@ -114,7 +117,12 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("data.train_files=absent.jsonl", "Cannot read absent.jsonl"),
         ("data.train_batch_size=129", "only 128 training instances"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "bypasses the pop mask"),
-        ("trainer.v1.trainer_mode=colocate_async", "asynchronous training is not supported yet"),
+        ("trainer.v1.trainer_mode=separate_async", "Use sync or colocate_async"),
+        (f"{ASYNC} actor_rollout_ref.rollout.calculate_log_probs=false", "Set rollout.calculate_log_probs=true"),
+        ("distillation.enabled=true", "needs a model in distillation.teacher_models.teacher_model.model_path"),
+        (f"{TEACHER}=absent distillation.distillation_loss.loss_mode=forward_kl_topk", "only the sampled tokens"),
+        (f"{TEACHER}=absent distillation.distillation_loss.loss_mode=k1", "backpropagating k1 loss is incorrect"),
+        (f"{TEACHER}=./absent", "model_path: verl cannot open ./absent"),
         ("data.max_prompt_length=20", "data.max_prompt_length needs"),
         ("ext.max_context_tokens=9000", "Set ext.max_context_tokens=4096"),
         ("actor_rollout_ref.actor.strategy=fsdp", "needs GPUs. On the CPU, use fsdp2"),
@@ -127,6 +135,8 @@ def test_auto_never_falls_to_the_cpu_when_something_hints_at_gpus(monkeypatch, t
         ("model_engine=megatron", "the pop mask is in the FSDP engine"),
         ("actor_rollout_ref.model.lora.rank=8", "FSDP reads model.lora_rank"),
         ("critic.model.use_fused_kernels=true", "not values"),
+        ("actor_rollout_ref.rollout.n=1", "GRPO learns nothing from the outcome of one rollout"),
+        ("reward.reward_model.enable=true", "Set ext.outcome=judge"),
         ("ext.bi_level_gae=true", "Set algorithm.adv_estimator=gae"),
         ("+ext.bilevel_gae=true", "Did you mean 'bi_level_gae'?"),
         ("actor_rollout_ref.rollout.temperature=0", "Greedy rollouts"),
@@ -145,7 +155,7 @@ def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, m
     [
         ("data.train_batch_size=10 ext.rejection.keep=0.25", "rejection by upper_bound keeps 12 of 40 episodes"),
         ("actor_rollout_ref.actor.ppo_mini_batch_size=2", "WARNING: rejection drops nothing"),
-        ("actor_rollout_ref.rollout.n=1", "WARNING: GRPO learns nothing"),
+        (ASYNC, "asynchronous, with importance weights by token; no slow episode is dropped."),
         ("ext.rejection.rule=softmax_top_p", "WARNING: softmax_top_p drops about 10% of 2 instances"),
         ("ext.rewards.retrieval=0 ext.rewards.memory=0", "rewards: the outcome, format x 0.1."),
         ("trainer.total_epochs=1 trainer.total_training_steps=99", "ends the run after 64 steps"),
@@ -155,6 +165,13 @@ def test_a_run_that_cannot_work_is_refused_with_the_fix(tiny_agent, overrides, m
 )
 def test_the_run_says_what_its_settings_come_to(tiny_agent, overrides, said):
     assert said in "\n".join(checked(settled(f"actor_rollout_ref.model.path={tiny_agent}", *overrides.split())[0]))
+
+
+def test_a_teacher_must_have_the_students_tokenizer_and_then_one_rollout_will_do(tiny_agent, tiny_gamer):
+    student = [f"actor_rollout_ref.model.path={tiny_agent}", "actor_rollout_ref.rollout.n=1"]
+    assert f"teacher: {tiny_agent}" in "\n".join(checked(settled(*student, *f"{TEACHER}={tiny_agent}".split())[0]))
+    with pytest.raises(InputError, match="has another vocabulary"):
+        list(checked(settled(*student, *f"{TEACHER}={tiny_gamer}".split())[0]))
 
 
 PAPER = ["+ext=agentic_rag_paper", "ext.rewards.judge={url:'http://127.0.0.1:1/v1',model:big}"]

@@ -92,12 +92,12 @@ def test_the_doctor_reads_the_users_config_and_lists_every_fault(write, tmp_path
         "actor_rollout_ref": {"actor": actor, "model": {"path": str(tmp_path / "absent")}},
         "algorithm": {"adv_estimator": "grop"},
         "data": {"train_files": "absent.parquet"},
-        "trainer": {"v1": {"trainer_mode": "colocate_async"}},
+        "trainer": {"v1": {"trainer_mode": "separate_async"}},
     }
     write("mine", VERL | own)
     assert main(["doctor", flag, str(tmp_path), "--config-name", "mine", "+ext=pop_mask"]) == 2
     said = capsys.readouterr().err
-    faults = ["not supported yet", "sequence parallelism", "clip_grad", "Did you mean 'grpo'?", "loss_agg_mode"]
+    faults = ["a mini-batch at a time", "sequence parallelism", "clip_grad", "Did you mean 'grpo'?", "loss_agg_mode"]
     for fault in (*faults, f"cannot open {tmp_path}/absent", "absent.parquet: there is no such file"):
         assert fault in said
 

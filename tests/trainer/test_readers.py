@@ -124,9 +124,20 @@ def test_pop_mask_reads_verls_dataset_and_tools_and_refuses_the_keys_of_tasks():
         refuse_unread(config_of("ext.rewards.format=0.1", "pop_mask"))
 
 
+@pytest.mark.parametrize(
+    ("overrides", "weights"),
+    [("", "token"), ("algorithm.rollout_correction.bypass_mode=true", None), ("trainer.v1.trainer_mode=sync", None)],
+)
+def test_an_asynchronous_run_corrects_for_stale_weights_and_drops_no_slow_episode(overrides, weights):
+    settle_hardware(config := config_of(f"trainer.v1.trainer_mode=colocate_async {overrides}", "pop_mask"))
+    assert config.algorithm.rollout_correction.rollout_is == weights
+    assert config.trainer.v1.sampler.max_off_policy_strategy == "wait" and list(idle_settings(config)) == []
+
+
 def test_pop_mask_changes_no_default_that_shapes_training():
     ours = flattened(OmegaConf.to_container(config_of("", "pop_mask").raw))
-    changed = {key for key, value in verls_defaults().items() if ours[key] != value}
+    del ours["algorithm.rollout_correction.rollout_is"]  # which the test above resolves
+    changed = {key for key, value in verls_defaults().items() if ours.get(key, value) != value}
     assert {key for key in changed if key.startswith(("algorithm", "data", "reward")) or ".optim." in key} == {
         "data.dataloader_num_workers",
         "reward.num_workers",

@@ -68,6 +68,8 @@ def start(main_run, tmp_path, monkeypatch):
         ("ext.rewards.memory=0", "ext.rewards.memory 0.2, not 0"),
         ("ext.env.top_k=1", "ext.env.top_k of agentic_rag_mini 3, not 1"),
         ("ext.pop_mask=off", "ext.pop_mask on, not off"),
+        ("trainer.v1.trainer_mode=colocate_async", "trainer.v1.colocate_async.num_warmup_batches null, not 1"),
+        ("distillation.enabled=true", "distillation.enabled null, not True"),
     ],
 )
 def test_an_ablation_is_refused_with_the_keys_that_differ(start, override, named):

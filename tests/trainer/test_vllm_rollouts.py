@@ -1,6 +1,7 @@
 """Whole runs of `main_ppo` on verl's own vLLM server. `make test-vllm` runs them on a CPU."""
 
 import os
+import re
 from collections import defaultdict
 from importlib.metadata import distributions
 from itertools import pairwise
@@ -8,11 +9,13 @@ from statistics import mean
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from support import read_rows
+from support.own_loops import write_recipe
 from support.ray_cluster import ray_cluster
 from support.tiny_model import REPLIES, train_tiny_agent
 from support.verl_runs import main_ppo
@@ -86,8 +89,8 @@ def model(tmp_path_factory):
     return train_tiny_agent(tmp_path_factory.mktemp("model"), replies=REPLIES | AWKWARD_REPLIES, head_dim=32)
 
 
-def train(folder, model, *overrides, **env):
-    modules = "verl_ext.trainer.plugin,support.probes,support.request_probe"
+def train(folder, model, *overrides, more_modules="", **env):
+    modules = f"verl_ext.trainer.plugin,support.probes,support.request_probe{more_modules}"
     run = main_ppo(
         folder,
         *ON_A_CPU,
@@ -230,3 +233,52 @@ def test_two_nodes_in_bf16_send_lora_adapters_to_a_server_each(model, tmp_path, 
     assert max(gaps(run, "mean_after_pop")) < 0.02
     shards = tmp_path.glob("checkpoints/*/*/global_step_2/actor/model_*.pt")
     assert len(list(shards)) == 2  # in the job's folder, which is not the nodes'
+
+
+def test_under_async_a_reply_spans_an_update_and_each_token_has_the_log_probability_of_its_weights(
+    model, tmp_path, forked
+):
+    overrides = ["trainer.v1.trainer_mode=colocate_async", "ext.rejection.rule=none", "trainer.total_training_steps=4"]
+    sizes = ["actor_rollout_ref.rollout.n=4", "trainer.val_before_train=false", "data.shuffle=false"]
+    sizes += ["trainer.v1.sampler.max_off_policy_threshold=2"]
+    run = train(tmp_path, model, forked, IN_ONE_PROCESS, *overrides, *sizes, more_modules=",support.long_replies")
+    lags, distances = [], defaultdict(list)
+    for step, update in enumerate(read_rows(tmp_path / "tokens.jsonl")):
+        for key, row in update["rows"].items():
+            record, is_sampled = run.episodes[step][key], torch.tensor(row["loss_mask"]).bool()
+            own = [step - version for version in record["weight_versions"]]
+            lags += [part.tolist() for part in torch.tensor(own).split(record["reply_tokens"])]
+            gaps = (torch.tensor(row["old_log_probs"]) - torch.tensor(row["rollout_log_probs"]))[is_sampled].abs()
+            for lag, gap in zip(own, gaps.tolist(), strict=True):
+                distances[min(lag, 1)].append(gap)
+    assert shown("replies that span an update", [sum(len(set(own)) > 1 for own in lags)])[0] > 0
+    current, stale = shown("largest gap of current and of stale tokens", [max(distances[lag]) for lag in (0, 1)])
+    assert current < 1e-3 < 0.05 < stale
+
+
+def test_a_colocated_reward_model_scores_verls_own_loop_as_transformers_does(model, tokenizer, tmp_path, forked):
+    torch.manual_seed(0)
+    judge = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    for part in (judge, tokenizer):
+        part.save_pretrained(tmp_path / "judge")
+    server = [*ON_A_CPU, IN_ONE_PROCESS, "actor_rollout_ref.rollout.name=vllm"]
+    server += [f"actor_rollout_ref.rollout.{own}" for own in ("free_cache_engine=false", "dtype=float32")]
+    server += ["actor_rollout_ref.rollout.tensor_model_parallel_size=1", "actor_rollout_ref.rollout.max_model_len=1024"]
+    run = main_ppo(
+        tmp_path,
+        *(own for own in write_recipe(tmp_path, ["single_turn_agent"]) if not re.search("reward|multi_turn", own)),
+        *("reward.reward_model.enable=true", f"reward.reward_model.model_path={tmp_path}/judge"),
+        *(re.sub(r"\+?actor_rollout_ref", "++reward.reward_model", own) for own in server if "bucket" not in own),
+        *(f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.rollout.n=4", "trainer.total_epochs=1"),
+        *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "ext.rejection.rule=spread"),
+        recipe="pop_mask",
+        **CPU_VARIABLES,
+    )
+    assert run.code == 0, run.output
+    prompts = pd.read_parquet(tmp_path / "train.parquet").prompt
+    for key, row in run.updates[0]["rows"].items():
+        reply = {"role": "assistant", "content": tokenizer.decode(row["responses"], skip_special_tokens=True)}
+        texts = [tokenizer.apply_chat_template([*prompt, reply], return_tensors="pt") for prompt in prompts]
+        scores = [judge(text["input_ids"]).logits.item() for text in texts]
+        assert min(abs(score - run.episodes[0][key]["outcome"]) for score in scores) < 1e-3
+    assert run.steps[1]["ext/kept_fraction"] == 0.5 and run.steps[1]["ext/reward_std"] > 0

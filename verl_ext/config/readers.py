@@ -127,7 +127,7 @@ READERS = (
     Reader("~.rollout.disaggregation", never, "the trainer samples on the GPUs that it trains on"),
     Reader("*.model.mtp ~.rollout.mtp", never, "multi-token prediction needs Megatron"),
     # Keys that only tune, and that nothing reads.
-    Reader("reward.reward_model", never, "the run has no reward model", True),
+    Reader("reward.reward_model", _is("reward.reward_model.enable", True), "the run has no reward model", True),
     Reader("distillation.distillation_loss.*topk* distillation.*.log_prob_min_clamp", never, "it is for top-k", True),
     Reader(
         f"distillation.enabled distillation.distillation_loss {_TEACHER}.model_path {_TEACHER}.inference.temperature",

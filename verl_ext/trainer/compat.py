@@ -52,6 +52,8 @@ INTERNALS = (
     Internal("torch.distributed.rendezvous", "TCPStore", None),
     # verl does not tell an agent loop whether it trains or validates, and no hook sees the prompts.
     Internal(_TRAINER, "_next_train_batch", "self, num_prompts"),
+    # A colocated reward model scores a batch after it has left the replay buffer, and no hook follows.
+    Internal(_TRAINER, "_compute_reward_colocate", "self, batch, metrics"),
     # No hook sees a batch. This is the last step that has all of it before a forward pass, and it adds the padding.
     Internal(_TRAINER, "_balance_batch", "self, batch, metrics, logging_prefix, keep_minibatch"),
     # verl compares sampler and trainer in probabilities, which hides a gap of several nats, and no hook follows.

@@ -36,7 +36,7 @@ from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows, read_rec
 from verl_ext.trainer.rollout.resuming import ResumingClient
 from verl_ext.trainer.rollout.reward_managers import use_unpacking_manager
 from verl_ext.trainer.rollout.screening import Screen, ScreenedBuffer
-from verl_ext.trainer.rollout.store import narrowed
+from verl_ext.trainer.rollout.store import group_of, narrowed
 from verl_ext.trainer.teacher import Teacher
 
 logger = logging.getLogger(__name__)
@@ -152,12 +152,16 @@ class ExtTrainer(PPOTrainerSync):
 
     def read(self, batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
         """The record of each of a batch's episodes, by its key."""
-        return read_records(batch) if self.ext.tasks else adopt_rows(batch)
+        return read_records(batch) if self.ext.tasks else adopt_rows(batch, self.settings.reward.reward_model.enable)
 
     def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
         batch = super()._next_train_batch(num_prompts)
         batch["training"] = torch.ones(len(batch), dtype=torch.bool)  # only a column is saved with unfinished prompts
         return batch
+
+    def _compute_reward_colocate(self, batch: KVBatchMeta, metrics: dict[str, Any] | None = None) -> KVBatchMeta:
+        scored = super()._compute_reward_colocate(batch, metrics)
+        return self.screen_batch(scored, len(set(map(group_of, batch.keys))), {} if metrics is None else metrics)
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **options: Any) -> KVBatchMeta:
         actor, running_std = self.actor_rollout_wg.compute_log_prob, self.reporter.health.running_std

@@ -45,6 +45,8 @@ def check_run(config: RunConfig) -> Iterator[str]:
             with faults:
                 check(config)
         yield from idle_settings(config)
+        if config.is_async:
+            yield describe_async(config)
         if config.ext.tasks:
             with faults:
                 train, validation = (
@@ -82,6 +84,15 @@ def check_run(config: RunConfig) -> Iterator[str]:
                     refuse_overlap(prompts_of(config, rows), prompts_of(config, validation_rows))
             yield from check_sets(config, len(rows), len(validation_rows))
             yield from settle_steps(config, rows)
+
+
+def describe_async(config: RunConfig) -> str:
+    """What the run does about stale weights and slow episodes."""
+    correction, sampler = config.algorithm.rollout_correction, config.trainer.v1.sampler
+    how = f"importance weights by {correction.rollout_is}" if correction.rollout_is else "no importance weights"
+    drops = sampler.max_off_policy_strategy == "drop" and sampler.max_off_policy_threshold
+    slow = f"groups that span over {drops} versions are dropped" if drops else "no slow episode is dropped"
+    return f"asynchronous, with {'ratios to the sampler' if correction.bypass_mode else how}; {slow}."
 
 
 def check_sets(config: RunConfig, training: int, validation: int, remark: str = "") -> Iterator[str]:
@@ -181,8 +192,6 @@ def check_rejection(config: RunConfig) -> Iterator[str]:
             "that is taken from the kept ones. Use it with algorithm.adv_estimator=grpo, no critic and "
             "algorithm.use_kl_in_reward=false, or set ext.rejection.rule=upper_bound."
         )
-    if rollouts == 1 and config.has_own_grpo:
-        yield "WARNING: GRPO learns nothing from the outcome of one rollout. Raise actor_rollout_ref.rollout.n."
     if not selector.rejects:
         yield f"no rejection{'' if rule == 'none' else ', since one rollout an instance has no spread'}."
     elif (selector.mini_batch if selector.rejection.is_top_p else selector.quota) >= batch:

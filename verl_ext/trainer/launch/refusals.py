@@ -40,7 +40,6 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "critic.model.use_fused_kernels": ((False,), "they give log-probabilities, not values"),
     "actor_rollout_ref.model.lora.rank": ((0,), "that is Megatron's key, and FSDP reads model.lora_rank"),
     "actor_rollout_ref.rollout.logprobs_mode": (("processed_logprobs",), "the trainer's include the temperature"),
-    "reward.reward_model.enable": ((False,), "it would read packed sequences without the pop mask"),
 }
 
 
@@ -87,6 +86,11 @@ def _unsupported(config: RunConfig) -> Iterator[str]:
         yield "ext.tasks is empty. Name a task, or use +ext=pop_mask with a dataset of your own."
     if config.ext.tasks and "ext" not in config.data:
         yield "+ext=pop_mask is for a dataset of your own. For ext.tasks, use +ext=starpo or agentic_rag."
+    if config.ext.tasks and config.reward.reward_model.enable:
+        yield "reward.reward_model would read a task's packed sequence as one text. Set ext.outcome=judge in its place."
+    learns_from_groups = config.ext.tasks and config.has_own_grpo and config.teacher is None
+    if learns_from_groups and config.rollouts == 1 and not config.trainer.val_only:
+        yield "GRPO learns nothing from the outcome of one rollout. Raise actor_rollout_ref.rollout.n."
     if config.rollout.temperature <= 0:
         yield "Greedy rollouts have no policy gradient. Raise actor_rollout_ref.rollout.temperature."
 

@@ -69,7 +69,7 @@ def read_records(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
     return {key: EpisodeRecord.model_validate_json(row[RECORD_FIELD]) for key, row in rows.items()}
 
 
-def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
+def adopt_rows(batch: KVBatchMeta, has_reward_model: bool = False) -> dict[str, EpisodeRecord]:
     """The same for any agent loop's outputs. One that is not from `packed_output` is a chain, and gets its depths."""
     if any(not key.endswith("_0") for key in batch.keys):
         raise RuntimeError(
@@ -83,6 +83,11 @@ def adopt_rows(batch: KVBatchMeta) -> dict[str, EpisodeRecord]:
         records[key] = record_of(key, row, tag["global_steps"], tag.get("min_global_steps") or 0)
         if PLACEMENT_FIELD not in row["extra_fields"]:
             chains[key] = torch.arange(tag["seq_len"])
+        elif has_reward_model:
+            raise RuntimeError(
+                "reward.reward_model would read a packed sequence as one text. Turn it off, and give packed_output a "
+                "reward_score."
+            )
     if chains and batch.partition_id == "train":
         write_tensors(batch.partition_id, list(chains), {"depths": list(chains.values())})
     return records
@@ -100,7 +105,7 @@ def record_of(key: str, row: dict[str, Any], step: int, oldest_version: int = 0)
     transcript = Transcript(
         task=str(row.get("data_source", "unknown")), instance=f"{index:08x}", rollout=sample, prompt=""
     )
-    reward = float(row["rm_scores"].sum())
+    reward = float(row["rm_scores"].sum()) if "rm_scores" in row else 0.0  # a colocated reward model scores later
     if not lengths or not math.isfinite(reward):
         transcript.stop_reason = StopReason.FAILED
         transcript.failure = f"its reward is {reward}" if lengths else "the agent loop gave no sampled token"
