@@ -42,7 +42,7 @@ def test_the_command_outranks_the_users_files_and_those_the_recipe(write):
         "trainer": {"total_training_steps": "${oc.decode:'9'}", "default_local_dir": "${hydra:runtime.cwd}/run"},
     }
     write("mine", VERL | own | {"defaults": ["ppo_trainer", "site", "_self_"]})
-    config = composed("+ext=agentic_rag", "data.train_batch_size=12")
+    config = composed("+ext=agentic_rag", "data.train_batch_size=12", "algorithm.adv_estimator=gae")
     assert not is_trial(config)
     with patch.object(machines, "find_spec", lambda name: object()):
         settle_hardware(config)

@@ -47,7 +47,9 @@ def test_the_placement_finds_every_sampled_token_in_its_context_with_its_log_pro
                 places.append(first + i)
         assert output.placement.sampled_places == places
         assert sorted(places) == [place for place, sampled in enumerate(output.response_mask) if sampled]
-        assert output.response_mask[-1] == 1 and output.extra_fields["max_global_steps"] == len(calls) - 1
+        assert output.response_mask[-1] == 1
+        versions = [int(-output.response_logprobs[place]) for place in sorted(places)]
+        assert output.placement.weight_versions == versions and output.extra_fields["max_global_steps"] == max(versions)
         out_of_order += places != sorted(places)
     assert (out_of_order == 0) if keep_order else (out_of_order > 50)
 

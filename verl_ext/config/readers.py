@@ -127,6 +127,7 @@ READERS = (
     Reader("~.rollout.disaggregation", never, "the trainer samples on the GPUs that it trains on"),
     Reader("*.model.mtp ~.rollout.mtp", never, "multi-token prediction needs Megatron"),
     # Keys that only tune, and that nothing reads.
+    Reader("reward.reward_model.rollout.disaggregation *.multi_stage_wake_up", never, _V1, True),
     Reader("reward.reward_model", _is("reward.reward_model.enable", True), "the run has no reward model", True),
     Reader("distillation.distillation_loss.*topk* distillation.*.log_prob_min_clamp", never, "it is for top-k", True),
     Reader(
@@ -142,7 +143,7 @@ READERS = (
     Reader(
         "critic.ppo_max_token_len_per_gpu critic.forward_*", never, "set critic.ppo_infer_max_token_len_per_gpu", True
     ),
-    Reader("*.turbo_config *.tiled_mlp ~.nccl_timeout ~.hybrid_engine ~.rollout.multi_stage_wake_up", never, _V1, True),
+    Reader("*.turbo_config *.tiled_mlp ~.nccl_timeout ~.hybrid_engine", never, _V1, True),
     Reader(
         "~.rollout.engine_kwargs.sglang ~.rollout.engine_kwargs.trtllm",
         _is("~.rollout.name", "sglang", "trtllm"),
