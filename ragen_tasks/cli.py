@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ragen_tasks import terminal
+from ragen_tasks.baselines.budget import encoder_of
 from ragen_tasks.commands import new_parser, run_command
 from ragen_tasks.conformance import check_task
+from ragen_tasks.episode.task import Encode
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.entry import entry_folders
 from ragen_tasks.leaderboard.protocol import Protocol
@@ -67,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     baselines = command("baselines", _baselines, "score players that need no model", settings)
     baselines.add_argument("tasks", nargs="*", default=["ragen"], help="names, groups or YAML files (default: ragen)")
     baselines.add_argument("--limit", type=int, metavar="N", help="only the first N instances, as in lm_eval")
+    baselines.add_argument("--tokenizer", metavar="MODEL", help="hold the players to the token limits, as it counts")
     baselines.add_argument("--json", action="store_true", help="print JSON, not a table")
 
     runs = argparse.ArgumentParser(add_help=False)
@@ -182,10 +185,10 @@ def _baselines(arguments: argparse.Namespace) -> None:
     names = [name for asked in arguments.tasks for name in shipped_groups().get(asked, [asked])]
     specs = [load_spec(name, arguments.set) for name in dict.fromkeys(names)]
     found: list[dict[str, Any]] = []
-    faults = []
+    faults, encode = [], encoder_of(arguments.tokenizer) if arguments.tokenizer else None
     for spec in specs:
         try:
-            found += _baselines_of(spec, arguments.limit)
+            found += _baselines_of(spec, arguments.limit, encode)
         except InputError as error:  # one task's missing data should not cost the others' figures
             faults.append(str(error))
     if arguments.json:
@@ -197,8 +200,9 @@ def _baselines(arguments: argparse.Namespace) -> None:
         raise InputError("\n".join(faults))
 
 
-def _baselines_of(spec: TaskSpec, limit: int | None) -> list[dict[str, Any]]:
+def _baselines_of(spec: TaskSpec, limit: int | None, encode: Encode | None) -> list[dict[str, Any]]:
     task = spec.open()
+    task.encode = encode
     baselines = task.baselines(task.instances("validation")[:limit])
     if not baselines:
         raise InputError(f"{spec.task} has no scripted players: its actions are open text.")

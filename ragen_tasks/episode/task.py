@@ -1,7 +1,7 @@
 """A set of instances, and what their episodes share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ragen_tasks.data.escaping import without_markers
 from ragen_tasks.episode.chat.reasoning import as_thought
+from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.environment import Environment, Opening
 from ragen_tasks.episode.episode import Episode, SharedParts
 from ragen_tasks.episode.formats import Format
@@ -21,7 +22,7 @@ from ragen_tasks.episode.policy import Script
 from ragen_tasks.episode.rollout import rollout as play
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.tools.toolbox import load_tools
-from ragen_tasks.episode.transcript import Message, Transcript
+from ragen_tasks.episode.transcript import Message, ToolSchema, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.spec import TaskSpec
 from ragen_tasks.user_code.blame import BugWatch
@@ -32,6 +33,7 @@ from ragen_tasks.utils.threads import Slots, run_blocking
 
 Instance = dict[str, Any]  # plain JSON, with a string under "id"
 Split = Literal["train", "validation"]
+Encode = Callable[[Sequence[Message], Sequence[ToolSchema]], Prompt]
 
 
 class Bounds(NamedTuple):
@@ -67,6 +69,8 @@ class Task(ABC, Generic[S]):
     max_running_calls: int | None = None
     #: Whether its environments are known to draw from the global generator of `random` or NumPy.
     uses_global_randomness: bool = False
+    #: The model's `Policy.encode`, for bounds and baselines that depend on the token limits.
+    encode: Encode | None = None
 
     def __init__(self, spec: S) -> None:
         self.spec = spec

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
+import lm_eval.utils
 from lm_eval.api.model import LM
 
 from ragen_tasks.collapse import SAMPLES, PlayedTurn, collapse_metrics
@@ -20,7 +21,8 @@ from ragen_tasks.harness.cache import PendingCall
 from ragen_tasks.harness.preflight import advise_on_length, prepare
 from ragen_tasks.harness.run import REQUEST_TYPE, EpisodeRequest, Run
 from ragen_tasks.harness.schedules import InRounds, OneByOne, Schedule
-from ragen_tasks.harness.summary import announce, task_lines
+from ragen_tasks.harness.summary import MANY_TASKS, announce, task_lines
+from ragen_tasks.harness.table import make_table
 from ragen_tasks.harness.watch import Watch, logger
 from ragen_tasks.metrics import TokenTotals, standardised
 from ragen_tasks.user_code.blame import ENOUGH_EPISODES
@@ -92,7 +94,7 @@ def _play_runs(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
         plays = _play_all(run, backends[run], own)
         _conclude(run, backends[run], plays)
         totals += _count_tokens(run, lm, plays)
-        summary += task_lines(run, lm, _transcripts_by_instance(plays))
+        summary += task_lines(run, lm, _transcripts_by_instance(plays), is_brief=len(by_run) > MANY_TASKS)
         transcripts |= {id(play.request): play.episode.transcript.model_dump_json() for play in plays}
     if lm.rank == 0:
         announce(summary, totals)
@@ -101,6 +103,8 @@ def _play_runs(lm: LM, requests: list[EpisodeRequest]) -> list[str]:
 
 # The evaluator calls the model's method that is named by a request's type, and has no other seam for many turns.
 setattr(LM, REQUEST_TYPE, play_episodes)
+# Nor can a task say how its results are printed. The command imports this name after its task manager, and so after us.
+lm_eval.utils.make_table = make_table
 
 
 def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> list[_Play]:
@@ -170,6 +174,7 @@ def _conclude(run: Run, backend: Backend, plays: Sequence[_Play]) -> None:
     """Work out what needs the model or all ranks, neither of which lm-eval gives a task when it asks for scores."""
     groups = _by_instance(plays)
     if run.is_scored and not run.spec.agent:  # a floor is played by scripted replies
+        run.task.encode = plays[0].encode if plays else None
         run.find_bounds([group[0].request.instance for group in groups])
     if any(turn.entropy is not None for play in plays for turn in play.episode.transcript.turns):
         run.record["token_entropy_method"] = backend.entropy_method

@@ -22,6 +22,9 @@ from ragen_tasks.results.outcomes import CODE_ERROR, FAILED, MALFORMED, MEANINGS
 from ragen_tasks.results.stats import success_interval
 from ragen_tasks.settings.spec import counted
 
+#: In a run of more, each task of the memory benchmark gets one line, unless something went wrong.
+MANY_TASKS = 6
+
 
 @dataclass
 class _Tally:
@@ -32,7 +35,7 @@ class _Tally:
     examples: dict[str, str | None] = field(default_factory=dict)  # by outcome
 
 
-def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]]) -> list[str]:
+def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]], is_brief: bool) -> list[str]:
     """A task's score beside its bounds, and why episodes were lost, from the rollouts of this rank's instances."""
     tallies = from_all_ranks(lm, _tally(run, groups))
     scores = [instance for tally in tallies for instance in tally.scores]
@@ -43,6 +46,9 @@ def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]]) -> list
     failed = outcomes.pop(FAILED, 0)
     success = success_interval([instance["success_rate"] for instance in scores], outcomes.total())
     details = [_bounds(run, scores), *_losses(outcomes, [tally.examples for tally in tallies])]
+    reason = ""
+    if is_brief and run.spec.task.startswith("memory_"):
+        details, reason = [], "".join(f" {line}" for line in details[1:2])
     if failed:
         details.append(f"Left out for an infrastructure error: {counted(failed, 'more episode')}.")
     if reused := run.record["cached_calls"]:
@@ -51,7 +57,7 @@ def task_lines(run: Run, lm: LM, groups: Sequence[Sequence[Transcript]]) -> list
         details.append(f"Note: {'; '.join(notes)}.")
     return [
         f"{run.spec.task}: success {success.mean:.1%} (95% interval {success.low:.1%} to {success.high:.1%}), "
-        f"in {counted(outcomes.total(), 'episode')} of {counted(len(scores), 'instance')}.",
+        f"in {counted(outcomes.total(), 'episode')} of {counted(len(scores), 'instance')}.{reason}",
         *(f"  {line}" for line in details if line),
     ]
 

@@ -10,19 +10,30 @@ from ragen_tasks.baselines.budget import play_in_budget
 from ragen_tasks.data.questions.question import Question
 from ragen_tasks.envs.qa import baselines, reader
 from ragen_tasks.episode import Bounds, StopReason
+from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.memory import MEMORIES
 from ragen_tasks.errors import InputError
 from ragen_tasks.leaderboard.protocol import eligible_spec
 from ragen_tasks.spec import load_spec, shipped_groups
+from support.policies import by_words
 
 ROOMY = {"max_context_tokens": 10**5, "max_turns": 99}
+
+
+def counted(name, **keys):
+    task = load_task(name, **keys)
+    task.encode = by_words
+    return task
 
 
 def scores_by_player(task):
     return {player.name: player.scores for player in task.baselines(task.instances("validation"))}
 
 
-@pytest.mark.parametrize("memory", [{"memory": "full"}, {"memory": "stack"}, {"memory": "rewrite"}, {"history": 1}])
+RULES = [{"memory": name, "history": 1 if "history" in rule.keys else None} for name, rule in MEMORIES.items()]
+
+
+@pytest.mark.parametrize("memory", [*RULES, {"memory": "compact", "memory_args": {"reserve": 10**6}}], ids=str)
 def test_with_room_the_reader_solves_every_world_under_every_rule(memory):
     env = {"objectives": [1, 3], "hops": [1, 2, 3, 4], "dead_end_rate": 0.5, "validation_size": 8}
     assert scores_by_player(load_task("agentic_rag_multi", env=env, **memory, **ROOMY))["reader"]["em"] == 1
@@ -36,23 +47,33 @@ def test_the_reader_knows_only_what_is_in_its_context():
 
 def test_sixteen_questions_overflow_only_the_full_history():
     ceilings = {}
-    for rule in ("full", "window", "rewrite", "stack"):
-        task = load_task(f"memory_qa_{rule}", env={"validation_size": 4})
+    for rule in MEMORIES:
+        task = counted(f"memory_qa_{rule}", env={"validation_size": 4})
         ceilings[rule] = [bounds.ceiling for bounds in task.bounds(task.instances("validation"))]
     assert ceilings.pop("full")[::3] == [1, 0]
     assert all(own == [1, 1, 1, 1] for own in ceilings.values())
 
 
+def test_the_ceiling_is_that_of_the_tokenizer_and_there_is_none_without_one():
+    task = load_task("memory_easy_full", env={"validation_size": 3})
+    instances = task.instances("validation")
+    assert task.bounds(instances) == [Bounds(0, None)] * 3 and "no token limit" in task.baselines(instances)[-1].method
+    task.encode = by_words
+    assert [bounds.ceiling for bounds in task.bounds(instances)] == [1, 1, 1]
+    task.encode = lambda messages, tools: Prompt(messages, ids=by_words(messages, tools).ids * 2)
+    assert [bounds.ceiling for bounds in task.bounds(instances)] == [1, 1, 0]
+
+
 def test_a_reader_that_overflows_keeps_the_answers_of_its_last_context():
     env = {"objectives": 8, "hops": [1], "dead_end_rate": 0, "top_k": 1, "validation_size": 1}
-    task = load_task("memory_qa_full", env=env, max_tokens=50, max_context_tokens=330)
+    task = counted("memory_qa_full", env=env, max_tokens=50, max_context_tokens=330)
     transcript, scores = baselines.read(task, Question.of(task.instances("validation")[0]), restates=False)
     assert transcript.stop_reason is StopReason.CONTEXT_OVERFLOW
     assert 0 < scores["em"] == (len(transcript.turns) - 1) / 8
 
 
 def test_notes_that_outgrow_a_reply_end_the_readers_play():
-    task = load_task("memory_qa_rewrite", env={"objectives": 16, "validation_size": 1}, max_tokens=30)
+    task = counted("memory_qa_rewrite", env={"objectives": 16, "validation_size": 1}, max_tokens=30)
     assert 0 < scores_by_player(task)["reader"]["em"] < 0.75
 
 
@@ -61,7 +82,7 @@ def test_as_a_teacher_the_readers_mistake_is_to_leave_a_summary_out(mistakes, su
     task = load_task("agentic_rag_multi", env={"objectives": 4, "train_size": 1})
     [instance] = task.instances("train")
     episode = task.episode(instance)
-    transcript = play_in_budget(episode, task.teacher(episode, instance, Random(0), mistakes))
+    transcript = play_in_budget(task, episode, task.teacher(episode, instance, Random(0), mistakes))
     assert transcript.success and transcript.metrics["pops"] == summaries
 
 
@@ -124,9 +145,9 @@ def test_worlds_that_share_a_list_of_names_stay_apart():
         load_task("agentic_rag_multi", env=env | {"names": 111})
 
 
-@pytest.mark.parametrize("keys", [{"format": "tool_calls"}, {"prompt": "short"}, {"prompt_template": "Say something."}])
+@pytest.mark.parametrize("keys", [{"format": "tool_calls"}, {"prompt_template": "Say something."}])
 def test_no_ceiling_is_claimed_where_the_reader_cannot_play(keys):
-    task = load_task("agentic_rag_multi", env={"validation_size": 1}, **keys)
+    task = counted("agentic_rag_multi", env={"validation_size": 1}, **keys)
     assert task.bounds(task.instances("validation")) == [Bounds(0, None)]
     assert "reader" not in scores_by_player(task)
 

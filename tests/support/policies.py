@@ -5,6 +5,7 @@ from collections import deque
 from functools import cache
 
 from ragen_tasks.episode import Reply, Script
+from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.utils.threads import gather, run_blocking
 
 
@@ -70,3 +71,9 @@ def step_together(episodes, replies):
     run_blocking(
         gather(episode.take_turn(Reply(reply), Script(())) for episode, reply in zip(episodes, replies, strict=True))
     )
+
+
+def by_words(messages, tools=()):
+    """Encodes a context with a token for each word and each run of symbols, and four more for each message."""
+    pieces = [piece for own in messages for piece in [*"||||", *re.findall(r"\w+|[^\w\s]+", own["content"])]]
+    return Prompt(messages, ids=[len(piece) for piece in pieces], tools=tools)

@@ -113,7 +113,7 @@ def replies(episode: Episode, restates: bool, rng: Random | None = None, mistake
         elif BRANCH in episode.format.tools and f"<{BRANCH}>" not in written and current is not questions[-1]:
             yield write(BRANCH, f" {current.subject}")
         elif episode.memory.keeps_replies:
-            yield _notes([*unnoted, current]) + write(SEARCH.name, f" {current.query}")
+            yield _notes([*unnoted, current], written) + write(SEARCH.name, f" {current.query}")
         else:
             yield (_notes(questions) if restates else "") + write(SEARCH.name, f" {current.query}")
 
@@ -122,5 +122,5 @@ def _written(context: Sequence[Message]) -> str:
     return "\n".join(message["content"] or "" for message in context if message["role"] == "assistant")
 
 
-def _notes(questions: Sequence[Progress]) -> str:
-    return ";".join(f" {note}" for question in questions for note in question.notes)
+def _notes(questions: Sequence[Progress], written: str = "") -> str:
+    return ";".join(f" {note}" for question in questions for note in question.notes if note not in written)

@@ -92,7 +92,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
         return self.render(), self._info()
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        before = self._view
+        before = self.view
         try:
             view = self._after(str(action).strip())
         except _RefusalError as error:
@@ -109,7 +109,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
     def render(self) -> Any:
         text = shown(" [SEP] ".join(["Instruction:", self._goal.instruction, *self._page.parts]))
         actions = ", ".join(f"click[{label}]" for label in self._page.links) or "search[your words]"
-        return text if self._view.bought else f"{text}\nActions: {actions}"
+        return text if self.view.bought else f"{text}\nActions: {actions}"
 
     def _draw_goal(self) -> Goal:
         numbers = self._shop.practice_goals
@@ -118,13 +118,13 @@ class WebShopEnv(gymnasium.Env[str, str]):
         return self._shop.goals.goal(numbers[self.np_random.integers(len(numbers))])
 
     def _show(self, view: View) -> None:
-        self._view, self._page = view, draw(view, self._shop.catalogue)
+        self.view, self._page = view, draw(view, self._shop.catalogue)
 
     def _info(self, **more: Any) -> dict[str, Any]:
         return {"success": self._score.reward == 1, "metrics": self._score._asdict(), "checks": self._checks, **more}
 
     def _after(self, action: str) -> View:
-        if self._view.bought:
+        if self.view.bought:
             raise _RefusalError("the purchase is made.")
         parsed = _ACTION.fullmatch(action)
         if parsed is None:
@@ -136,7 +136,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
             if len(argument) > MAX_QUERY_CHARS:
                 raise _RefusalError(f"a search has at most {MAX_QUERY_CHARS} characters.")
             return View(hits=self._shop.index.search(argument))
-        view = self._page.follow(self._view, argument)
+        view = self._page.follow(self.view, argument)
         if view is None:
             raise _RefusalError(self._why_not(argument))
         return view

@@ -1,17 +1,23 @@
 """Scripted shoppers. Most give the page actions that they would take for a goal."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from ragen_tasks.envs.games.environment import MOVE
+from ragen_tasks.envs.games.gym import GymEnvironment
 from ragen_tasks.envs.games.webshop.env import MAX_QUERY_CHARS
 from ragen_tasks.envs.games.webshop.goals import Goal
-from ragen_tasks.envs.games.webshop.pages import BUY, NEXT, PAGE_SIZE, PREVIOUS, option_labels
+from ragen_tasks.envs.games.webshop.pages import BUY, NEXT, PAGE_SIZE, PREVIOUS, View, option_labels
 from ragen_tasks.envs.games.webshop.records import Product
 from ragen_tasks.envs.games.webshop.reward import asked_options, option_matches, score
 from ragen_tasks.envs.games.webshop.shop import Shop
 from ragen_tasks.envs.games.webshop.words import label_key, shown
 from ragen_tasks.episode import Episode
-from ragen_tasks.episode.memory import SUMMARY
+from ragen_tasks.episode.editor import as_note
+from ragen_tasks.episode.memory import BRANCH, RETURN, SUMMARY, has_open_branch
+
+#: Under `fold` the browser first nests so many branches. Each return then also removes the page of the one before.
+_NESTED = 7
 
 
 def first_hit(shop: Shop, goal: Goal) -> list[str]:
@@ -92,29 +98,45 @@ def browsed(shop: Shop, goal: Goal) -> list[int]:
 
 
 def browser_replies(episode: Episode, shop: Shop, goal: Goal) -> Iterator[str]:
-    """That shopper's, with one action a turn. What it must remember is the products that it has turned down.
+    """That shopper's, with one action a turn. It knows only the open page, and what it has written that is in view.
 
-    Under the stack it sums those up on each return to the results. Where turns drop out, each reply restates them.
+    What it must remember is the products that it has turned down. Where turns drop out, each reply restates them.
+    Otherwise it writes them down when it is asked to, or when room gets short.
     """
-    write, products = episode.format.write, [shop.catalogue.product(row) for row in browsed(shop, goal)]
-    turned_down: list[str] = []
+    write, tools, memory = episode.format.write, episode.format.tools, episode.memory
+    products = {row: shop.catalogue.product(row) for row in browsed(shop, goal)}
+    restates = episode.settings.memory != "full" and not (memory.pops_by_notes or memory.keeps_replies)
+    while products:
+        page = cast(GymEnvironment, episode.environment).env.view
+        written = str([message for message in episode.messages() if message["role"] == "assistant"])
+        *misfits, fit = products
+        turned_down = [row for row in misfits if row == page.item or products[row].asin in written]
+        notes = f"These do not fit: {', '.join(products[row].asin for row in turned_down) or 'none'}."
+        in_branch = has_open_branch(episode.transcript)
+        if episode.asked:
+            yield as_note(episode.asked, notes)
+        elif BRANCH in tools and page.item != fit and (not in_branch or len(episode.transcript.turns) < _NESTED):
+            yield write(BRANCH, "Look at the results.")
+        elif page.item is not None and (in_branch or SUMMARY in tools) and _should_make_room(episode, page.item != fit):
+            yield write(RETURN if in_branch else SUMMARY, notes)
+        elif page.hits is None:
+            yield write(MOVE, f"search[{as_query(goal.instruction)}]")
+        else:
+            if page.item is None:
+                label = next(product.asin for row, product in products.items() if row not in turned_down)
+            else:
+                label = _next_on_the_page(products[fit], goal, page) if page.item == fit else PREVIOUS
+            yield (notes if restates and turned_down else "") + write(MOVE, *_clicks(label))
 
-    def notes() -> str:
-        return f"These do not fit: {', '.join(turned_down)}."
 
-    def click(label: str) -> str:
-        restates = turned_down and episode.settings.memory not in ("full", "stack")
-        return (notes() if restates else "") + write(MOVE, f"click[{shown(label)}]")
+def _next_on_the_page(product: Product, goal: Goal, page: View) -> str:
+    chosen = {label for choice, label in option_labels(product).items() if choice in page.chosen}
+    return next((label for label in selections(product, goal) if label not in chosen), BUY)
 
-    yield write(MOVE, f"search[{as_query(goal.instruction)}]")
-    for product in products[:-1]:
-        yield click(product.asin)
-        turned_down.append(product.asin)
-        yield click(PREVIOUS)
-        if SUMMARY in episode.format.tools:
-            yield write(SUMMARY, notes())
-            if len(turned_down) > 1:  # a second summary replaces the earlier one, and the page that it holds
-                yield write(SUMMARY, notes())
-    for product in products[-1:]:
-        for label in (product.asin, *selections(product, goal), BUY):
-            yield click(label)
+
+def _should_make_room(episode: Episode, goes_back: bool) -> bool:
+    """Whether the next pages might not fit, and a note would remove a page: the last move's, or another note's."""
+    stack = episode.transcript.stack()
+    would_help = stack[-1].calls or [turn.memory_action for turn in stack[-2:]] == [SUMMARY, SUMMARY]
+    results = max((turn.observation for turn in episode.transcript.turns), key=len)
+    return bool(would_help) and episode.memory.room.left(goes_back * results + 2 * stack[-1].observation) < 0

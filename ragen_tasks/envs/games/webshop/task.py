@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import PositiveInt
 from tqdm import tqdm
 
-from ragen_tasks.baselines.budget import mean_costs, play_in_budget
+from ragen_tasks.baselines.budget import budget_in_words, counts_tokens, mean_costs, play_in_budget
 from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.envs.games.task import FIRST_TRAIN_SEED, GameTask
 from ragen_tasks.envs.games.webshop.env import WebShopEnv, parse_goal
@@ -19,7 +19,7 @@ from ragen_tasks.envs.games.webshop.pages import PAGE_SIZE
 from ragen_tasks.envs.games.webshop.players import browsed, browser_replies, first_hit, oracle, reader
 from ragen_tasks.envs.games.webshop.shop import Shop, open_shop
 from ragen_tasks.envs.games.webshop.sources import ShopSettings, locate
-from ragen_tasks.episode import Baseline, Bounds, Instance, Split
+from ragen_tasks.episode import Baseline, Bounds, Instance, Split, Transcript
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Trait, key
 from ragen_tasks.settings.spec import counted
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class WebShopSpec(GameSpec):
     about = "The model searches and clicks through a shop. Success is a purchase that meets the whole instruction."
     loss_label = "Wrong purchase"
-    bound_labels = ("buying the first hit", "an oracle")
+    bound_labels = ("buying the first hit", "a scripted shopper")
 
     env: ShopSettings
     instances: GoalSet = key("`ragen`, which needs 879 goals; or WebShop's `test` (500) or `dev` (the next 1,000)")
@@ -104,8 +104,14 @@ class WebShopTask(GameTask[WebShopSpec]):
         return actions[game.actions_played :] if len(actions) <= self.spec.action_budget else []
 
     def bounds(self, instances: Sequence[Instance]) -> list[Bounds]:
-        floors, ceilings = self._play(first_hit, instances), self._play(oracle, instances)
-        return [Bounds(low["success_rate"], high["success_rate"]) for low, high in zip(floors, ceilings, strict=True)]
+        floors = [play["success_rate"] for play in self._play(first_hit, instances)]
+        if not self.spec.browsing:
+            ceilings = [play["success_rate"] for play in self._play(oracle, instances)]
+        elif counts_tokens(self) and self.spec.format != "raw":  # in which the browser can take no notes
+            ceilings = [float(self._browse(instance).success) for instance in instances]
+        else:
+            return list(map(Bounds, floors))
+        return list(map(Bounds, floors, ceilings))
 
     def baselines(self, instances: Sequence[Instance]) -> list[Baseline]:
         players = {
@@ -117,16 +123,13 @@ class WebShopTask(GameTask[WebShopSpec]):
             plays = self._play(player, instances)
             baselines.append(Baseline(name, {key: fmean(play[key] for play in plays) for key in plays[0]}, method))
         if self.spec.browsing:
-            baselines.append(self._browser(instances))
+            method = f"sees only its context, and opens the results in order until one fits, {budget_in_words(self)}"
+            baselines.append(Baseline("browser", mean_costs(list(map(self._browse, instances))), method))
         return baselines
 
-    def _browser(self, instances: Sequence[Instance]) -> Baseline:
-        transcripts = []
-        for instance in instances:
-            episode = self.episode(instance)
-            transcripts.append(play_in_budget(episode, browser_replies(episode, self._shop, parse_goal(instance))))
-        method = "opens the results in order until one fits, in the token budget; a word or symbol counts as one token"
-        return Baseline("browser", mean_costs(transcripts), method)
+    def _browse(self, instance: Instance) -> Transcript:
+        episode = self.episode(instance)
+        return play_in_budget(self, episode, browser_replies(episode, self._shop, parse_goal(instance)))
 
     def _play(self, player: Callable[[Shop, Goal], list[str]], instances: Sequence[Instance]) -> list[dict[str, float]]:
         """The scores of a scripted player who is held to the task's action limit."""
