@@ -97,7 +97,7 @@ class ServerPolicy(Policy):
         text = self._decoder.decode(ids, prompt.tools)
         if is_plain and PLAIN_STOP in text:
             text, ended = text.partition(PLAIN_STOP)[0], True
-        text = self._decoder.complete(prompt.text, text, not ended, prompt.tools)
+        text = self._decoder.complete(prompt.text, text, not ended, prompt.tools, prompt.prefill)
         return Reply(text, reply_tokens=len(ids), cut=not ended)
 
 

@@ -58,6 +58,7 @@ def budget_in_words(task: Task) -> str:
 
 def play_in_budget(task: Task, episode: Episode, replies: Iterable[str]) -> Transcript:
     """Play until the episode ends, its context overflows, or a reply is longer than `max_tokens`."""
+    episode.transcript.examples, episode.transcript.prefill = [], None  # which only a model needs
     return run_blocking(rollout(episode, _Player(replies, task.encode)))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ragen_tasks.episode.chat.reasoning import prefilled
 from ragen_tasks.episode.chat.template import template_of
 from ragen_tasks.episode.transcript import Message, ToolSchema
 from ragen_tasks.errors import InputError
@@ -20,6 +21,23 @@ class Prompt(NamedTuple):
     tools: Sequence[ToolSchema] = ()  # for native function calling
     key: int | None = None  # of an agent's call, whose number depends on timing. Its seed is derived from this
     options: Mapping[str, Any] = {}  # an agent's `response_format` and `tool_choice`, if the policy takes them
+    prefill: str = ""  # the end of `text`, and the start of the reply. A policy gives its reply with this in front
+
+
+def with_prefill(messages: Sequence[Message], prefill: str | None) -> list[Message]:
+    """A context that ends in the start of the reply. `prefix` is how the APIs of Mistral and DeepSeek mark that."""
+    return [*messages, *([{"role": "assistant", "content": prefill, "prefix": True}] if prefill else [])]
+
+
+def without_prefill(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """The two parts that `with_prefill` joins."""
+    return (messages[:-1], messages[-1]["content"]) if messages[-1].get("prefix") else (messages, "")
+
+
+def prefill_after(text: str, prefill: str) -> str:
+    """What a prompt lacks of a prefill, since its chat template may have opened the reasoning."""
+    opened = prefilled(text)
+    return prefill.removeprefix(opened).lstrip() if opened else prefill
 
 
 def encode_prompt(
@@ -44,9 +62,10 @@ def encode_prompt(
     """
     has_template = bool(tokenizer.chat_template)
     render = template_of(tokenizer, template_kwargs).render if has_template else plain_prompt
-    parts = messages[-1].get("parts")
+    parts, (complete, prefill) = messages[-1].get("parts"), without_prefill(messages)
     if parts is None:
-        text = render(messages, tools)
+        text = render(complete, tools)
+        text += (prefill := prefill_after(text, prefill))
     elif has_template:
         text = render(messages[:-1], tools)
     else:
@@ -58,7 +77,7 @@ def encode_prompt(
         limit = part.get("max_tokens")
         text += first_tokens(part["content"], limit, tokenizer) if limit else part["content"]
         ids += tokenizer.encode(part["content"], add_special_tokens=False)[:limit]
-    return Prompt(messages, text, ids, tools)
+    return Prompt(messages, text, ids, tools, prefill=prefill)
 
 
 def first_tokens(text: str, count: int, tokenizer: Any) -> str:

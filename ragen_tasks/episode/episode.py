@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ragen_tasks.data.escaping import valid_unicode
 from ragen_tasks.episode.editor import Editor
-from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.encoding import Prompt, with_prefill
 from ragen_tasks.episode.environment import Environment, Opening, StepResult
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.formats.base import Reading
@@ -101,6 +101,14 @@ class Episode:
         """What the model sees now."""
         return self.format.messages(self.transcript)
 
+    def prompt_for(self, policy: Policy) -> Prompt:
+        """Those messages and the start of the reply, as the policy encodes them."""
+        transcript = self.transcript
+        if transcript.examples and not transcript.turns:
+            transcript.example_tokens = policy.example_tokens(transcript.examples)
+        prefill = None if self.asked else transcript.prefill
+        return policy.encode(with_prefill(self.messages(), prefill), transcript.tool_schemas)
+
     def is_complete(self, reply: str) -> bool:
         """Whether `reply` holds one of `tags`, closed and outside reasoning."""
         return self.format.is_complete(reply)
@@ -135,16 +143,17 @@ class Episode:
         self._answers_questions = any(tool.is_final for tool in built_in)
 
         transcript = self.transcript
+        self.format.begin(transcript, self.settings)
         transcript.prompt = self._prompt(opening, self.format.show(self.environment.state(0, is_over=False)))
         if self.memory.state_before is not None:
             transcript.history = Window(turns=self.memory.state_before, preamble=self._prompt(opening, state=""))
-        self.format.begin(transcript, self.settings)
         transcript.metrics.update(opening.metrics)
         self.is_started = True
 
     async def ask(self, policy: Policy, prompt: Prompt) -> Reply | None:
         """The policy's reply, which is an overflow if a complete one would not fit. None if play cannot go on."""
-        limit = min(self.settings.max_context_tokens, policy.context_limit or math.inf) - self.settings.max_tokens
+        allowed = self.settings.max_context_tokens + self.transcript.example_tokens
+        limit = min(allowed, policy.context_limit or math.inf) - self.settings.max_tokens
         if prompt.ids is not None and len(prompt.ids) > limit:
             return Reply(overflow=True)
         reply = await policy.reply(prompt, self)

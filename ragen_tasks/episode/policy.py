@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ragen_tasks.episode.encoding import Prompt
+from ragen_tasks.episode.examples import example_tokens
 from ragen_tasks.episode.transcript import Message, ToolSchema
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Policy(ABC):
         """The prompt for a context. With token ids, a context that is too long is never sent."""
         return Prompt(messages, tools=tools)
 
+    def example_tokens(self, examples: Sequence[Message]) -> int:
+        """How many tokens these messages add to a context."""
+        return example_tokens(examples, self.encode)
+
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         """What the model will see of one of its earlier replies, since many chat templates erase reasoning.
 
@@ -55,7 +60,7 @@ class Policy(ABC):
 
     @abstractmethod
     async def reply(self, prompt: Prompt, episode: "Episode") -> Reply | None:
-        """The next reply, or None to leave the episode unfinished."""
+        """The next reply, from the start of any prefill, or None to leave the episode unfinished."""
 
 
 class Script(Policy):

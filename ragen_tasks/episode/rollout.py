@@ -85,7 +85,7 @@ async def _close(episode: Episode) -> None:
 
 async def _play_turns(episode: Episode, policy: Policy) -> None:
     while not episode.done:
-        reply = await episode.ask(policy, policy.encode(episode.messages(), episode.transcript.tool_schemas))
+        reply = await episode.ask(policy, episode.prompt_for(policy))
         if reply is None:
             return
         if reply.overflow:

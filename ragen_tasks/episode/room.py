@@ -34,6 +34,7 @@ class Room:
     def left(self, beside: str = "") -> float:
         """How many more tokens it can hold, if `beside` is added to it."""
         played, counted = len(self._transcript.turns), self._transcript.turns[-1].prompt_tokens
+        counted = counted and counted - self._transcript.example_tokens
         rate = counted / self._characters(played - 1) if counted else _TOKENS_PER_CHAR
         return self._capacity - rate * (self._characters(played) + len(beside))
 
@@ -43,7 +44,8 @@ class Room:
 
     def _characters(self, after: int) -> int:
         """Replies count in full, since what stays of them depends on the chat template, which replay lacks."""
-        context, turns = self._transcript.context(after), self._transcript.stack(after)
+        context = self._transcript.model_copy(update={"examples": []}).context(after)
+        turns = self._transcript.stack(after)
         shown = [message for message in context if message["role"] != "assistant"]
         observed = [turn.observation for turn in turns] if self._transcript.running_text else []
         texts = [*(message["content"] for message in shown), *observed, *(turn.reply for turn in turns)]

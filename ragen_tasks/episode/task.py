@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ragen_tasks.data.escaping import without_markers
-from ragen_tasks.episode.chat.reasoning import as_thought
+from ragen_tasks.data.instances import contents
 from ragen_tasks.episode.encoding import Prompt
 from ragen_tasks.episode.environment import Environment, Opening
 from ragen_tasks.episode.episode import Episode, SharedParts
+from ragen_tasks.episode.examples import as_examples
 from ragen_tasks.episode.formats import Format
 from ragen_tasks.episode.instances import instance_hash
 from ragen_tasks.episode.memory import Memory
@@ -54,8 +56,8 @@ class Baseline(NamedTuple):
 S = TypeVar("S", bound=TaskSpec)
 
 _TRIES_PER_EXAMPLE = 20
-#: Calls are named by their turn's number, and APIs need each name to be unique. So examples count from here.
-_FIRST_NUMBER = 5000
+#: Past so many episodes in `examples`, `num_fewshot` must say how many are meant.
+_MANY_EXAMPLES = 8
 #: The defaults of `max_open_envs` under an agent, and with tools. Each episode may have threads, sockets and files.
 _OPEN_AGENTS, _OPEN_TOOLS = 128, 256
 
@@ -119,6 +121,7 @@ class Task(ABC, Generic[S]):
             rollout=rollout,
             grade=self.grade(instance),
             system=system or None,
+            prefill=spec.prefill or None,
             prompt="",
         )
         return Episode(spec, instance, transcript, self.new_environment(instance, rollout), parts)
@@ -151,21 +154,36 @@ class Task(ABC, Generic[S]):
 
     @cached_property
     def examples(self) -> list[Message]:
-        """The teacher's first `num_fewshot` successful episodes on training instances."""
-        wanted, won = self.spec.num_fewshot, list[Transcript]()
-        if not wanted:
+        """The first `num_fewshot` successful episodes of `examples`, or of the teacher. None is of a test instance."""
+        wanted, source = self.spec.num_fewshot, self.spec.examples
+        if source:
+            from ragen_tasks.recorded import successful_episodes  # it replays entries, so it needs this module
+
+            won = successful_episodes(source, self).transcripts[: wanted or None]
+        elif wanted:
+            try:
+                won = list(islice(self._lessons(), wanted))
+            except InputError as error:
+                raise InputError(f"num_fewshot needs a teacher and training instances. {error}") from None
+        else:
             return []
-        try:
-            for instance in self.instances("train")[: wanted * _TRIES_PER_EXAMPLE]:
-                episode = self._episode(instance, 0, self._parts._replace(outcome=None))
-                teacher = Script(self._lesson(episode, instance))
-                if run_blocking(play(episode, teacher)).success:
-                    won.append(episode.transcript)
-                if len(won) == wanted:
-                    return _as_examples(won)
-        except InputError as error:
-            raise InputError(f"num_fewshot needs a teacher and training instances. {error}") from None
-        raise InputError(f"num_fewshot is {wanted}, but the teacher won {len(won)} of the training instances tried.")
+        self.check_examples(won)
+        if not wanted <= len(won) <= (wanted or _MANY_EXAMPLES):
+            raise InputError(f"{source or 'The teacher'} has {len(won)} episodes to show. Set num_fewshot to fewer.")
+        return as_examples(won)
+
+    def check_examples(self, examples: Sequence[Transcript]) -> None:
+        """Raise `InputError` if these give the test's answers away, though they are of other instances."""
+
+    def _lessons(self) -> Iterator[Transcript]:
+        instances, tested = self.instances("train"), set[str]()
+        with suppress(InputError):  # a task for training alone has none
+            tested = {text for instance in self.instances("validation") for text in contents(instance)}
+        untested = (instance for instance in instances if tested.isdisjoint(contents(instance)))
+        for instance in islice(untested, self.spec.num_fewshot * _TRIES_PER_EXAMPLE):
+            episode = self._episode(instance, 0, self._parts._replace(outcome=None))
+            if run_blocking(play(episode, Script(self._lesson(episode, instance)))).success:
+                yield episode.transcript
 
     def _lesson(self, episode: Episode, instance: Instance) -> Iterator[str]:
         yield from self.teacher(episode, instance, Random(instance["id"]), 0)  # which needs the episode started
@@ -215,21 +233,3 @@ class Task(ABC, Generic[S]):
     def sharing(self) -> Iterator[dict[str, Any]]:
         """Serve what is costly to open to other processes of this machine. Yields the keys of `env` that they need."""
         yield {}
-
-
-def _as_examples(transcripts: Sequence[Transcript]) -> list[Message]:
-    """Each episode's prompt and all of its turns, popped ones too, up to its last reply."""
-    messages: list[Message] = []
-    for transcript in transcripts:
-        messages.append({"role": "user", "content": transcript.prompt})
-        if transcript.running_text:
-            messages.append(
-                {"role": "assistant", "content": transcript.running_text.message(transcript.turns)["content"]}
-            )
-            continue
-        for turn in transcript.turns:
-            shown = turn.model_copy(update={"kept": as_thought(turn.kept)})  # which no chat template erases
-            messages += shown.messages(_FIRST_NUMBER + len(messages))
-        if messages[-1]["role"] == "user":  # the next prompt is a user message too, and roles must alternate
-            messages.pop()
-    return messages

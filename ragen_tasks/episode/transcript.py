@@ -190,7 +190,9 @@ class Transcript(BaseModel):
     rollout: int
     grade: str | None = None  # the instance's difficulty, in a graded set
     system: str | None = None
-    examples: list[Message] = []  # a teacher's episodes, which stand before the prompt
+    examples: list[Message] = []  # episodes that stand before the prompt
+    example_tokens: int = 0  # what they add to each context. The task's budget does not count them
+    prefill: str | None = None  # the model was made to start each reply with this, but for a note that was asked for
     prompt: str
     tools: list[str] = []  # the names of those that the model could call
     tool_schemas: list[ToolSchema] = []  # what it was told of them, under native function calling

@@ -41,7 +41,7 @@ class _Play(Policy):
 
     def __init__(self, request: EpisodeRequest, place: int, backend: Backend, schedule: Schedule, watch: Watch) -> None:
         self.request, self.episode = request, request.episode()
-        self.context_limit = backend.context_limit
+        self.context_limit = backend.context_limit + backend.example_tokens
         self.takes_options = isinstance(backend, ApiBackend) and backend.takes_options
         self.calls = 0
         self.sampled: list[tuple[list[int], list[int]]] = []  # prompts and replies, for `grad_norm`
@@ -49,8 +49,10 @@ class _Play(Policy):
         self._place, self._backend, self._schedule, self._watch = place, backend, schedule, watch
 
     def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
-        call = self._backend.call(messages, 0, tools)
-        return Prompt(messages, call.prompt, call.prompt_ids, tools)
+        return self._backend.encode(messages, tools)
+
+    def example_tokens(self, examples: Sequence[Message]) -> int:
+        return self._backend.example_tokens
 
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         return self._backend.as_history(reply, needs_reasoning)
@@ -62,7 +64,7 @@ class _Play(Policy):
         so_far = episode.transcript
         number = len(so_far.turns) if prompt.key is None else None
         seed = derive_seed(self.request.run.seed, so_far.instance, so_far.rollout, prompt.key or number)
-        call = Call(prompt.text, prompt.ids, seed, prompt.tools, episode.format.stops, prompt.options)
+        call = Call(prompt.text, prompt.ids, seed, prompt.tools, episode.format.stops, prompt.options, prompt.prefill)
         reply = await self._schedule.ask(PendingCall(self._place, so_far, number, call))
         self.calls += 1
         if reply.prompt_tokens is None and prompt.ids is None and not (reply.failure or reply.overflow):
@@ -108,7 +110,9 @@ lm_eval.utils.make_table = make_table
 
 
 def _play_all(run: Run, backend: Backend, requests: Sequence[EpisodeRequest]) -> list[_Play]:
-    usual = OPEN_PER_REQUEST * backend.concurrency if isinstance(backend, ApiBackend) else len(requests)
+    usual = len(requests)
+    if isinstance(backend, ApiBackend):  # a server with one slot keeps a prefix only while the same episode goes on
+        usual = 1 if backend.concurrency == 1 else OPEN_PER_REQUEST * backend.concurrency
     callers = min(run.task.open_episodes or usual, run.spec.max_open_envs or usual, len(requests))
     watch = Watch(run, backend, len(requests))
     if isinstance(backend, ApiBackend):

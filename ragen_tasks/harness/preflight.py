@@ -24,10 +24,13 @@ def prepare(lm: LM, run: Run, episodes: int) -> Backend:
     backend = open_backend(lm, run.gen_kwargs, spec.max_context_tokens)
     if format_class(spec).is_running_text:
         backend.continue_text(spec.format)
-    if backend.overflows(prompt_tokens=1):
+    if spec.prefill:
+        backend.check_prefill()
+    examples = run.record["example_tokens"] = backend.example_tokens = backend.count_examples(run.task.examples)
+    if backend.overflows(prompt_tokens=examples + 1):
         raise InputError(
             f"{spec.task} gives a reply {spec.max_tokens} tokens, but the backend holds {backend.context_limit}. "
-            f"Set max_length={spec.max_context_tokens} in --model_args, or lower max_tokens."
+            f"Set max_length={spec.max_context_tokens + examples} in --model_args, or lower max_tokens."
         )
     for key in ("grad_norm", "collapse"):
         if getattr(spec, key) and not backend.differentiable:

@@ -33,6 +33,7 @@ class Watch:
         self._replies = self._cut = self._failed_calls = 0
         self._warned_of_cuts = False
         self._failed: list[Transcript] = []
+        self._needed = spec.max_context_tokens + backend.example_tokens
         self._imposed: dict[str, str] = {}
         self._server_context: str | None = None  # the first sign that the server's context is the smaller one
         self.counts = Counter[str]()  # the signs of `marks`, and the calls that were "cached" or "estimated"
@@ -42,7 +43,7 @@ class Watch:
         self.bar.update()
         if reply.server_context:
             self.distrust(
-                f"the server's context is smaller than the task's {self._spec.max_context_tokens} tokens: "
+                f"the server's context is smaller than the task's {self._needed} tokens: "
                 f"{reply.server_context}. Give the server that many for each request, or lower max_context_tokens."
             )
         if self._has_own_temperature and (reply.imposed or {}).get("temperature") == DROPPED:
@@ -74,7 +75,7 @@ class Watch:
         if is_api and episode.stop_reason is StopReason.CONTEXT_OVERFLOW and limit < self._spec.max_context_tokens:
             self.distrust(
                 f"an episode outgrew the backend's {limit} tokens, which are fewer than the task allows. Set "
-                f"max_length={self._spec.max_context_tokens + 1} in --model_args."
+                f"max_length={self._needed + 1} in --model_args."
             )
         self.bar.total -= self._spec.max_turns - calls
         self._ends[episode.stop_reason] += 1

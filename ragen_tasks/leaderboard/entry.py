@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import IO, Annotated, Any, TypeVar
+from typing import IO, Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat
 
@@ -22,7 +22,7 @@ from ragen_tasks.episode import StopReason
 from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ENTRY_FILE = "entry.json"
 
 MAX_ROLLOUTS = 64
@@ -92,6 +92,14 @@ class Sampling(Settings):
     gen_kwargs: dict[str, JsonValue]
 
 
+class Aids(Settings):
+    """The task's keys that help a model with the form of its replies. They mark its row."""
+
+    prefill: Annotated[str, Field(max_length=500)] | None = None
+    num_fewshot: int = Field(0, ge=0, le=64)
+    examples: Literal["YOUR_EXAMPLES"] | None = None
+
+
 class TaskResult(Settings):
     version: int
     digest: str
@@ -101,6 +109,8 @@ class TaskResult(Settings):
     max_tokens: int
     prompt_format: Name | None = None
     imposed: dict[Name, Name] = Field({}, max_length=32)  # what became of each parameter that the server refused
+    aids: Aids = Aids()
+    example_tokens: Count = 0
     trained_on: bool | None = None  # None where the submitter did not say
     scores: dict[str, float]
 
@@ -118,16 +128,16 @@ class Entry(Settings):
 
     def own_command(self) -> str:
         """What `command` must be. It follows from the other fields, so an entry cannot bring another."""
-        return rerun_command(self.model, self.sampling, {task: own.rollouts for task, own in self.tasks.items()})
+        return rerun_command(self.model, self.sampling, self.tasks)
 
 
-def rerun_command(model: Model, sampling: Sampling, rollouts: Mapping[str, int]) -> str:
-    """The command for a shell, given each task's rollouts."""
+def rerun_command(model: Model, sampling: Sampling, tasks: Mapping[str, TaskResult]) -> str:
+    """The command for a shell."""
     options = {
         "model": model.backend,
         "model_args": _as_arguments(model.arguments),
-        "tasks": ",".join(sorted(rollouts)),
-        "metadata": json.dumps({"ragen": _rollouts(dict(sorted(rollouts.items())))}),
+        "tasks": ",".join(sorted(tasks)),
+        "metadata": json.dumps({"ragen": _settings(dict(sorted(tasks.items())))}),
         "gen_kwargs": _as_arguments(sampling.gen_kwargs),
         "batch_size": sampling.batch_size,
         "seed": ",".join(map(str, sampling.seeds)),
@@ -137,9 +147,13 @@ def rerun_command(model: Model, sampling: Sampling, rollouts: Mapping[str, int])
     return shlex.join(["lm_eval", *words, "--log_samples"])
 
 
-def _rollouts(by_task: dict[str, int]) -> dict[str, Any]:
-    usual = mode(sorted(by_task.values()))
-    return {"rollouts": usual} | {task: {"rollouts": count} for task, count in by_task.items() if count != usual}
+def _settings(tasks: Mapping[str, TaskResult]) -> dict[str, Any]:
+    settings: dict[str, Any] = {"rollouts": (usual := mode(sorted(own.rollouts for own in tasks.values())))}
+    for task, own in tasks.items():
+        rollouts = {} if own.rollouts == usual else {"rollouts": own.rollouts}
+        if changed := rollouts | own.aids.model_dump(exclude_defaults=True):
+            settings[task] = changed
+    return settings
 
 
 def _as_arguments(arguments: Mapping[str, Any]) -> str:

@@ -80,7 +80,7 @@ def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
     nearest = task if task in kin else min(kin, key=lambda name: len(kin[name]))
     raise InputError(
         f"{task} was run with settings that no built-in task has. Against {nearest}: {'; '.join(kin[nearest])}. "
-        "Run it again without them; only `rollouts` may differ."
+        "Run it again without them; only `rollouts`, examples and `prefill` may differ."
     )
 
 

@@ -12,6 +12,7 @@ from ragen_tasks.leaderboard.entry import (
     FORMAT_VERSION,
     FREE_GEN_KWARGS,
     MAX_ROLLOUTS,
+    Aids,
     Entry,
     Model,
     Sampling,
@@ -24,7 +25,7 @@ from ragen_tasks.leaderboard.protocol import Protocol, protocol_of
 from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores, replay_task, stored
 from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
-from ragen_tasks.results.marks import ADVICE, GRAVE, imposed_in, imposed_in_words
+from ragen_tasks.results.marks import ADVICE, GRAVE, aids_in_words, imposed_in, imposed_in_words
 from ragen_tasks.results.played import Played
 from ragen_tasks.utils.atomic import check_unused, new_folder, os_errors_as
 
@@ -195,7 +196,11 @@ def _task(
     if name != task:
         remarks.append(f"{task} was run with the settings of {name}, and is entered as that.")
 
-    played = replay_task(protocol, settings["rollouts"], ((place, one) for _, one in read_episodes(draft, name)))
+    episodes, example_tokens = ((place, one) for _, one in read_episodes(draft, name)), record.get("example_tokens", 0)
+    if settings.get("num_fewshot") and "example_tokens" not in record:
+        raise InputError(f"{task}: this run's examples were charged to the task's budget. Run it again.")
+    played = replay_task(protocol, settings["rollouts"], episodes, example_tokens=example_tokens)
+    aids = {key: settings[key] for key in Aids.model_fields if settings.get(key)}
     _check_run(results, task, played, remarks)
 
     result = TaskResult(
@@ -207,6 +212,8 @@ def _task(
         max_tokens=settings["max_tokens"],
         prompt_format=record.get("prompt_format"),
         imposed=imposed_in(record),
+        aids=Aids.parse(aids | ({"examples": "YOUR_EXAMPLES"} if "examples" in aids else {}), task),
+        example_tokens=example_tokens,
         trained_on=trained_on,
         scores=played.scores(),
     )
@@ -214,7 +221,8 @@ def _task(
     marks = played.marks(result.temperature)
     if grave := next((mark for mark in GRAVE if mark in marks), None):
         raise InputError(f"{task}: {marks[grave]}. {ADVICE[grave]}")
-    remarks += [f"{name} is marked: {note}." for note in (*imposed_in_words(result.imposed), *marks.values())]
+    notes = [*aids_in_words(example_tokens, result.aids.prefill), *imposed_in_words(result.imposed), *marks.values()]
+    remarks += [f"{name} is marked: {note}." for note in notes]
     return result
 
 
@@ -235,7 +243,7 @@ def _check_run(results: Results, task: str, played: Played, remarks: list[str]) 
     if held < allowed and replayed["overflow_rate"]:
         raise InputError(
             f"{task}: the backend held {held} tokens of the task's {allowed}, which ended episodes early. "
-            f"Run it again with max_length={allowed} in --model_args."
+            f"Run it again with max_length={allowed + record.get('example_tokens', 0)} in --model_args."
         )
     if failed := round(replayed["failure_rate"] * len(played.episodes)):
         remarks.append(

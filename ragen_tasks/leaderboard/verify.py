@@ -22,7 +22,7 @@ from ragen_tasks.leaderboard.entry import (
 )
 from ragen_tasks.leaderboard.protocol import OpenProtocol, Protocol
 from ragen_tasks.migrations.runs import has_context_hashes
-from ragen_tasks.results.marks import imposed_in_words
+from ragen_tasks.results.marks import aids_in_words, imposed_in_words
 from ragen_tasks.results.played import Played
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.utils.seeds import short_hash
@@ -62,7 +62,7 @@ def verify(folder: Path, open_protocol: OpenProtocol = Protocol, spool: Spool | 
         protocol = current.at_version(result.version) if 1 <= result.version < current.spec.version else current
         check_protocol(protocol, result, f"{source}: {name}")
         episodes = read_episodes(folder, name, has_context_hashes(entry.format_version, result.version))
-        played = tasks[name] = replay_task(protocol, result.rollouts, episodes, spool)
+        played = tasks[name] = replay_task(protocol, result.rollouts, episodes, spool, result.example_tokens)
         check_scores(result.scores, played.scores(), f"{source}: {name}")
         played.notes = _notes(current, entry, played)
     if entry.command != entry.own_command():
@@ -115,6 +115,7 @@ def _notes(protocol: Protocol, entry: Entry, played: Played) -> list[str]:
         notes.append(f"temperature {result.temperature:g}, not {protocol.spec.temperature:g}")
     if share := played.mean("failure_rate"):
         notes.append(f"infrastructure errors count as losses: {share * len(played.episodes):.0f}")
+    notes += aids_in_words(result.example_tokens, result.aids.prefill)
     return [*notes, *imposed_in_words(result.imposed), *played.marks(result.temperature).values()]
 
 
@@ -130,7 +131,8 @@ def beats_the_ceiling(played: Played, rollouts: int) -> bool:
 
 
 def stored(transcript: Transcript) -> StoredEpisode:
-    """The replies, and a hash of all that the model was shown."""
+    """The replies, and a hash of all that the model was shown but for the examples."""
+    transcript = transcript.model_copy(update={"examples": []})
     assert transcript.stop_reason is not None
     turns = [
         StoredTurn(
@@ -164,7 +166,11 @@ def checksum(episode: StoredEpisode) -> str:
 
 
 def replay_task(
-    protocol: Protocol, rollouts: int, episodes: Iterable[tuple[str, StoredEpisode]], spool: Spool | None = None
+    protocol: Protocol,
+    rollouts: int,
+    episodes: Iterable[tuple[str, StoredEpisode]],
+    spool: Spool | None = None,
+    example_tokens: int = 0,
 ) -> Played:
     """Replay episodes as they come, each with its place in a file. They must be all of the task's, and each once."""
     settings = protocol.spec.model_dump(include={"kind", "memory", "max_tokens"}) | {"rollouts": rollouts}
@@ -181,7 +187,7 @@ def replay_task(
             if key in seen:
                 raise InputError(f"{name} is repeated.")
             seen.add(key)
-            played.add(await replay(protocol, episode, name))
+            played.add(await replay(protocol, episode, name, example_tokens))
 
     run_blocking(replay_all())
     expected = [(instance, number) for instance in protocol.instances for number in range(rollouts)]
@@ -196,7 +202,7 @@ def replay_task(
     return played
 
 
-async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transcript:
+async def replay(protocol: Protocol, record: StoredEpisode, name: str, example_tokens: int = 0) -> Transcript:
     """The transcript that the replies give, if it is the recorded one."""
 
     def expect(what: str, recorded: object, replayed: object) -> None:
@@ -204,6 +210,7 @@ async def replay(protocol: Protocol, record: StoredEpisode, name: str) -> Transc
             raise InputError(f"{name}: {what} is recorded as {recorded!r:.40}, but replay gives {replayed!r}.")
 
     episode = protocol.task.episode(protocol.instances[record.instance], record.rollout)
+    episode.transcript.example_tokens = example_tokens
     transcript = await rollout(episode, Script(_replies(record)))
     expect("the prompt's hash", record.prompt, short_hash(transcript.prompt, 8))
     for number, recorded in enumerate(record.turns, start=1):

@@ -67,6 +67,12 @@ def imposed_in_words(imposed: Mapping[str, str]) -> list[str]:
     return [f"imposed by the backend: {name} {change}" for name, change in sorted(imposed.items())]
 
 
+def aids_in_words(example_tokens: int, prefill: str | None) -> list[str]:
+    """A note for each kind of help with the form of a reply."""
+    examples = [f"with {example_tokens:,} tokens of examples before the prompt"] if example_tokens else []
+    return [*examples, *([f"each reply was prefilled with {prefill!r:.60}"] if prefill else [])]
+
+
 def imposed_in(record: Mapping[str, Any]) -> dict[str, str]:
     """What became of each parameter that the server refused, from a task's record in a results file."""
     departures = record["departures"].items()

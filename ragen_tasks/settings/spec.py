@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import JsonValue, NonNegativeFloat, PositiveInt, field_validator, model_validator
@@ -49,6 +50,8 @@ class TaskSpec(Settings):
     without_actions: tuple[Literal["plan", "summary", "backtrack"], ...] = key("Memory actions to omit", default=())
 
     format: str = key("[How replies are written](episodes.md#format)", Trait.CODE, default="tags")
+    strict: bool = key("[Read replies](episodes.md#replies) as strictly as the papers do", default=False)
+    prefill: str | None = key("[What each reply starts with](episodes.md#prefill)", Trait.UNRANKED, default=None)
     max_observation_tokens: PositiveInt | None = key("Of an observation in [running text](protocols.md)", default=None)
     retry_note: str | None = key("What answers a reply with no action, in running text", default=None, min_length=1)
 
@@ -57,7 +60,10 @@ class TaskSpec(Settings):
     instructions: str | None = key("In place of the environment's", default=None)
     prompt_template: str | None = key("[A Jinja template](episodes.md) of the first message", default=None)
     show_room: bool = key("Each observation says how many tokens the context has left", default=False)
-    num_fewshot: int = key("How many of the teacher's episodes stand before the prompt", default=0, ge=0, le=64)
+    num_fewshot: int = key("How many episodes stand before the prompt", Trait.UNRANKED, default=0, ge=0, le=64)
+    examples: Path | None = key(
+        "[A run or a file of those](episodes.md#examples), for the teacher's", Trait.PATH, Trait.UNRANKED, default=None
+    )
 
     tools: tuple[str | McpEntry, ...] = key("[Your own tools](tools.md)", Trait.CODE, default=())
     tool_timeout: float = key("Seconds for each call of one", default=30, gt=0, le=10**6)
@@ -157,10 +163,12 @@ class TaskSpec(Settings):
 
     @model_validator(mode="after")
     def _leave_the_context_to_the_agent(self) -> "TaskSpec":
-        defaults = {name: type(self).model_fields[name].default for name in ("format", "num_fewshot", "show_room")}
+        unheeded = ("format", "strict", "prefill", "num_fewshot", "examples", "show_room")
+        defaults = {name: type(self).model_fields[name].default for name in unheeded}
         for name, default in {"memory": "full", **defaults}.items():
             if self.agent and getattr(self, name) != default:
-                raise ValueError(f"an `agent` writes its own contexts, so `{name}` has no effect. Set it to {default}")
+                fix = "null" if default is None else default
+                raise ValueError(f"an `agent` writes its own contexts, so `{name}` has no effect. Set it to {fix}")
         return self
 
 

@@ -82,6 +82,7 @@ def test_num_fewshot_shows_won_episodes_on_training_instances_and_is_recorded(na
     ragen = {"rollouts": 1, "system": "Mine."}
     options = {"task": name, "limit": 1, "ragen": ragen, "num_fewshot": 2, "system_instruction": "The run's."}
     scores, [transcript], bodies = over_http(lambda body: "", **options)
+    bodies = bodies[2:]  # the first two have the server count the examples
     system, *messages = bodies[0]["messages"]
     assert system["content"] == "The run's.\n\nMine."
     assert [message["role"] for message in messages] == ["user", "assistant"] * (len(messages) // 2) + ["user"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval._cli.utils import key_val_to_dict, try_parse_json
 
-from ragen_tasks.leaderboard.entry import Model, Sampling, rerun_command
+from ragen_tasks.leaderboard.entry import Model, Sampling, TaskResult, rerun_command
 from ragen_tasks.results.privacy import public_arguments
 
 NEAR = Path("results.json")
@@ -58,6 +58,7 @@ def test_a_folder_that_looks_like_a_hub_name_is_found_from_the_results(tmp_path)
 )
 def test_a_shell_and_lm_eval_read_the_commands_arguments_back(arguments):
     model = Model(name="m", backend="hf", arguments=arguments)
-    words = shlex.split(rerun_command(model, Sampling(seeds=(0, 1, 2, None), gen_kwargs={}), {"ragen_bandit": 1}))
+    once = TaskResult(version=1, digest="", rollouts=1, temperature=0, max_tokens=1, scores={})
+    words = shlex.split(rerun_command(model, Sampling(seeds=(0, 1, 2, None), gen_kwargs={}), {"ragen_bandit": once}))
     given = try_parse_json(words[words.index("--model_args") + 1])
     assert repr(given if isinstance(given, dict) else key_val_to_dict(given)) == repr(dict(sorted(arguments.items())))

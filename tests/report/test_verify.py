@@ -121,7 +121,7 @@ def test_losses_cannot_be_hidden_as_server_failures(entry, refusal):
         (lambda values, task: values.update(tasks={"ragen_sokoban": task}), "ragen_sokoban claims another protocol"),
         (lambda values, task: values.update(tasks={"agentic_rag_nq": task}), "is no protocol"),
         (lambda values, task: values.update(command=values["command"] + "; echo more"), "`command` is not"),
-        (lambda values, task: values.update(format_version=3), "Upgrade"),
+        (lambda values, task: values.update(format_version=99), "Upgrade"),
     ],
 )
 def test_a_changed_claim_is_refused(entry, refusal, change, reason):

@@ -52,10 +52,19 @@ def test_an_action_inside_reasoning_is_none(tokenizer, opened_by):
     assert transcript.answer == "Ki"
 
 
-@pytest.mark.parametrize("max_tokens", [6, 40])
-def test_training_and_evaluation_record_the_same_turns(tiny_agent, tokenizer, max_tokens):
+def test_a_prefill_is_part_of_the_reply_and_carries_no_loss(tokenizer):
+    sampled = tokenizer.encode("Ki</conclusion>")
+    transcript, [call] = play(tokenizer, sampled, prefill="<conclusion>")
+    packed = pack([(call.prompt_ids, call.reply_ids)])
+    assert transcript.success and packed.input_ids[packed.loss_mask].tolist() == sampled
+    assert tokenizer.decode(call.prompt_ids).endswith("assistant\n<conclusion>")
+
+
+@pytest.mark.parametrize(("max_tokens", "prefill"), [(6, None), (40, None), (40, "<search>")])
+def test_training_and_evaluation_record_the_same_turns(tiny_agent, tokenizer, max_tokens, prefill):
     """The model is greedy on both sides."""
     settings = {"temperature": 0, "rollouts": 1, "max_turns": 4, "max_tokens": max_tokens, "env": {"top_k": 1}}
+    settings["prefill"] = prefill
     _, evaluated = evaluate("hf", "agentic_rag_mini", settings, model_args=f"pretrained={tiny_agent}", device="cpu")
     limits = SimpleNamespace(dtype="float32", ignore_eos=False, max_num_seqs=8, response_length=max_tokens, seed=0)
     server = TransformersServer(limits, {"_target_": "verl.workers.config.HFModelConfig", "path": str(tiny_agent)})

@@ -23,7 +23,8 @@ from ragen_tasks.episode import Transcript, Turn
 from ragen_tasks.episode.chat.call_syntax import CALL
 from ragen_tasks.episode.chat.reasoning import END_THINK, THINK, prefilled
 from ragen_tasks.episode.chat.template import template_of
-from ragen_tasks.episode.encoding import encode_prompt
+from ragen_tasks.episode.encoding import encode_prompt, with_prefill
+from ragen_tasks.episode.examples import example_tokens
 from ragen_tasks.errors import InputError
 from ragen_tasks.spec import TaskSpec
 from verl_ext.popmask import Row, guard, pack_forest
@@ -62,14 +63,22 @@ def to_row(transcript: Transcript, spec: TaskSpec, tokenizer: Any) -> tuple[Row,
     A malformed reply is only context.
     """
     calls, turns = [], {number: turn for number, turn in enumerate(transcript.turns) if turn.well_formed}
+    encode = partial(encode_prompt, tokenizer=tokenizer, template_kwargs={})
+    allowed = spec.max_context_tokens + example_tokens(transcript.examples, encode)
     for number, turn in turns.items():
-        prompt = encode_prompt(transcript.context(number), tokenizer, {}, tools=transcript.schemas(number))
+        prefill = None if number and transcript.turns[number - 1].asks else spec.prefill
+        context = with_prefill(transcript.context(number), prefill)
+        prompt = encode(context, tools=transcript.schemas(number))
         assert prompt.text is not None and prompt.ids is not None
         text = _as_sampled(turn, tokenizer)
-        if prefilled(prompt.text) and not transcript.running_text:  # the template has opened the reasoning
+        if prefill and text.startswith(prefill):
+            text = text.removeprefix(prefill)
+        elif prefilled(prompt.text) and not transcript.running_text:  # the prompt has opened the reasoning
             text = text.removeprefix(THINK) if text.startswith(THINK) else END_THINK + text
+        elif prefill:
+            raise InputError(f"{transcript.name}: the reply {text!r:.60} does not start with `prefill`. Change that.")
         reply = tokenizer.encode(text, add_special_tokens=False)
-        if len(prompt.ids) + spec.max_tokens > spec.max_context_tokens or len(reply) > spec.max_tokens:
+        if len(prompt.ids) + spec.max_tokens > allowed or len(reply) > spec.max_tokens:
             break
         calls.append((prompt.ids, reply if turn.cut else [*reply, tokenizer.eos_token_id]))
     in_order = not any(turn.agent_call for turn in transcript.turns)

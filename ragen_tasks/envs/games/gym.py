@@ -63,7 +63,7 @@ class GameSpec(TaskSpec):
         return min(in_turns, self.max_actions or in_turns)
 
     def is_self_contained(self) -> bool:
-        return self.is_built_in
+        return True  # a Gymnasium game that ships with the package has its code there too
 
     def limits_in_words(self) -> list[str]:
         in_all = [f"{self.max_actions} in all"] if self.max_actions else []

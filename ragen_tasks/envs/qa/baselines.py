@@ -69,7 +69,7 @@ def _loses_turns(task: "RagTask") -> bool:
 def _can_read(task: "RagTask", question: Question) -> bool:
     """The reader knows only synthetic questions, in the built-in prompt and the format `tags`."""
     spec = task.spec
-    is_standard = spec.format == "tags" and not (spec.agent or spec.prompt_template or spec.num_fewshot)
+    is_standard = spec.format == "tags" and not (spec.agent or spec.prompt_template)
     return is_standard and all(part.path for part in question.parts)
 
 

@@ -51,12 +51,15 @@ class ReplyDecoder:
         count = bisect_left(range(len(ids)), True, key=lambda count: self.verbatim(ids[:count]).startswith(start))
         return list(ids[:count])
 
-    def complete(self, prompt: str | None, text: str, cut: bool | None, tools: Sequence[ToolSchema] = ()) -> str:
+    def complete(
+        self, prompt: str | None, text: str, cut: bool | None, tools: Sequence[ToolSchema] = (), prefill: str = ""
+    ) -> str:
         """What the episode gets of a decoded reply, or of a server's text.
 
         Reasoning that the prompt opened gets its tag back, so that an answer inside it is not taken for one. If the
-        prompt has `tools`, calls are rewritten in Hermes's syntax.
+        prompt has `tools`, calls are rewritten in Hermes's syntax. `prefill` moves from the prompt's end to the reply.
         """
+        prompt, text = prompt and prompt.removesuffix(prefill), prefill + text
         if self.think_end and self.think_end in text:
             return self._with_standard_calls(text.rpartition(self.think_end)[2].lstrip(), tools)
         text = text if tools else self._with_think_tags(text)

@@ -48,7 +48,7 @@ class Format(ABC):
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         self.tools = {tool.name: tool for tool in tools}
-        self._think, self._escape_every_tag = think, escape_every_tag
+        self._think, self._escape_every_tag, self._is_strict = think, escape_every_tag, False
         #: The first tool that reaches the environment.
         self.main_tool = next(tool for tool in tools if not tool.is_note)
 
@@ -62,6 +62,7 @@ class Format(ABC):
     def begin(self, transcript: Transcript, settings: TaskSpec) -> None:
         """Before the first turn, record what is needed to rebuild this format's contexts."""
         transcript.tools, transcript.tool_schemas = list(self.tools), self.schemas()
+        self._is_strict = settings.strict
 
     @abstractmethod
     def explain(self, rules: str) -> str:

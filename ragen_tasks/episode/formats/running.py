@@ -35,6 +35,8 @@ class RunningTextFormat(Format):
     def check(cls, settings: TaskSpec) -> None:
         if settings.show_room:
             raise ValueError(f"`format: {settings.format}` has no place for the line of `show_room`. Remove one")
+        if settings.prefill:
+            raise ValueError(f"under `format: {settings.format}` a reply continues the text, and takes no `prefill`")
 
     def begin(self, transcript: Transcript, settings: TaskSpec) -> None:
         super().begin(transcript, settings)

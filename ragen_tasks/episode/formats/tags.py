@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ragen_tasks.episode.chat.reasoning import THINK
+from ragen_tasks.episode.chat.reasoning import THINK, after_reasoning
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
 from ragen_tasks.episode.formats.parsing import Block, Parsed, parse_reply
 from ragen_tasks.episode.tool import Tool
@@ -49,7 +49,9 @@ class TagsFormat(Format):
         block = self._action(parse_reply(reply, self.tags, self.any_case))
         keep = ("think", *self.tags)
         if block is None:
-            return Reading(self.escape(reply, keep))
+            is_bare = self.main_tool.is_final and not self._is_strict  # where the answer is the only action
+            calls = self._calls(self.main_tool, after_reasoning(reply) or "") if is_bare else []
+            return Reading(self.escape(reply, keep), calls)
         tool = self._by_tag[block.tag]
         if tool.schema is not None and (tag := self._tag_inside(block, reply[block.end :])):
             feedback = f"That call was not carried out: an argument holds the tag {tag}. In JSON, write < as \\u003c."

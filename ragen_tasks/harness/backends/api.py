@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,9 +13,11 @@ from lm_eval.api.model import LM
 from yarl import URL
 
 from ragen_tasks.data.escaping import valid_unicode
-from ragen_tasks.episode.transcript import map_texts
-from ragen_tasks.errors import InputError
-from ragen_tasks.harness.backends.base import Backend, Call, Reply, author, families
+from ragen_tasks.episode.encoding import with_prefill
+from ragen_tasks.episode.examples import ANY_PROMPT
+from ragen_tasks.episode.transcript import Message, map_texts
+from ragen_tasks.errors import InputError, ServerError
+from ragen_tasks.harness.backends.base import FOR_PREFILL, Backend, Call, Reply, author, families
 from ragen_tasks.harness.backends.dialects import ANTHROPIC, CHAT, RESPONSES, count, unreadable_call
 from ragen_tasks.harness.secrecy import secrets
 from ragen_tasks.migrations.call_caches import current_reply
@@ -31,10 +34,12 @@ from ragen_tasks.remote.retries import Response, Server, SetupError, TransientEr
 from ragen_tasks.remote.transport import Transport
 from ragen_tasks.results.marks import count_slack
 from ragen_tasks.utils.seeds import derive_seed
-from ragen_tasks.utils.threads import Worker
+from ragen_tasks.utils.threads import Worker, run_blocking
 
 FIRST_WAIT = 1.0  # seconds between the first two attempts, where the server names none
 _SHORTEST_KEY = 16  # a shorter one could be a word of a reply
+#: How vLLM, SGLang and llama.cpp are asked to continue the last message.
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 _endpoints: WeakKeyDictionary[LM, Endpoint] = WeakKeyDictionary()  # the tasks of a run share what is known of it
 
@@ -50,7 +55,6 @@ class ApiBackend(Backend):
         self._client._batch_size = 1  # the prompts of one request would share its seed
         self._goes_by_name = author(lm, "_create_payload") == "OpenAIChatCompletion"
         self._keys = [key for key in secrets() if len(key) >= _SHORTEST_KEY]
-        self._task_limit = max_context_tokens
         self._url, self._has_own_client = URL(lm.base_url or ""), author(lm, "model_call") != "TemplateAPI"
         verify = lm.verify_certificate and (lm.ca_cert_path or True)
         self._transport = Transport(lm.timeout, "timeout in --model_args", lm.header, verify)
@@ -112,6 +116,29 @@ class ApiBackend(Backend):
         given, bare = await self.ask_once(call), await self.ask_once(call._replace(tools=()))
         return bool(given and bare and given.prompt_tokens and given.prompt_tokens == bare.prompt_tokens)
 
+    def check_prefill(self) -> None:
+        """Some servers close the last message and open another. A prefill of one letter then adds several tokens."""
+        if self.prompt_format != "messages":
+            return super().check_prefill()
+        added = self._tokens_added(with_prefill([ANY_PROMPT], "A"))
+        if added is None or not 0 < added <= 2:
+            raise InputError(f"`prefill` needs a server that continues a reply, and this one does not. {FOR_PREFILL}")
+
+    def count_examples(self, examples: Sequence[Message]) -> int:
+        counted = examples and not self._tokenizes and self._tokens_added([*examples, ANY_PROMPT])
+        return counted or super().count_examples(examples)
+
+    def _tokens_added(self, messages: Sequence[Message]) -> int | None:
+        """The server's count of a context, less that of `ANY_PROMPT` alone. None if it refuses or does not count."""
+        bare = run_blocking(self.ask(self.call([ANY_PROMPT], 0)))
+        if bare.failure:
+            raise ServerError(f"The server does not answer: {bare.failure}")
+        with suppress(SetupError):
+            given = run_blocking(self.ask(self.call(messages, 0)))
+            if given.prompt_tokens and bare.prompt_tokens:
+                return given.prompt_tokens - bare.prompt_tokens
+        return None
+
     def _payload(self, message: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         lm, eos = copy.copy(self._client), self._client.eos_string
         if self._goes_by_name:  # only the server's answer may decide what a model is sent
@@ -125,13 +152,15 @@ class ApiBackend(Backend):
         prompt = call.prompt_ids if lm.tokenized_requests and call.prompt_ids else call.prompt
         payload = self._payload(message := lm.create_message([prompt]), {**self.kwargs, **seed})
         if self.prompt_format == "messages":
-            has_more = any(own.keys() & {"tool_calls", "native", "name"} for own in message)
+            has_more = any(own.keys() & {"tool_calls", "native", "name", "prefix"} for own in message)
             is_plain = not (
                 call.tools or call.options or has_more or any(own["role"] == "system" for own in message[1:])
             )
             # lm-eval's own payload serves a plain conversation, and a subclass may have shaped it.
             if self._dialect is RESPONSES or not is_plain:
                 payload = self._dialect.write(payload, message, call.tools, call.options or {})
+            if call.prefill and self._dialect is CHAT:
+                payload |= _CONTINUE
         elif call.tools:  # vLLM would strip the special tokens that open a call
             payload = {"skip_special_tokens": False, "spaces_between_special_tokens": False, **payload}
         response, imposed = await self._endpoint.complete(payload, partial(self._send, prompt))
@@ -141,7 +170,7 @@ class ApiBackend(Backend):
             # Where the server names no number, ours is an estimate, so it gets the benefit of the doubt.
             size = len(call.prompt_ids or ()) or len(response.sent.encode(errors="replace")) // 2
             tokens = largest_token_count(response) or size + self.max_tokens
-            return self._overflow(tokens >= self._task_limit, self._server.cause(response))
+            return self._overflow(tokens - self.example_tokens >= self._task_limit, self._server.cause(response))
         if response.status >= 400 and not is_unfinished(response):
             return Reply(failure=self._server.cause(response))
 
@@ -149,12 +178,14 @@ class ApiBackend(Backend):
         prompt_tokens = len(call.prompt_ids) if call.prompt_ids else reply.prompt_tokens
         if reply.overflow:
             words = f"it truncated a reply at {reply.reply_tokens} of {self.max_tokens} tokens"
-            return self._overflow((prompt_tokens or 0) + self.max_tokens > self._task_limit, words)
+            needed = (prompt_tokens or 0) - self.example_tokens + self.max_tokens
+            return self._overflow(needed > self._task_limit, words)
         if "stop" in imposed and self.prompt_format == "plain":  # the model may have gone on as the user
             reply = reply._replace(text=reply.text.partition(self.kwargs["until"][0])[0])
         if reply.reply_tokens is None and (ids := self._encode(reply.text)) is not None:
             reply = reply._replace(reply_tokens=len(ids))
-        text = self._whole_reply(call, reply.text, reply.cut)
+        echoed = call.prefill if self.prompt_format == "messages" else ""  # as llama.cpp does
+        text = self._whole_reply(call, reply.text.removeprefix(echoed), reply.cut)
         native = reply.native if call.tools else None
         if self._keys or "\\ud" in response.text.lower():
             text, native = map_texts([text, native], self._storable)

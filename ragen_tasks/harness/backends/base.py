@@ -1,6 +1,7 @@
 """Any lm-eval model, through `generate_until`."""
 
 import copy
+import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -9,7 +10,16 @@ from lm_eval.api.model import LM, CacheHook
 
 from ragen_tasks.episode import Message, Reply
 from ragen_tasks.episode.chat.decoding import ReplyDecoder
-from ragen_tasks.episode.encoding import PLAIN_STOP, encode_prompt, first_tokens, plain_prompt
+from ragen_tasks.episode.encoding import (
+    PLAIN_STOP,
+    Prompt,
+    encode_prompt,
+    first_tokens,
+    plain_prompt,
+    prefill_after,
+    without_prefill,
+)
+from ragen_tasks.episode.examples import example_tokens
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.errors import InputError
 from ragen_tasks.harness.settings import LENGTH_ALIASES
@@ -18,6 +28,7 @@ T = TypeVar("T")
 PromptFormat = Literal["messages", "chat_template", "plain"]
 
 SAVE_EVERY = 256  # calls, where a backend gives nothing back until it has done all that it was given
+FOR_PREFILL = "Remove it, or use hf, vllm, or local-completions with base_url=http://HOST:PORT/v1/completions."
 
 
 class Call(NamedTuple):
@@ -27,6 +38,7 @@ class Call(NamedTuple):
     tools: Sequence[ToolSchema] = ()  # a chat API gets them beside the prompt, which elsewhere holds them
     stops: Sequence[str] = ()  # of a running text: sampling may end after any, which stays in the reply
     options: Mapping[str, Any] = {}  # see `Prompt.options`
+    prefill: str = ""  # see `Prompt.prefill`
 
 
 Replies = Generator[tuple[int, Reply], None, None]  # each with the index of its call, as soon as it is there
@@ -62,8 +74,8 @@ class Backend:
         self.prompt_format = self._prompt_format()
         self._tokenizes = getattr(lm, "tokenizer", None) is not None and self.prompt_format != "messages"
         # Past its `max_length`, a backend would silently cut the prompt.
-        own_limit = getattr(lm, "max_length", None) if self._tokenizes else None
-        self.context_limit: int = min(max_context_tokens, own_limit or max_context_tokens)
+        self._own_limit = (getattr(lm, "max_length", None) if self._tokenizes else None) or sys.maxsize
+        self._task_limit, self.example_tokens = max_context_tokens, 0
         self._has_stock_template = hasattr(getattr(lm, "tokenizer", None), "chat_template") and (
             author(lm, "apply_chat_template") in ("HFLM", "VLLM", "TemplateAPI")
         )
@@ -78,6 +90,20 @@ class Backend:
             self.kwargs = {"repetition_penalty": 1.0, **unshaped, **self.kwargs}
         tokenizer = lm.tokenizer if self._tokenizes else None
         self._decoder = ReplyDecoder(tokenizer, self._template_kwargs(), getattr(lm, "think_end_token", None))
+
+    @property
+    def context_limit(self) -> int:
+        """The tokens that a context and its reply may have, beside the examples."""
+        return min(self._task_limit, self._own_limit - self.example_tokens)
+
+    def count_examples(self, examples: Sequence[Message]) -> int:
+        """How many tokens they add to a context."""
+        return example_tokens(examples, self.encode)
+
+    def encode(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> Prompt:
+        """See `Policy.encode`."""
+        call = self.call(messages, 0, tools)
+        return Prompt(messages, call.prompt, call.prompt_ids, tools, prefill=call.prefill)
 
     def _prompt_format(self) -> PromptFormat:
         lm = self.lm
@@ -109,6 +135,13 @@ class Backend:
         if self.prompt_format == "plain":  # there is no next user message
             self.kwargs["until"] = [stop for stop in [self.lm.tokenizer.eos_token] if stop]
 
+    def check_prefill(self) -> None:
+        """Raise `InputError` if the model cannot be made to continue a reply."""
+        if self.prompt_format == "messages":
+            raise InputError(f"`prefill` cannot start the replies of {type(self.lm).__name__}. {FOR_PREFILL}")
+        if self._decoder.think_end:
+            raise InputError("think_end_token would remove `prefill` from the reply. Leave one of them out.")
+
     def first_tokens(self, text: str, count: int) -> str:
         """See `Policy.first_tokens`."""
         return first_tokens(text, count, self.lm.tokenizer)
@@ -137,14 +170,21 @@ class Backend:
         if self._tokenizes and self._has_stock_template:
             add_bos = getattr(lm, "add_bos_token", None)
             encoded = encode_prompt(messages, lm.tokenizer, self._template_kwargs(), add_bos, tools)
-            return Call(encoded.text, encoded.ids, seed, tools)
+            return Call(encoded.text, encoded.ids, seed, tools, prefill=encoded.prefill)
         if tools and self.prompt_format != "messages":
             raise InputError(
                 f"Native tool calls need a chat API or the model's own chat template, and {type(lm).__name__} offers "
                 "neither here. Use hf, vllm or local-chat-completions, or set `format: tags`."
             )
-        prompt = plain_prompt(messages) if self.prompt_format == "plain" else lm.apply_chat_template(list(messages))
-        return Call(prompt, self._encode(prompt), seed, tools)
+        complete, prefill = without_prefill(messages)
+        if self.prompt_format == "messages":
+            return Call(lm.apply_chat_template(list(messages)), None, seed, tools, prefill=prefill)
+        prompt = plain_prompt(complete) if self.prompt_format == "plain" else lm.apply_chat_template(list(complete))
+        if prefill:
+            if not isinstance(prompt, str):
+                raise InputError(f"`prefill` cannot start the replies of {type(lm).__name__}. {FOR_PREFILL}")
+            prompt += (prefill := prefill_after(prompt, prefill))
+        return Call(prompt, self._encode(prompt), seed, tools, prefill=prefill)
 
     def as_history(self, reply: str, needs_reasoning: bool) -> str:
         """See `Policy.as_history`."""
@@ -167,7 +207,7 @@ class Backend:
 
     def overflows(self, prompt_tokens: int | None) -> bool:
         """Whether a prompt is known to leave no room for a whole reply."""
-        return prompt_tokens is not None and prompt_tokens + self.max_tokens > self.context_limit
+        return prompt_tokens is not None and prompt_tokens - self.example_tokens + self.max_tokens > self.context_limit
 
     def generate(self, calls: Sequence[Call]) -> Replies:
         """Every rank must call this equally often, if need be with no calls."""
@@ -195,4 +235,5 @@ class Backend:
     def _whole_reply(self, call: Call, text: str, cut: bool | None) -> str:
         if self._continues_text:
             return text
-        return self._decoder.complete(call.prompt if isinstance(call.prompt, str) else None, text, cut, call.tools)
+        prompt = call.prompt if isinstance(call.prompt, str) else None
+        return self._decoder.complete(prompt, text, cut, call.tools, call.prefill)

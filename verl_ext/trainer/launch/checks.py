@@ -15,7 +15,8 @@ from verl.workers.config import HFModelConfig
 
 from ragen_tasks.data.instances import normal_form
 from ragen_tasks.episode import Episode, Instance, Task
-from ragen_tasks.episode.encoding import encode_prompt
+from ragen_tasks.episode.encoding import encode_prompt, with_prefill
+from ragen_tasks.episode.examples import example_tokens
 from ragen_tasks.episode.rollout import open_and_close
 from ragen_tasks.episode.transcript import failures_in_words
 from ragen_tasks.errors import InputError
@@ -135,12 +136,18 @@ def check_tasks(config: RunConfig, model: HFModelConfig, items: Sequence[tuple[s
             continue
         task.prepare(None)
         check_first_prompts(config, model.tokenizer, task, instances)
-        check_lengths(config, spec, model.hf_config)
+        check_lengths(config, spec, model.hf_config, _example_tokens(config, model.tokenizer, task))
         turns = f"{spec.max_turns} turns of {spec.max_tokens} tokens"
         yield f"{name}: up to {turns} in a context of {spec.max_context_tokens}; memory: {spec.memory}."
     # vLLM does not start unless its cache holds a context of this length, by default the model's longest.
     server = config.rollout
-    server.max_model_len = server.max_model_len or max(task.spec.max_context_tokens for task in tasks.values())
+    needed = (task.spec.max_context_tokens + _example_tokens(config, model.tokenizer, task) for task in tasks.values())
+    server.max_model_len = server.max_model_len or max(needed)
+
+
+def _example_tokens(config: RunConfig, tokenizer: Any, task: Task) -> int:
+    kwargs = config.data.apply_chat_template_kwargs
+    return example_tokens(task.examples, lambda messages: encode_prompt(messages, tokenizer, kwargs))
 
 
 def check_first_prompts(config: RunConfig, tokenizer: Any, task: Task, instances: list[Instance]) -> None:
@@ -159,9 +166,12 @@ def check_first_prompts(config: RunConfig, tokenizer: Any, task: Task, instances
 
     def length(episode: Episode) -> int:
         kwargs, tools = config.data.apply_chat_template_kwargs, episode.transcript.tool_schemas
-        return len(encode_prompt(episode.messages(), tokenizer, kwargs, tools=tools).ids or ())
+        return len(
+            encode_prompt(with_prefill(episode.messages(), spec.prefill), tokenizer, kwargs, tools=tools).ids or ()
+        )
 
     prompt, instance = max((length(episode), episode.transcript.instance) for episode in started)
+    prompt -= _example_tokens(config, tokenizer, task)
     if prompt > min(config.data.max_prompt_length, spec.max_context_tokens - spec.max_tokens):
         raise InputError(
             f"{spec.task}: the first prompt of instance {instance!r} has {prompt} tokens. Shorten it, or allow it: "
@@ -212,18 +222,18 @@ def check_rejection(config: RunConfig) -> Iterator[str]:
         yield f"rejection by {rule} keeps {selector.quota * rollouts} of {batch * rollouts} episodes a step."
 
 
-def check_lengths(config: RunConfig, spec: TaskSpec, hf_config: PretrainedConfig) -> None:
-    """Compare a task's limits with those of the model and of verl."""
+def check_lengths(config: RunConfig, spec: TaskSpec, hf_config: PretrainedConfig, examples: int = 0) -> None:
+    """Compare a task's limits, and the tokens of its examples, with those of the model and of verl."""
     served, exact = config.rollout.max_model_len, longest_exact_context(hf_config)
     limits = {
         "the model serves": served or getattr(hf_config.get_text_config(), "max_position_embeddings", None),
         "the model's RoPE changes past": exact,
     }
     for cause, limit in limits.items():
-        if limit and spec.max_context_tokens > limit:
+        if limit and spec.max_context_tokens + examples > limit:
             raise InputError(
-                f"{spec.task} allows contexts of {spec.max_context_tokens} tokens, but {cause} {limit}. "
-                f"Set ext.max_context_tokens={limit}."
+                f"{spec.task} allows contexts of {spec.max_context_tokens + examples} tokens, but {cause} {limit}. "
+                f"Set ext.max_context_tokens={limit - examples}."
             )
     if exact and served and served > exact:
         raise InputError(f"The model's RoPE changes past {exact}. Set actor_rollout_ref.rollout.max_model_len={exact}.")

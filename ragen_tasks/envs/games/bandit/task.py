@@ -1,13 +1,17 @@
 """Tasks of kind `bandit`."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from ragen_tasks.baselines.table import LOST, WON, Table
 from ragen_tasks.envs.games.bandit.env import Arms, BanditEnv
-from ragen_tasks.envs.games.gym import GameSpec
+from ragen_tasks.envs.games.gym import GameSpec, GymEnvironment
 from ragen_tasks.envs.games.task import FIRST_TRAIN_SEED, FIRST_VALIDATION_SEED, VALIDATION_SIZE, TabularTask
-from ragen_tasks.episode import Instance, Split
+from ragen_tasks.episode import Instance, Split, Transcript
+from ragen_tasks.errors import InputError
 from ragen_tasks.settings.keys import Trait, key
 
 
@@ -39,6 +43,18 @@ class BanditTask(TabularTask[BanditSpec]):
             first = max(FIRST_TRAIN_SEED, seeds.stop)
             arms, seeds = spec.generator or arms, range(first, first + spec.train_size)
         return [{"id": str(seed), "seed": seed, **arms.instance(np.random.default_rng(seed))} for seed in seeds]
+
+    def plan(self, game: GymEnvironment, instance: Instance) -> list[str]:
+        return [instance["high_arm"]]  # in training, the arms may have other names than `actions`
+
+    def check_examples(self, examples: Sequence[Transcript]) -> None:
+        """All instances have the same two names, so an example with either would show the answer."""
+        names = re.compile(rf"\b({'|'.join(map(re.escape, self.actions))})\b")
+        if any(names.search(own.prompt) for own in examples):
+            raise InputError(
+                f"{self.spec.task}: an example may not name an arm of the test. Give examples with other names, as "
+                "the teacher's have under `generator: {low_arm: Teacher, high_arm: Engineer}`."
+            )
 
     def table(self, env: BanditEnv) -> Table:
         return Table(np.array([[WON, WON], [LOST, LOST], [LOST, WON]], dtype=np.int32), np.eye(2))
