@@ -35,6 +35,8 @@ def lanes(transcript: Transcript, contexts: Sequence[Sequence[Message]]) -> list
         call = transcript.turns[number].agent_call
         if call and call.parent is not None and call.shared > len(contexts[call.parent]):  # a second continuation
             places.append(Place(len(ends), continues=call.parent))
+        elif said:  # it goes on from some reply, in a form that we do not recognise
+            places.append(Place(len(ends)))
         else:
             bosses = [end for end in ends if _gives_task(answers[end], contexts[end], context, transcript.tools)]
             places.append(Place(len(ends), started_by=bosses[0] if len(bosses) == 1 else None))
@@ -43,9 +45,10 @@ def lanes(transcript: Transcript, contexts: Sequence[Sequence[Message]]) -> list
 
 
 def _repeats(message: Message, answer: Message) -> bool:
-    """Frameworks drop the text beside calls, or add to a reply's end."""
-    if _functions(answer):
-        return _functions(message) == _functions(answer)
+    """Frameworks drop the text beside calls, write calls out as text, or add to a reply's end."""
+    if calls := answer.get("tool_calls"):
+        marks = (mark for call in calls for mark in (call["id"], call["function"]["name"]))
+        return _functions(message) == _functions(answer) or all(mark in message["content"] for mark in marks)
     text, written = message["content"].strip(), answer["content"].strip()
     return text.startswith(written) if written else not (text or _functions(message))
 

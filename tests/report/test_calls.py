@@ -96,6 +96,24 @@ def test_workers_that_code_starts_get_lanes_and_no_parent():
     assert [place.started_by for place in found] == [None] * 5
 
 
+SMOLAGENTS = """
+from smolagents import OpenAIModel, ToolCallingAgent
+
+def agent(session):
+    model = OpenAIModel(session.model, api_base=session.base_url, api_key=session.api_key)
+    helper = ToolCallingAgent([], model, name="helper", description="Helps.", verbosity_level=-1)
+    return ToolCallingAgent([], model, managed_agents=[helper], verbosity_level=-1).run(session.prompt)
+"""
+
+
+def test_a_boss_whose_framework_rewrites_its_calls_keeps_its_lane(tmp_path):
+    replies = [write_call("helper", {"task": "Find the mill."}), *[write_call("final_answer", {"answer": "Oslo"})] * 2]
+    transcript = played(own_task(tmp_path, SMOLAGENTS, agent="own.py:agent"), replies)
+    assert places(transcript) == [(0, None, None), (1, None, 0), (0, 0, None)]
+    transcript.turns[2].agent_call.messages[-2]["content"] = "I asked."
+    assert places(transcript)[2] == (2, None, None)  # and is not put under the helper whose answer it quotes
+
+
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), st.booleans()), min_size=1, max_size=14))
 def test_conversations_are_told_apart_however_they_interleave_and_trim(moves):
