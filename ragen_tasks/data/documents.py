@@ -12,10 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ragen_tasks.data.cutting import Document, passages_of
 from ragen_tasks.data.escaping import valid_unicode
-from ragen_tasks.data.findings import Findings
+from ragen_tasks.data.findings import EmptyRowError, Findings
 from ragen_tasks.data.passages import MAX_SKIPPED_SHARE, SCHEMA, Passage
 from ragen_tasks.data.tables import TableRows
-from ragen_tasks.data.text import NotText, open_text, reading
+from ragen_tasks.data.text import open_text, reading
 from ragen_tasks.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -76,10 +76,10 @@ def document_rows(source: Path, documents: Sequence[Path], cutting: Cutting, fin
         name = path.relative_to(source if source.is_dir() else source.parent)
         try:
             text, title = _read(path)
-        except NotText as error:
-            findings.refuse(str(error))
-        except InputError as error:
+        except EmptyRowError as error:
             findings.skip(str(error))
+        except InputError as error:
+            findings.refuse(str(error))
         else:
             document = Document(name, valid_unicode(text), path.suffix.lower() not in _PLAIN_TEXT, title)
             for passage in cutting.passages_of(document):
@@ -118,7 +118,7 @@ def _read(path: Path) -> tuple[str, str]:
     with open_text(path) as file:
         text = file.read(MAX_DOCUMENT_BYTES + 1)
     if text.count("\0") > len(text) / 20 or len(text) > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save the file in UTF-8.")
+        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark. Save it in UTF-8, or remove it.")
     text = text.replace("\0", "")
     return (text, "") if path.suffix.lower() in TEXT_SUFFIXES else _converted(path, text)
 
@@ -128,9 +128,11 @@ def _converted(path: Path, html: str | None) -> tuple[str, str]:
         try:
             text, title = (_pdf_text(file), "") if path.suffix.lower() == ".pdf" else _markdown(file, html)
         except Exception as error:  # the parsers share no class
-            raise InputError(f"{path} cannot be read ({error!r:.200}). Save it again, with no password.") from None
+            raise InputError(f"{path} cannot be read ({error!r:.200}). Save it again, or remove it.") from None
+    if not text.strip() and html is not None:
+        raise EmptyRowError(f"{path} has no text.")
     if not text.strip():
-        raise InputError(f"{path} has no text. If it is a scan, run OCR on it.")
+        raise InputError(f"{path} has no text. If it is a scan, run OCR on it; otherwise remove it.")
     return text, title
 
 

@@ -29,10 +29,6 @@ _JSON_LINES = "Save the file in UTF-8, with one JSON object on each line."
 current_encoding: ContextVar[str | None] = ContextVar("encoding", default=None)
 
 
-class NotText(InputError):
-    """A file's bytes are not in the encoding that it was read in."""
-
-
 def text_encoding(name: str) -> str:
     """Python's name of an encoding, or a `ValueError`."""
     try:
@@ -87,7 +83,7 @@ def open_text(path: Path, only_ascii: bool = False) -> Iterator[TextIO]:
             yield text
         except UnicodeError:
             line = _first_bad_line(file, encoding)
-            raise NotText(f"{path}, line {line} is not {encoding.upper()} text. {_NAME_IT}") from None
+            raise InputError(f"{path}, line {line} is not {encoding.upper()} text. {_NAME_IT}") from None
 
 
 def _first_bad_line(file: BinaryIO, encoding: str) -> int | None:

@@ -129,7 +129,7 @@ def open_corpus(path: Path, passage_chars: int | None = None, index: Path | None
 def document_corpus(source: Path, cutting: Cutting) -> Corpus:
     """The passages of a folder's documents, or of one document."""
     documents = list_documents(source, cutting)
-    stamp = "\n".join([f"{cutting.passage_chars} {source}", *(f"{path} {file_stamp(path)}" for path in documents)])
+    stamp = "\n".join([f"{source} {cutting.passage_chars}", *(f"{path} {file_stamp(path)}" for path in documents)])
     rows = partial(document_rows, source, documents, cutting)
     return Corpus(source, Extraction(rows, stamp, passage_chars=cutting.passage_chars))
 

@@ -81,14 +81,14 @@ def test_another_encoding_is_read_by_its_mark_or_its_name(tmp_path, encoding):
         assert list(open_corpus(tmp_path)) == PASSAGES
 
 
-def test_unreadable_documents_are_named_together_and_counted(tmp_path, caplog):
-    (save(tmp_path) / "a.txt").write_bytes(b"text" + bytes(99))
-    (tmp_path / "b.pdf").write_text("Half a download")
+def test_unreadable_documents_are_refused_together_and_an_empty_page_is_counted(tmp_path, caplog):
+    (save(tmp_path) / "moved.html").write_text("<script>go()</script>")
     corpus = open_corpus(tmp_path)
-    assert list(corpus) == PASSAGES and corpus.describe()["skipped"] == 2
-    assert "a.txt is binary" in caplog.text and "b.pdf cannot be read" in caplog.text
-    (tmp_path / "Lake_Orm.txt").unlink()
-    with pytest.raises(InputError, match=r"(?s)2 of 3 cannot be used.*a\.txt.*b\.pdf"):
+    assert list(corpus) == PASSAGES and corpus.describe()["skipped"] == 1 and "moved.html has no text" in caplog.text
+    (tmp_path / "a.txt").write_bytes(b"text" + bytes(99))
+    (tmp_path / "b.docx").write_text("Half a download")
+    write_pdf(tmp_path / "scan.pdf", "")
+    with pytest.raises(InputError, match=r"(?s)a\.txt is binary.*b\.docx cannot be read.*scan\.pdf has no text"):
         open_corpus(tmp_path)
 
 
@@ -117,11 +117,9 @@ def write_pdf(path, text):
     path.write_text(f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF\n")
 
 
-def test_pdf_word_and_html(tmp_path, caplog):
+def test_pdf_word_and_html(tmp_path):
     write_docx(tmp_path / "fares.docx", "Valid in May.", [("Line", "Price"), ("Orsa", "4")])
     write_pdf(tmp_path / "notice.PDF", "The pier is closed.")
-    write_pdf(tmp_path / "scan.pdf", "")
-    (tmp_path / "torn.docx").write_text("Half a download")
     page = '<title>Tides</title><script>x()</script><body><h2>May</h2><p>See <a href="/t">low_tide</a> &amp; café.</p>'
     (tmp_path / "index.html").write_text(page)
     assert list(open_corpus(tmp_path)) == [
@@ -129,7 +127,6 @@ def test_pdf_word_and_html(tmp_path, caplog):
         ("Tides: May", "See low_tide & café."),
         ("notice", "The pier is closed."),
     ]
-    assert "scan.pdf has no text" in caplog.text and "torn.docx cannot be read" in caplog.text
 
 
 def test_without_the_extra_no_document_is_passed_over(tmp_path, monkeypatch):
