@@ -9,6 +9,7 @@ from ragen_tasks.episode.formats.parsing import END_THINK, THINK, parse_reply
 from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.transcript import ToolSchema
 from ragen_tasks.report.calls import agents_calls, argument_lines, early_calls, lanes, native_calls
+from ragen_tasks.results.marks import aids_in_words
 from ragen_tasks.results.played import Credit
 
 LONG_TEXT = 400  # characters; gzip finds the repeats of shorter ones
@@ -37,6 +38,7 @@ def episode_data(transcript: Transcript, credit: Credit | None) -> dict[str, Any
     episode = {
         **transcript.model_dump(include={"system", "prompt", "metrics", "checks", "failure"}),
         "stack": "pops" in transcript.metrics or any(turn.is_edit for turn in transcript.turns),
+        "aids": aids_in_words(transcript.example_tokens, transcript.prefill),
         "earlyCalls": early_calls(transcript.turns[0]) if turns else [],
         "whyNotKept": credit and credit.reason,
         "turns": turns,

@@ -15,7 +15,7 @@ from ragen_tasks.report.runs import read_runs
 from ragen_tasks.report.viewer import cards_of
 from ragen_tasks.results.steps import STEPS_FILE, Step, append_step, read_steps
 from support.pages import drawn, open_report, texts
-from support.saved_runs import SCRIPT, command, lines_of, with_results
+from support.saved_runs import SCRIPT, command, lines_of, save_run, with_results
 
 SIZES = (16, 2, 4, 8)
 
@@ -138,3 +138,13 @@ def test_a_resumed_run_replaces_its_steps_and_a_broken_line_costs_only_itself(tm
     (tmp_path / STEPS_FILE).write_text('{"format_version": 2, "step": 1, "metrics": {}}')
     with pytest.raises(InputError, match="later release"):
         read_steps(tmp_path)
+
+
+def test_an_evaluation_is_labelled_by_rule_and_says_what_help_the_model_had(page, tmp_path):
+    def policy(body):
+        return "<conclusion>No</conclusion>"
+
+    run = save_run(tmp_path / "run", policy, "memory_easy_full,memory_easy_fold", {"num_fewshot": 1}, limit=2)
+    open_report(page, tmp_path, run)
+    assert sorted(texts(page, "figure >> nth=0 >> .label")) == ["fold", "full"]
+    assert drawn(page, "figure").first.is_visible() and "tokens of examples" in texts(page, ".aids")[0]

@@ -39,6 +39,8 @@ function drawVerdict(row, episode) {
         "Its return is ", h("b", null, amount(row.score)),
         penalised ? `: ${amount(total("reward"))} in rewards, and ${amount(total("penalty"))} in penalties on ${count(penalised, "turn")}.` : ".",
       ], training),
+    episode.aids.length > 0 && h("p", { class: "aids" },
+      `The model had help with the form of its replies (${episode.aids.join("; ")}). A prefill is shown as part of the reply, and examples in the exact context.`),
     episode.failure && textBlock(episode.failure, "failure"),
     episode.checks.length > 0 && h("table", { class: "checks" },
       h("tr", null, ["Check", "Wanted", "Got"].map((text) => heading(text, ""))), episode.checks.map(checkRow)),
