@@ -266,7 +266,7 @@ def test_a_colocated_reward_model_scores_verls_own_loop_as_transformers_does(mod
     server += ["actor_rollout_ref.rollout.tensor_model_parallel_size=1", "actor_rollout_ref.rollout.max_model_len=1024"]
     run = main_ppo(
         tmp_path,
-        *(own for own in write_recipe(tmp_path, ["single_turn_agent"]) if not re.search("reward|multi_turn", own)),
+        *(own for own in write_recipe(tmp_path, ["single_turn_agent"]) if not re.match("reward|actor", own)),
         *("reward.reward_model.enable=true", f"reward.reward_model.model_path={tmp_path}/judge"),
         *(re.sub(r"\+?actor_rollout_ref", "++reward.reward_model", own) for own in server if "bucket" not in own),
         *(f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.rollout.n=4", "trainer.total_epochs=1"),
