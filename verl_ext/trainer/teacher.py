@@ -22,6 +22,7 @@ from verl_ext.trainer.rollout.store import read_fields, with_info, write_tensors
 
 def teacher_model(config: RunConfig) -> DictConfig:
     """The actor's `model` section, with the teacher's weights and nothing that belongs to the student's."""
+    assert config.teacher is not None
     own = dict.fromkeys(("hf_config_path", "tokenizer_path", "lora_adapter_path"))
     model: Any = OmegaConf.merge(config.model, own, {"path": config.teacher.model_path, "lora_rank": 0})
     model.override_config = {}
@@ -37,7 +38,7 @@ class Teacher:
         worker = RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config=sections, role="ref")
         self._workers = RayWorkerGroup(pool, worker, device_name=config.trainer.device)
         self._workers.init_model()
-        self._temperature = config.teacher.inference.temperature
+        self._temperature = config.select("distillation.teacher_models.teacher_model.inference.temperature")
         loss = DistillationConfig(distillation_loss=omega_conf_to_dataclass(config.raw.distillation.distillation_loss))
         actor.set_loss_fn(
             partial(distilling_loss, config=omega_conf_to_dataclass(config.actor), distillation_config=loss)
