@@ -1,6 +1,7 @@
-"""One run of the stock `main_ppo` on the examples of users' tools and agents."""
+"""One run of the stock `main_ppo` on the examples of users' tools and agents, and on three memory rules."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ from verl_ext.warmup.cloning import fit
 pytestmark = pytest.mark.slow
 
 TASKS = [ROOT / "examples" / name for name in ("tools/ledger.yaml", "agents/researcher.yaml", "agents/smol.yaml")]
+TASKS += ["memory_easy_mask", "memory_easy_fold", ROOT / "tests/trainer/eager_compact.yaml"]
+RULES = ("memory_easy_mask", "memory_easy_fold", "eager_compact")
+BRANCH, RETURN = "<branch>mentor</branch>", "<return>Ki</return>"
 SEARCH = write_call("search", {"query": "mentor of Gannet"})
 REPLIES = {
     "ledger": [
@@ -33,14 +37,20 @@ REPLIES = {
     ],
     "researcher": ["mentor", "rival", "founder"],
     "smol": [SEARCH, SEARCH, write_call("final_answer", {"answer": "Ki"})],
+    **dict.fromkeys(RULES, ("<search>mentor rival seat</search>", BRANCH, BRANCH, RETURN, "Ki it is")),
 }
 
 
 def train_a_caller(folder):
     """A model that picks among `REPLIES` at random. Each is one token, so a few steps teach them."""
     rng, transcripts = random.Random(0), []
+
+    def reply(replies, prompt):
+        has_branched = [message["content"] for message in prompt.messages[-2:-1]] == [BRANCH]
+        return RETURN if has_branched else rng.choice(replies)
+
     for task in (load_task(path, max_turns=5) for path in TASKS):
-        policy = Answering(lambda prompt, task=task: rng.choice(REPLIES[task.spec.task]))
+        policy = Answering(partial(reply, REPLIES[task.spec.task]))
         transcripts += [played(task, policy, instance) for instance in task.instances("train")[:5]]
 
     def tokenizer_of(bpe):
@@ -65,7 +75,7 @@ def train_a_caller(folder):
     torch.set_num_threads(1)
     shape = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "eos_token_id": tokenizer.eos_token_id}
     model = tiny_model(attention="pop_mask", bos_token_id=None, **shape)
-    fit(model, rows, steps=90, batch_size=1, rate=2e-2, muon=False, seed=0)
+    fit(model, rows, steps=150, batch_size=1, rate=2e-2, muon=False, seed=0)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -76,8 +86,8 @@ def overrides(model, tasks):
         f"ext.tasks=[{','.join(map(str, tasks))}]",
         f"actor_rollout_ref.model.path={model}",
         "actor_rollout_ref.rollout.n=3",
-        "data.train_batch_size=10",  # all of their training instances
-        "data.val_max_samples=3",
+        "data.train_batch_size=16",  # all of their training instances
+        "data.val_max_samples=6",
         "trainer.total_training_steps=1",
         "ext.rejection.rule=none",
         "ext.max_turns=5",
@@ -92,12 +102,12 @@ def run(tmp_path_factory):
     model = train_a_caller(tmp_path_factory.mktemp("model"))
     run = main_ppo(tmp_path_factory.mktemp("run"), *overrides(model, TASKS))
     assert run.code == 0, run.output
-    rows = (row for path in run.folder.glob("checkpoints/*/*/transcripts/train*") for row in read_rows(path))
-    run.transcripts = [Transcript.model_validate(row) for row in rows]
+    run.rows = [row for path in run.folder.glob("checkpoints/*/*/transcripts/train*") for row in read_rows(path)]
+    run.transcripts = [Transcript.model_validate(row) for row in run.rows]
     return run
 
 
-def test_the_trainer_agrees_with_the_sampler_on_all_three(run):
+def test_the_trainer_agrees_with_the_sampler_on_every_task(run):
     step = run.steps[1]
     assert {transcript.task for transcript in run.transcripts} == set(REPLIES)
     assert step["ext/logprob_gap_mean_after_pop"] <= step["ext/logprob_gap_max"] < 1e-3
@@ -110,6 +120,19 @@ def test_the_tools_were_called_the_stack_popped_and_the_users_reward_counted(run
     assert {"450", "992.1"} <= {call.result for turn in turns for call in turn.written_calls}
     assert any(turn.popped for turn in turns)
     assert 0.1 in {transcript.score for transcript in ledgers}
+
+
+@pytest.mark.parametrize("task", RULES)
+def test_replies_that_follow_an_edit_of_each_rule_are_trained(run, task):
+    after_an_edit = [
+        advantage
+        for transcript, row in zip(run.transcripts, run.rows, strict=True)
+        for turn, advantage in zip(transcript.turns, row["training"]["advantages"][1:], strict=False)
+        if transcript.task == task and turn.is_edit
+    ]
+    print("MEASURED", task, len(after_an_edit), sum(map(bool, after_an_edit)), {k: v for k, v in run.steps[1].items() if "gap" in k or "grad_norm" in k})
+    assert any(after_an_edit)
+    assert 0 < run.steps[1][f"ext/{task}/uncached_input_tokens"] < run.steps[1][f"ext/{task}/input_tokens"]
 
 
 @pytest.mark.parametrize("task", ["researcher", "smol"])
