@@ -1,7 +1,6 @@
 """One run of the stock `main_ppo` on the examples of users' tools and agents, and on three memory rules."""
 
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -37,20 +36,15 @@ REPLIES = {
     ],
     "researcher": ["mentor", "rival", "founder"],
     "smol": [SEARCH, SEARCH, write_call("final_answer", {"answer": "Ki"})],
-    **dict.fromkeys(RULES, ("<search>mentor rival seat</search>", BRANCH, BRANCH, RETURN, "Ki it is")),
+    **dict.fromkeys(RULES, ("<search>mentor rival seat</search>", BRANCH, BRANCH, RETURN, RETURN, "Ki it is")),
 }
 
 
 def train_a_caller(folder):
     """A model that picks among `REPLIES` at random. Each is one token, so a few steps teach them."""
     rng, transcripts = random.Random(0), []
-
-    def reply(replies, prompt):
-        has_branched = [message["content"] for message in prompt.messages[-2:-1]] == [BRANCH]
-        return RETURN if has_branched else rng.choice(replies)
-
     for task in (load_task(path, max_turns=5) for path in TASKS):
-        policy = Answering(partial(reply, REPLIES[task.spec.task]))
+        policy = Answering(lambda prompt, task=task: rng.choice(REPLIES[task.spec.task]))
         transcripts += [played(task, policy, instance) for instance in task.instances("train")[:5]]
 
     def tokenizer_of(bpe):
@@ -90,7 +84,7 @@ def overrides(model, tasks):
         "data.val_max_samples=6",
         "trainer.total_training_steps=1",
         "ext.rejection.rule=none",
-        "ext.max_turns=5",
+        "ext.max_turns=8",
         "ext.max_tokens=4",
         "ext.env.train_size=2",
         "ext.transcript_freq=1",
@@ -130,7 +124,6 @@ def test_replies_that_follow_an_edit_of_each_rule_are_trained(run, task):
         for turn, advantage in zip(transcript.turns, row["training"]["advantages"][1:], strict=False)
         if transcript.task == task and turn.is_edit
     ]
-    print("MEASURED", task, len(after_an_edit), sum(map(bool, after_an_edit)), {k: v for k, v in run.steps[1].items() if "gap" in k or "grad_norm" in k})
     assert any(after_an_edit)
     assert 0 < run.steps[1][f"ext/{task}/uncached_input_tokens"] < run.steps[1][f"ext/{task}/input_tokens"]
 

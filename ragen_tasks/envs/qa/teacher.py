@@ -21,8 +21,6 @@ from ragen_tasks.retrieval import Passage
 
 #: How often it spends a spare turn on summing up a finding, on a plan at the start, and on a thought at the end.
 SUMMARY_RATE, PLAN_RATE, THINK_RATE = 0.5, 0.2, 0.2
-#: How often it spends two on a branch and its return.
-BRANCH_RATE = 0.7
 _CHARS_PER_TOKEN = 3  # a low estimate, so that an optional note fits in a reply
 _MAX_MISSES = 3  # searches in a row that bring nothing
 _VERDICTS = ("yes", "no")
@@ -50,7 +48,9 @@ class QuestionTeacher:
         with suppress(_Stuck):
             for reply in self._play():
                 if tag := self._episode.asked:
-                    yield as_note(tag, self._episode.format.escape(f" {_joined([*self._known, self._next])}"))
+                    answers = [f"Answer {number}: {answer}." for number, answer in enumerate(self._answers, 1)]
+                    notes = _joined([*answers, *self._known[len(answers) :], self._next])
+                    yield as_note(tag, f" {self._episode.format.escape(notes)}")
                 yield reply
 
     def _play(self) -> Iterator[str]:
@@ -175,7 +175,7 @@ class QuestionTeacher:
         """Only where more work follows the branch, and a turn is left for its return."""
         has_more = searches_after or len(self._known) < len(self._objectives)
         if has_more and not has_open_branch(self._episode.transcript):
-            yield from self._perhaps(BRANCH, BRANCH_RATE, f"Look up {query}", searches + 1 + searches_after)
+            yield from self._perhaps(BRANCH, 1, f"Look up {query}", searches + 1 + searches_after)
 
     def _perhaps_merge_summaries(self) -> Iterator[str]:
         """Where there are more summaries than objectives, some hold only steps on the way."""
