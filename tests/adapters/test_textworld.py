@@ -8,7 +8,7 @@ from ragen_tasks import load_task
 from ragen_tasks.errors import InputError
 from support import ROOT
 
-COOKING = ROOT / "examples/tasks/textworld/cooking.yaml"
+COOKING = ROOT / "examples/tasks/textworld_cooking/cooking.yaml"
 HAS_TEXTWORLD = bool(find_spec("textworld"))
 
 
