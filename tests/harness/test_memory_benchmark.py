@@ -3,7 +3,11 @@
 import json
 import subprocess
 
+import pytest
+
 from ragen_tasks.cli import main
+from ragen_tasks.errors import InputError
+from ragen_tasks.leaderboard.verify import check_scores
 from support import BIN
 from support.chat_server import serve
 from support.evaluation import evaluate
@@ -32,3 +36,11 @@ def test_the_ceiling_is_played_with_the_models_tokenizer(tiny_gamer, capsys):
         assert json.loads(capsys.readouterr().out)[-1]["scores"]["success_rate"] == scores["success_ceiling"]
         ceilings.append(scores["success_ceiling"])
     assert ceilings == [0, 1]
+
+
+def test_an_entry_may_hold_a_ceiling_that_replay_cannot_find():
+    """Replay has no tokenizer. A ceiling that it does find must still agree."""
+    claimed = {"success_rate": 0.0, "success_ceiling": 1.0, "success_ceiling_stderr": 0.0}
+    check_scores(claimed, {"success_rate": 0.0}, "entry")
+    with pytest.raises(InputError, match="success_ceiling"):
+        check_scores(claimed, claimed | {"success_ceiling": 0.5}, "entry")
