@@ -1,6 +1,7 @@
 """A tiny model under each memory rule, trained on up to 4 joined questions and tested on up to 8."""
 
 from dataclasses import replace
+from itertools import product
 
 from stages import Score, Stage, Train, Warmup
 
@@ -81,8 +82,8 @@ MODES = {
 }
 
 STAGES: list[Stage] = [MODES_START, tested_mode(MODES_START)]
-for seed in SEEDS:
-    STAGES += [stage for mode in MODES for stage in (in_mode(mode, seed), tested_mode(in_mode(mode, seed)))]
+for mode, seed in [*product(("sync", "async"), SEEDS), ("teacher", 0)]:
+    STAGES += [in_mode(mode, seed), tested_mode(in_mode(mode, seed))]
 for seed in SEEDS:
     STAGES += [shared_start(seed), *(stage(rule, seed) for rule in RULES for stage in (taught, tested))]
 for seed in SEEDS:

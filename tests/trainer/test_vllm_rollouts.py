@@ -261,9 +261,14 @@ def test_a_colocated_reward_model_scores_verls_own_loop_as_transformers_does(mod
     judge = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, pad_token_id=tokenizer.pad_token_id)
     for part in (judge, tokenizer):
         part.save_pretrained(tmp_path / "judge")
-    server = [*ON_A_CPU, IN_ONE_PROCESS, "actor_rollout_ref.rollout.name=vllm"]
+    server = [
+        *ON_A_CPU,
+        IN_ONE_PROCESS,
+        "actor_rollout_ref.rollout.name=vllm",
+        "actor_rollout_ref.rollout.max_num_seqs=8",
+    ]
     server += [f"actor_rollout_ref.rollout.{own}" for own in ("free_cache_engine=false", "dtype=float32")]
-    server += ["actor_rollout_ref.rollout.tensor_model_parallel_size=1", "actor_rollout_ref.rollout.max_model_len=1024"]
+    server += ["actor_rollout_ref.rollout.tensor_model_parallel_size=1", "actor_rollout_ref.rollout.max_model_len=512"]
     run = main_ppo(
         tmp_path,
         *(own for own in write_recipe(tmp_path, ["single_turn_agent"]) if not re.match("reward|actor", own)),
