@@ -11,8 +11,9 @@ from ragen_tasks.utils.batcher import Batcher
 from support.calls import separate_log_probs
 from support.tiny_model import tiny_model, tiny_tokenizer
 from verl_ext.cpu import rollout
-from verl_ext.cpu.client import BatchingClient, ResumingBatchingClient
+from verl_ext.cpu.client import BatchingClient
 from verl_ext.cpu.server import TransformersServer
+from verl_ext.trainer.rollout.resuming import resuming
 
 PROMPT = [5, 6, 7, 8]
 
@@ -73,6 +74,8 @@ def test_an_update_is_whole_or_refused_and_nothing_cached_outlives_it(serve, con
             await send([*weights, ("other", torch.ones(1))], global_steps=6)
         assert await gap(server, tiny_model(**config), None) < 1e-4
         await send(weights, global_steps=7)
+        assert await gap(server, model, 7) < 1e-4
+        await send(weights)  # as verl wakes a server after a reward model has run
         assert await gap(server, model, 7) < 1e-4
 
     asyncio.run(scenario())
@@ -157,7 +160,7 @@ def test_concurrent_requests_share_a_pass_and_a_bad_one_fails_alone(serve):
 def test_a_reply_that_an_update_interrupts_goes_on_and_each_token_keeps_its_weights(serve):
     models = [tiny_model(), tiny_model(initializer_range=0.3)]
     server, send = serve(models[0])
-    client, passes, seeds = client_of(server.generate_many, kind=ResumingBatchingClient), [], []
+    client, passes, seeds = client_of(server.generate_many, kind=resuming(BatchingClient)), [], []
     add = server._decoder.add
     server._decoder.add = lambda request: seeds.append(request.seed) or add(request)
 

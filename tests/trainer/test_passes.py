@@ -6,10 +6,11 @@ import pytest
 import torch
 from tensordict import TensorDict
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
-from verl.workers.config import ActorConfig, PolicyLossConfig
+from verl.utils.tensordict_utils import get_tensordict
+from verl.workers.config import ActorConfig, DistillationConfig, DistillationLossConfig, PolicyLossConfig
 from verl.workers.utils.losses import ppo_loss
 
-from verl_ext.trainer.engine.passes import MicroBatch, Reach, reach_of
+from verl_ext.trainer.engine.passes import MicroBatch, Reach, distilling_loss, reach_of
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
@@ -34,6 +35,27 @@ def test_a_loss_is_called_tokenwise_or_a_sum_over_sequences_exactly_if_it_is_one
         assert reach == Reach()
     else:
         assert reach == (is_tokenwise, sums_rows)
+
+
+@pytest.mark.parametrize("mode", ["k1", "k2"])
+@pytest.mark.parametrize("is_padding", [False, True])
+def test_a_teacher_pulls_each_sampled_token_towards_its_own_score(mode, is_padding):
+    mask, by_policy_gradient = torch.tensor([1, 1, 0, 1]) * (not is_padding), mode == "k1"
+    values = {"responses": 1, "old_log_probs": -2.0, "advantages": 0.0, "rollout_is_weights": 0.5}
+    row = {name: torch.full((4,), value) for name, value in values.items()}
+    row |= {"prompts": torch.ones(2), "response_mask": mask, "teacher_logprobs": -torch.ones(6, 1)}
+    nested = {name: torch.nested.as_nested_tensor([value], layout=torch.jagged) for name, value in row.items()}
+    data = get_tensordict(nested, {"dp_size": 1, "batch_num_tokens": 3, "global_batch_size": 1})
+    student = torch.full((6,), -2.0, requires_grad=True)
+    teacher = DistillationLossConfig(loss_mode=mode, use_policy_gradient=by_policy_gradient)
+    loss, _ = distilling_loss(
+        config=ActorConfig(strategy="fsdp2", rollout_n=1, use_dynamic_bsz=True),
+        distillation_config=DistillationConfig(distillation_loss=teacher),
+        model_output={"log_probs": torch.nested.nested_tensor_from_jagged(student, torch.tensor([0, 6]))},
+        data=data,
+    )
+    expected = -torch.nn.functional.pad(mask, (1, 1)) / 3 * (0.5 if by_policy_gradient else 1)
+    assert torch.allclose(torch.autograd.grad(loss, student)[0], expected)
 
 
 def test_nothing_is_assumed_of_another_loss_function():

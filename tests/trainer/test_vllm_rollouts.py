@@ -256,7 +256,7 @@ def test_under_async_a_reply_spans_an_update_and_each_token_has_the_log_probabil
     assert current < 1e-3 < 0.05 < stale
 
 
-def test_a_colocated_reward_model_scores_verls_own_loop_as_transformers_does(model, tokenizer, tmp_path, forked):
+def test_a_colocated_reward_model_scores_verls_own_loop_as_transformers_does(model, tokenizer, tmp_path):
     torch.manual_seed(0)
     judge = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, pad_token_id=tokenizer.pad_token_id)
     for part in (judge, tokenizer):

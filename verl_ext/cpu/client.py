@@ -15,7 +15,6 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
 from ragen_tasks.utils.batcher import Batcher
-from verl_ext.trainer.rollout.resuming import ResumingClient
 
 #: A call goes out once no request has come for this many seconds.
 _PATIENCE = 0.005
@@ -36,10 +35,6 @@ class BatchingClient(LLMServerClient):
     ) -> TokenOutput:
         """Equal request ids reach the same server."""
         return await self._lines[zlib.crc32(request_id.encode()) % len(self._lines)].ask(prompt_ids, sampling_params)
-
-
-class ResumingBatchingClient(ResumingClient, BatchingClient):
-    """Each piece of a reply goes out in a batch."""
 
 
 class _Line:

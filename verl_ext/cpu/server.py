@@ -129,7 +129,7 @@ class TransformersServer:
             self._weights.replace(whole)
         else:
             self._weights.merge_adapter(whole, peft_config)
-        self._version = global_steps
+        self._version = self._version if global_steps is None else global_steps  # verl sends the same ones without it
         self._asked.clear()
         del whole, weights
         release_memory()

@@ -27,17 +27,17 @@ from verl_ext.trainer.engine.balancing import keep_groups_together, mend_padding
 from verl_ext.trainer.engine.engines import check_engines
 from verl_ext.trainer.engine.passes import work_metrics
 from verl_ext.trainer.engine.shortcuts import Shortcuts, defer_old_log_probs, off_policy_metrics, recalling
+from verl_ext.trainer.engine.teacher import Teacher
 from verl_ext.trainer.monitoring.collapse import CollapseMeter
 from verl_ext.trainer.monitoring.health import measure_gap, staleness
 from verl_ext.trainer.monitoring.heartbeat import Heartbeat
 from verl_ext.trainer.monitoring.lines import sample_lines, say
 from verl_ext.trainer.monitoring.reporter import Reporter
 from verl_ext.trainer.rollout.records import EpisodeRecord, adopt_rows, read_records
-from verl_ext.trainer.rollout.resuming import ResumingClient
+from verl_ext.trainer.rollout.resuming import resuming
 from verl_ext.trainer.rollout.reward_managers import use_unpacking_manager
 from verl_ext.trainer.rollout.screening import Screen, ScreenedBuffer
 from verl_ext.trainer.rollout.store import group_of, narrowed
-from verl_ext.trainer.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -99,12 +99,12 @@ class ExtTrainer(PPOTrainerSync):
 
     def get_llm_client(self) -> LLMServerClient:
         """What the agent loops send their requests to."""
+        kind, options = LLMServerClient, {}
         if self.settings.rollout.name == TRANSFORMERS_ROLLOUT:
-            from verl_ext.cpu.client import BatchingClient, ResumingBatchingClient
+            from verl_ext.cpu.client import BatchingClient
 
-            kind = ResumingBatchingClient if self.settings.is_async else BatchingClient
-            return kind(self.config, servers=self.llm_server_manager.server_handles)
-        return self.llm_server_manager.get_client(ResumingClient if self.settings.is_async else None)
+            kind, options = BatchingClient, {"servers": self.llm_server_manager.server_handles}
+        return self.llm_server_manager.get_client(resuming(kind) if self.settings.is_async else kind, **options)
 
     def fit(self, agent_loop_manager: AgentLoopManager) -> None:
         """Train, and print the token totals even if the run ends in an error."""

@@ -44,10 +44,12 @@ class Reach(NamedTuple):
 
 
 def distilling_loss(data: TensorDict, **arguments: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-    """verl's, which takes the smallest of its tokens' losses and so raises on a micro-batch of padding."""
-    has_tokens = bool(data["response_mask"].values().any())
+    """verl's, which raises on a micro-batch of padding alone, and on importance weights that are not padded."""
+    data, has_tokens = data.clone(recurse=False), bool(data["response_mask"].values().any())
     if not has_tokens:
-        data = data.clone(recurse=False).set("response_mask", torch.ones_like(data["response_mask"]))
+        data["response_mask"] = torch.ones_like(data["response_mask"])
+    if "rollout_is_weights" in data:
+        data["rollout_is_weights"] = data["rollout_is_weights"].to_padded_tensor(0.0)
     loss, metrics = distillation_ppo_loss(data=data, **arguments)
     return has_tokens * loss, metrics
 

@@ -20,7 +20,7 @@ from verl_ext.popmask.layouts import Layout, picking
 from verl_ext.trainer import compat
 from verl_ext.trainer.engine.critics import value_model_class
 from verl_ext.trainer.engine.engines import MODE_VARIABLE, unfusable_reason
-from verl_ext.trainer.teacher import teacher_model
+from verl_ext.trainer.engine.teacher import teacher_model
 
 _TEACHER = "distillation.teacher_models.teacher_model.model_path"
 

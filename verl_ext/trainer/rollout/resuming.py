@@ -22,7 +22,7 @@ class _PieceClient(LLMServerClient):
         return piece
 
 
-class ResumingClient(FullyAsyncLLMServerClient, _PieceClient):
+class _ResumingClient(FullyAsyncLLMServerClient, _PieceClient):
     """Gives each token's version in the reply's `extra_fields`."""
 
     async def generate(self, request_id: str, **options: Any) -> TokenOutput:
@@ -30,3 +30,8 @@ class ResumingClient(FullyAsyncLLMServerClient, _PieceClient):
         reply = await super().generate(request_id, versions=versions, **options)
         reply.extra_fields[VERSIONS_FIELD] = versions
         return reply
+
+
+def resuming(client: type[LLMServerClient]) -> type[LLMServerClient]:
+    """A class that sends each piece of a reply as `client` sends a request."""
+    return type(f"Resuming{client.__name__}", (_ResumingClient, client), {})
