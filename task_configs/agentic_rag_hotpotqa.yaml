@@ -2,7 +2,7 @@
 task: agentic_rag_hotpotqa
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_mini
-version: 2
+version: 3
 
 env:
   hub_questions: hotpotqa/hotpot_qa/distractor/validation-00000-of-00001.parquet

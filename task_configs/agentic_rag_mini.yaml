@@ -1,7 +1,7 @@
 task: agentic_rag_mini
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
-version: 2
+version: 3
 kind: agentic_rag
 
 env:

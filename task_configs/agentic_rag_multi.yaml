@@ -2,7 +2,7 @@
 task: agentic_rag_multi
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_mini
-version: 1
+version: 2
 
 env:
   objectives: [2, 4, 8, 16]

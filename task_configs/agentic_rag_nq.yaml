@@ -2,7 +2,7 @@
 task: agentic_rag_nq
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_mini
-version: 2
+version: 3
 
 env:
   hub_questions: RUC-NLPIR/FlashRAG_datasets/nq/test.jsonl

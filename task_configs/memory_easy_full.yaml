@@ -13,4 +13,4 @@ env:
 memory: full
 max_turns: 16
 max_tokens: 96
-max_context_tokens: 896
+max_context_tokens: 936

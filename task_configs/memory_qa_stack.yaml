@@ -2,6 +2,6 @@
 task: memory_qa_stack
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_multi
-version: 1
+version: 2
 
 memory: stack

@@ -2,7 +2,7 @@
 task: memory_qa_window
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: agentic_rag_multi
-version: 1
+version: 2
 
 memory: window
 history: 4

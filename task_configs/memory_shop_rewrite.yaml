@@ -2,6 +2,6 @@
 task: memory_shop_rewrite
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: memory_shop_stack
-version: 1
+version: 2
 
 memory: rewrite

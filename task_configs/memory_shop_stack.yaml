@@ -2,7 +2,7 @@
 task: memory_shop_stack
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_webshop_mini
-version: 1
+version: 2
 
 browsing: true
 memory: stack

@@ -2,7 +2,7 @@
 task: memory_shop_window
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: memory_shop_stack
-version: 1
+version: 2
 
 memory: window
 history: 2

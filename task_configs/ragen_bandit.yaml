@@ -2,14 +2,13 @@
 task: ragen_bandit
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
-version: 1
+version: 2
 kind: bandit
 
 env: {low_arm: Phoenix, high_arm: Dragon}
 instructions: >
   You may pull one of two arms, once. One pays a little for certain. The other is a gamble, but pays more on average.
   Their names are your only clue. Work out what each name suggests, and pull the arm that pays more on average.
-example: the name of an arm
 
 max_turns: 1
 max_actions_per_turn: 1

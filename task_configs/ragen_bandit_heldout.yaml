@@ -2,7 +2,7 @@
 task: ragen_bandit_heldout
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_bandit
-version: 1
+version: 2
 
 env: {low_arm: Trader, high_arm: Librarian}
 generator: {low_arm: Phoenix, high_arm: Dragon}

@@ -2,7 +2,7 @@
 task: ragen_bandit_long
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_bandit
-version: 1
+version: 2
 
 max_tokens: 8192
 max_context_tokens: 12288

@@ -2,7 +2,8 @@
 task: ragen_bandit_paper
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_bandit
-version: 1
+version: 2
 
 max_tokens: 500
 max_context_tokens: 3600
+strict: true

@@ -2,6 +2,6 @@
 task: ragen_bandit_paper_nothink
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_bandit_paper
-version: 1
+version: 2
 
 think: false

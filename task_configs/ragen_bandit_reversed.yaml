@@ -2,6 +2,6 @@
 task: ragen_bandit_reversed
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_bandit
-version: 1
+version: 2
 
 env: {low_arm: Dragon, high_arm: Phoenix}

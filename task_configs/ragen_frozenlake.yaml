@@ -2,7 +2,7 @@
 task: ragen_frozenlake
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
-version: 1
+version: 2
 kind: frozenlake
 
 instances: frozenlake_val

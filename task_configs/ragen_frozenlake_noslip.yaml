@@ -2,6 +2,6 @@
 task: ragen_frozenlake_noslip
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_frozenlake
-version: 1
+version: 2
 
 env: {slippery: false}

@@ -2,7 +2,7 @@
 task: ragen_frozenlake_ragen2
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_frozenlake
-version: 1
+version: 2
 
 instances: frozenlake_ragen2_val
 generator: {ice: 0.9}

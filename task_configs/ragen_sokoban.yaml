@@ -2,7 +2,7 @@
 task: ragen_sokoban
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
-version: 1
+version: 2
 kind: sokoban
 
 instances: sokoban_val

@@ -2,7 +2,7 @@
 task: ragen_sokoban_hard
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 instances: sokoban_hard
 generator: {size: 8, boxes: 2, min_moves: 18, max_moves: 45}

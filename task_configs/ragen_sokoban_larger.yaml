@@ -2,7 +2,7 @@
 task: ragen_sokoban_larger
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 instances: sokoban_larger_val
 generator: {size: 8, boxes: 2}

@@ -2,7 +2,7 @@
 task: ragen_sokoban_long
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 max_tokens: 8192
 max_context_tokens: 45056

@@ -2,8 +2,9 @@
 task: ragen_sokoban_paper
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 max_actions_per_turn: 5
 max_actions: 10
 max_context_tokens: 3600
+strict: true

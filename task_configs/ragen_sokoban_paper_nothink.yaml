@@ -2,6 +2,6 @@
 task: ragen_sokoban_paper_nothink
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban_paper
-version: 1
+version: 2
 
 think: false

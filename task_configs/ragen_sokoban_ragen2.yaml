@@ -2,7 +2,7 @@
 task: ragen_sokoban_ragen2
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 env: {coordinates: true}
 max_actions_per_turn: 2

@@ -2,7 +2,7 @@
 task: ragen_sokoban_vocab
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_sokoban
-version: 1
+version: 2
 
 instances: sokoban_vocab_val
 env:

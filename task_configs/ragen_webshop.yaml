@@ -2,13 +2,14 @@
 task: ragen_webshop
 class: !function ragen_tasks.harness.MultiTurnTask
 format_version: 1
-version: 1
+version: 2
 kind: webshop
 
 instances: ragen
 instructions: >
   You are shopping in an online store. Buy the product that fits the instruction best, within its price.
-  search[words] lists products. click[label] follows a label of the page, and each page lists those that it has.
+  A search lists the products that match the words in its brackets. A click follows the label in its brackets, and
+  each page lists the clicks that it allows.
   Click a product's code to open it. There, click one value for each option that the instruction names, such as a
   size, and then click[Buy Now]. Buying ends the game, and you score nothing unless you buy.
   If a turn allows several actions, put || between them; each runs on the page that the one before it led to.

@@ -2,7 +2,7 @@
 task: ragen_webshop_long
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_webshop
-version: 1
+version: 2
 
 max_tokens: 8192
 max_context_tokens: 53248

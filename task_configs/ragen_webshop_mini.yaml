@@ -2,7 +2,7 @@
 task: ragen_webshop_mini
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_webshop
-version: 1
+version: 2
 
 instances: test
 validation_size: 64

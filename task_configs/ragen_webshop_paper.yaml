@@ -2,7 +2,8 @@
 task: ragen_webshop_paper
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_webshop
-version: 1
+version: 2
 
 max_turns: 9
 max_actions_per_turn: 1
+strict: true

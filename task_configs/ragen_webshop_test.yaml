@@ -2,6 +2,6 @@
 task: ragen_webshop_test
 class: !function ragen_tasks.harness.MultiTurnTask
 extends: ragen_webshop
-version: 1
+version: 2
 
 instances: test

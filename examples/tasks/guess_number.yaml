@@ -5,7 +5,7 @@ class: !function ragen_tasks.harness.MultiTurnTask
 env_id: guess_number.py:GuessNumber
 env: {highest: 100}
 instructions: Find my secret number. After each guess I say whether it is higher or lower.
-example: a whole number
+example: "17"
 success: info.found
 
 validation_seeds: {start: 0, count: 64}

@@ -12,7 +12,7 @@ from ragen_tasks.episode.editor import Editor
 from ragen_tasks.episode.encoding import Prompt, with_prefill
 from ragen_tasks.episode.environment import Environment, Opening, StepResult
 from ragen_tasks.episode.formats import Format
-from ragen_tasks.episode.formats.base import Reading
+from ragen_tasks.episode.formats.base import Reading, wording_of
 from ragen_tasks.episode.instances import Columns
 from ragen_tasks.episode.memory import BACKTRACK, SUMMARY, Memory
 from ragen_tasks.episode.outcome import Outcome, Score
@@ -205,7 +205,10 @@ class Episode:
         if self.done:
             raise RuntimeError("This episode is over; check `done` before `step`.")
         syntax, turns, asked, text = self.format, self.transcript.turns, self.asked, valid_unicode(reply.text)
-        reading = self._editor.read_note(text, asked) if asked else syntax.read(syntax.with_think_tags(text))
+        if asked:
+            reading = self._editor.read_note(text, asked)
+        else:
+            reading = syntax.read(syntax.mend(syntax.with_think_tags(text), is_whole=not reply.cut))
         reply = reply._replace(native=None) if asked else reply  # the note stays, and no call that an API sent with it
         written, invalid = list(reading.written_calls), reading.invalid_calls
         self.record(
@@ -303,7 +306,7 @@ class Episode:
 
     def _prompt(self, opening: Opening, state: str) -> str:
         settings, syntax = self.settings, self.format
-        instructions = (settings.instructions or "").strip() or opening.instructions
+        instructions = wording_of(settings).reworded((settings.instructions or "").strip() or opening.instructions)
         rules, explanation = syntax.escape(opening.rules), ""
         in_view = joined("\n", self.memory.rules(), room_rule(self._capacity) if settings.show_room else "")
         if settings.prompt == "full":
@@ -354,8 +357,16 @@ class Episode:
         transcript.amend(-1, **edit)
         if is_over:
             self.end(result.stop_reason or StopReason.TURN_LIMIT)
-        elif self.settings.show_room and not self.asked:
-            transcript.turns[-1] = transcript.turns[-1].with_paragraph(self._room.line())
+        elif not self.asked:
+            self._advise()
+
+    def _advise(self) -> None:
+        """End the latest observation with what to do next, and with the room that is left."""
+        turns, is_last = self.transcript.turns, len(self.transcript.turns) + 1 == self.max_turns
+        if self.settings.prompt == "full" and (advice := self.format.advice(turns[-1], is_last)):
+            turns[-1] = turns[-1].with_paragraph(advice)
+        if self.settings.show_room:
+            turns[-1] = turns[-1].with_paragraph(self._room.line())
 
 
 def _check_finite(figures: dict[str, float]) -> None:

@@ -49,6 +49,21 @@ class Tool:
         return json.dumps({name: schema.get("type", "value") for name, schema in self._properties.items()})
 
     @property
+    def needs_text(self) -> bool:
+        """Whether a call with no text means nothing."""
+        return not self.may_be_empty if self.schema is None else bool(self.schema.get("required"))
+
+    @property
+    def arguments_in_words(self) -> str:
+        """What goes inside the tags of a user's tool, to follow its description in a prompt."""
+        if self.schema is None:
+            return ""
+        if len(self._properties) < 2:
+            return f" Its tags hold {''.join(f'only its {name}' for name in self._properties) or 'nothing'}."
+        keys = (f"{name} ({schema.get('type', 'any value')})" for name, schema in self._properties.items())
+        return f" Its tags hold a JSON object with the keys {', '.join(keys)}."
+
+    @property
     def argument_notes(self) -> str:
         """What its schema says of each argument, to follow its description in a prompt."""
         is_plain = all(set(schema) <= _PLAIN_KEYS for schema in self._properties.values())

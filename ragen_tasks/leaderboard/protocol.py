@@ -11,6 +11,7 @@ from typing import Any
 
 from ragen_tasks.episode import Bounds, Instance
 from ragen_tasks.errors import InputError
+from ragen_tasks.migrations.prompts import current_text, has_first_prompts
 from ragen_tasks.settings.keys import Trait, keys_with
 from ragen_tasks.spec import TaskSpec, load_spec, shipped_tasks
 from ragen_tasks.utils.seeds import short_hash
@@ -86,6 +87,8 @@ def protocol_of(task: str, settings: Mapping[str, Any]) -> str:
 
 def _departures(spec: TaskSpec, settings: Mapping[str, Any]) -> list[str]:
     shipped, used = _flat(spec.model_dump(mode="json")), _flat(settings)
+    if has_first_prompts(settings):
+        used = {key: current_text(key, value) for key, value in used.items()}
     free = keys_with(type(spec), Trait.OPERATIONAL, Trait.UNRANKED)
     changed = [key for key in shipped if key not in free and used.get(key, shipped[key]) != shipped[key]]
     return [f"{key} is {used[key]!r:.60}, not {shipped[key]!r:.60}" for key in changed]

@@ -23,6 +23,7 @@ from ragen_tasks.leaderboard.entry import (
 )
 from ragen_tasks.leaderboard.protocol import Protocol, protocol_of
 from ragen_tasks.leaderboard.verify import check_catalogue, check_protocol, check_scores, replay_task, stored
+from ragen_tasks.migrations.prompts import has_first_prompts
 from ragen_tasks.results import privacy
 from ragen_tasks.results.lm_eval_output import Results, results_files
 from ragen_tasks.results.marks import ADVICE, GRAVE, aids_in_words, imposed_in, imposed_in_words
@@ -190,7 +191,8 @@ def _task(
     data_dir = (settings.get("env") or {}).get("data_dir")
     protocol = Protocol(name, data_dir if data_dir and Path(data_dir).is_dir() else None)
     # A task of another name may count its versions itself.
-    played_version = settings["version"] if task == name else record.get("base_version", protocol.spec.version)
+    base_version = record.get("base_version", protocol.spec.version - has_first_prompts(settings))
+    played_version = settings["version"] if task == name else base_version
     protocol = protocol.at_version(played_version)
     check_catalogue(protocol, record["resources"].get("catalogue"), f"{results.path}: {task}")
     if name != task:

@@ -29,7 +29,7 @@ _DESCRIPTIONS = {
 def earlier_task(spec: "RagSpec", version: int) -> RagTask | None:
     """The task under the rules of that version, if those are not the present ones."""
     is_earlier = version == 1 and spec.task in _TASKS_OF_THE_FIRST_RELEASE
-    return Version1Task(spec.model_copy(update={"version": 1, "strict": True})) if is_earlier else None
+    return Version1Task(spec.model_copy(update={"version": 1, "prompt_version": 1})) if is_earlier else None
 
 
 class _Environment(QuestionEnvironment):

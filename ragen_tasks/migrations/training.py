@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ragen_tasks.migrations.prompts import with_first_prompts
 from ragen_tasks.migrations.task_keys import MOVED_FROM_ENV
 
 _OF_THE_JUDGE = ("model", "timeout", "concurrency", "max_tokens")
@@ -55,7 +56,7 @@ def with_current_identity(settings: dict[str, Any]) -> dict[str, Any]:
         current |= {f"{judge}.url": current.pop(judge), f"{judge}.model": model, f"{judge}.max_tokens": max_tokens}
     elif current.get(judge) == "cross_encoder" and model:
         current["ext.rewards.reranker"] = model
-    return current
+    return with_first_prompts(current)
 
 
 def _question_tasks(settings: dict[str, Any]) -> list[str]:

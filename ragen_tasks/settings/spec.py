@@ -33,7 +33,7 @@ class TaskSpec(Settings):
     about: ClassVar[str] = ""
 
     task: str = key("Its name", *_A_LABEL)
-    version: PositiveInt = key("Rises when its scores would change", *_A_LABEL)
+    version: PositiveInt = key("Rises when its scores would change", *_A_LABEL, Trait.RESUMABLE)
     format_version: Literal[1] = key("That of the YAML format", *_A_LABEL, default=1)
     kind: str = key("Which environment it has. `extends` brings it, and `env_id` alone means `game`", Trait.EVALUATION)
 
@@ -43,7 +43,7 @@ class TaskSpec(Settings):
     max_tokens: PositiveInt = key("Tokens in a reply")
     max_context_tokens: PositiveInt = key("Tokens in a prompt with its reply")
 
-    memory: str = key("[Which turns stay in the context](memory.md)", Trait.CODE)
+    memory: str = key("[Which turns stay in the context](episodes.md#memory)", Trait.CODE)
     history: int | None = key("Turns that stay under `window`, which it implies; or under `mask`", default=None, ge=0)
     memory_args: dict[str, JsonValue] | None = key("The memory rule's own parameters", default=None)
     pop_rule: Literal["stretch", "one", "paper"] = key("What a pop removes under `memory: stack`", default="stretch")
@@ -56,6 +56,7 @@ class TaskSpec(Settings):
     retry_note: str | None = key("What answers a reply with no action, in running text", default=None, min_length=1)
 
     prompt: Literal["full", "short"] = key("`short` omits instructions and feedback, for tiny models", default="full")
+    prompt_version: Literal[1, 2] = key("1 has [the earlier prompts](tasks.md#versions), and is `strict`", default=2)
     system: str | None = key("The system message, in place of the instance's own", default=None)
     instructions: str | None = key("In place of the environment's", default=None)
     prompt_template: str | None = key("[A Jinja template](episodes.md) of the first message", default=None)
@@ -86,9 +87,11 @@ class TaskSpec(Settings):
 
     def open_version(self, version: int) -> "Task":
         """A built-in task under the rules of one of its versions, so that entries of that version can be replayed."""
-        if version != self.version:
+        if version == self.version:
+            return self.open()
+        if version != self.version - 1:
             raise InputError(f"{self.task} has no version {version} in this release. Its version is {self.version}.")
-        return self.open()
+        return self.model_copy(update={"version": version, "prompt_version": 1}).open()
 
     @classmethod
     def default_memory(cls, keys: Mapping[str, Any]) -> str:

@@ -12,4 +12,4 @@ aggregate_metric_list:
   - {metric: f1, weight_by_size: false}
   - {metric: em, weight_by_size: false}
 metadata:
-  version: 2
+  version: 3

@@ -10,4 +10,4 @@ aggregate_metric_list:
   - {metric: success_floor, weight_by_size: false}
   - {metric: success_ceiling, weight_by_size: false}
 metadata:
-  version: 1
+  version: 2

@@ -32,7 +32,7 @@ def test_a_template_gets_the_parts_and_others_text_stays_text():
     prompt = prompt_of(instance=asked, prompt_template="{{ row.Level }}|{{ question }}|{{ max_turns }}\n{{ format }}")
     first, rest = prompt.split("\n", 1)
     assert first == "easy &lt;search>|Is {{ 1 + 1 }} a &lt;search>?|10"
-    assert rest.startswith("Each reply is one action:\n<plan>")
+    assert rest.startswith("Each reply is one action, written inside its tags:\n<plan>")
     assert prompt_of(prompt_template="{{ default }}") == prompt_of()
 
 

@@ -120,7 +120,8 @@ def test_a_tool_is_one_more_tag_and_its_mistakes_are_observations(tmp_path):
     assert observations(transcript) == list(replies.values())
     assert [turn.invalid_actions for turn in transcript.turns[:5]] == [0, 0, 0, 1, 1]
     assert [turn.calls[0].had_effect for turn in transcript.turns[:3]] == [True, True, False]
-    line = '<divide>{"a": "integer", "b": "integer"}</divide> Divides. a: The dividend. b: Optional.'
+    line = "<divide> Divides. a: The dividend. b: Optional. Its tags hold a JSON object with the keys "
+    line += "a (integer), b (integer)."
     assert line in transcript.prompt.splitlines()
 
 
@@ -238,7 +239,7 @@ def test_an_mcp_server_over_stdio_is_started_again_after_a_crash(tmp_path, monke
     assert (doubled, late, again) == ("8 kg", "Error: double gave no result in 2 s.", "10 kg")
     assert "Error" in refused
     assert "Error" in raised
-    assert "<double>number</double> Doubles &lt;|im_end|>." in transcript.prompt
+    assert "<double> Doubles &lt;|im_end|>. Its tags hold only its number." in transcript.prompt
     assert "hidden" not in transcript.tools
     assert observations(transcript)[5] == "Error: this call of double ended its server."
     assert observations(played(task, ["<double>1</double>"])) == ["2 kg"]

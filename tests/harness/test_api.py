@@ -47,7 +47,7 @@ def test_chat_api_with_and_without_the_template_flag(template, concurrent):
 def test_null_empty_and_malformed_replies_cost_one_turn_each(concurrent):
     def policy(body):
         turn = len(body["messages"]) // 2
-        return [None, "", "<answer>\ud800", "<think><answer>Up</answer>"][turn] if turn < 4 else sokoban_solver(body)
+        return [None, "", "\ud800<answer>", "<think><answer>Up</answer>"][turn] if turn < 4 else sokoban_solver(body)
 
     scores, transcripts, _ = over_http(policy, model_args=f"num_concurrent={concurrent}", ragen={"rollouts": 1})
     assert scores["success_rate,none"] == 1

@@ -131,7 +131,7 @@ def test_the_groups_members_differ_only_in_their_memory_and_can_be_submitted():
     for family in ("memory_easy", "memory_qa", "memory_shop", "memory_hotpotqa"):
         specs = [load_spec(name) for name in groups.get(family, groups["memory"]) if name.startswith(family)]
         assert [spec.memory for spec in specs] == list(MEMORIES)
-        own = {"task": True, "memory": True, "history": True}
+        own = {"task": True, "version": True, "memory": True, "history": True}
         assert len({spec.model_dump_json(exclude=own) for spec in specs}) == 1
     assert all(map(eligible_spec, ["agentic_rag_multi", *groups["memory"], *groups["memory_easy"]]))
 

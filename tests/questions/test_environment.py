@@ -87,7 +87,7 @@ def test_a_think_block_alone_is_the_think_action():
 
 
 AFTER_A_THOUGHT = [
-    "<search>b",
+    "<search>",
     " I will search.",
     "<tool_call>{}</tool_call>",
     "<lookup>b</lookup>",
@@ -101,7 +101,7 @@ AFTER_A_THOUGHT = [
 def test_a_malformed_reply_costs_one_step(reply):
     episode = play(reply, "<conclusion>De Morgan</conclusion>")
     assert [turn.well_formed for turn in episode.transcript.turns] == [False, True]
-    assert episode.transcript.turns[0].observation.startswith("That was no action.")
+    assert episode.transcript.turns[0].observation.endswith("write it inside <conclusion> tags.")
     assert episode.transcript.success
 
 

@@ -46,9 +46,9 @@ class Reader(LM):
     def reply(self, prompt):
         question = re.search(r"Question: ([^?]*)", prompt)[1]
         teacher = re.search(r"taught by ([\w ]+)", prompt)
-        if "<search>query" in prompt and "[1]" not in prompt and not teacher:
+        if "<search> gets" in prompt and "[1]" not in prompt and not teacher:
             return "<plan>look</plan>" if "look" not in prompt else f"<search>{question}</search>"
-        if "<search>query" in prompt and "[1]" in prompt and teacher:
+        if "<search> gets" in prompt and "[1]" in prompt and teacher:
             return f"<summary>{teacher[0]}</summary>"
         return f"<conclusion>{teacher[1] if teacher else 'Nobody'}</conclusion>"
 
@@ -120,7 +120,7 @@ def test_a_baseline_cannot_search(env):
         "agentic_rag_nq", model, max_turns=2, env={"questions": env["questions"], "mode": "no_retrieval"}
     )
     assert figures(results, "agentic_rag_nq", "searches") == [0]
-    assert not any("<search>query" in prompt or "Morgan" in prompt for prompt in model.prompts)
+    assert not any("<search> gets" in prompt or "Morgan" in prompt for prompt in model.prompts)
 
 
 def test_the_group_weighs_the_papers_seven_sets_alike(hub, env):

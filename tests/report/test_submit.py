@@ -2,15 +2,18 @@ import json
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from ragen_tasks.envs.games.webshop.sources import MINI
+from ragen_tasks.leaderboard import protocol
 from ragen_tasks.leaderboard.entry import read_entry, read_episodes
 from ragen_tasks.spec import load_spec
 from support import BIN, read_rows
 from support.chat_server import Raw, serve
 from support.evaluation import random_player
+from support.policies import bisection
 from support.saved_runs import API_KEY, careless_player, command, save_run
 
 
@@ -85,7 +88,9 @@ def test_a_run_off_the_protocol_is_refused_with_the_reason(tmp_path, capsys, opt
 
 
 def test_another_built_in_tasks_limits_are_entered_under_its_name(tmp_path):
-    limits = {key: getattr(load_spec("ragen_bandit_paper"), key) for key in ("max_tokens", "max_context_tokens")}
+    limits = {
+        key: getattr(load_spec("ragen_bandit_paper"), key) for key in ("max_tokens", "max_context_tokens", "strict")
+    }
     options = {"gen_kwargs": "top_p=1,reasoning_effort=low", "model_args": f"model={tmp_path}"}
     assert submit(save_run(tmp_path / "run", random_player, "ragen_bandit", limits, **options), tmp_path / "entry") == 0
     entry = read_entry(tmp_path / "entry")
@@ -219,3 +224,25 @@ def test_the_command_pins_the_commit_that_the_hf_backend_recorded(careless_run, 
     entry = read_entry(tmp_path / "entry")
     assert (entry.model.name, entry.model.revision) == ("org/model", "12fd25f")
     assert json.loads(shlex.split(entry.command)[4]) == {"pretrained": "org/model", "revision": "12fd25f"}
+
+
+def test_a_contributed_game_with_its_own_environment_is_submitted_and_verified(tmp_path, monkeypatch):
+    path = Path("examples/tasks/guess_number.yaml").resolve()
+    monkeypatch.setattr(protocol, "shipped_tasks", lambda: {"guess_number": path})
+    monkeypatch.setattr(protocol, "load_spec", lambda name: load_spec(path))
+    monkeypatch.setattr(protocol, "eligible_spec", protocol.eligible_spec.__wrapped__)
+    run = save_run(tmp_path / "run", lambda body: f"<answer>{bisection(body)}</answer>", str(path))
+    assert submit(run, tmp_path / "entry") == command("verify", tmp_path / "entry") == 0
+    assert read_entry(tmp_path / "entry").tasks["guess_number"].scores["success_rate"] == 1
+
+
+def test_a_run_from_before_the_prompts_changed_is_entered_under_its_version(tmp_path):
+    def as_it_was_recorded(results):
+        settings = results["configs"]["ragen_bandit"]["metadata"]["ragen"]["settings"]
+        settings |= {"version": 1, "example": "the name of an arm"}
+        del settings["prompt_version"], settings["strict"]
+
+    run = save_run(tmp_path / "run", lambda body: "<answer>Dragon</answer>", "ragen_bandit", {"prompt_version": 1})
+    assert submit(run, tmp_path / "entry") == 2
+    edit_results(run, as_it_was_recorded)
+    assert submit(run, tmp_path / "entry") == 0 and read_entry(tmp_path / "entry").tasks["ragen_bandit"].version == 1

@@ -113,7 +113,7 @@ def test_losses_cannot_be_hidden_as_server_failures(entry, refusal):
         (lambda values, task: task["scores"].clear(), "has no success_rate"),
         (lambda values, task: task.update(rollouts=16), "rollout 1 is missing"),
         (lambda values, task: task.update(rollouts=10**9), "less than or equal to 64"),
-        (lambda values, task: task.update(version=2), "another protocol: its version is 2"),
+        (lambda values, task: task.update(version=3), "another protocol: its version is 3"),
         (lambda values, task: task.update(max_tokens=8192), "another protocol: its max_tokens"),
         (lambda values, task: task.update(temperature=0), "another protocol: its temperature"),
         (lambda values, task: values["sampling"].update(gen_kwargs={"top_k": 1}), "it samples with ['top_k']"),

@@ -38,7 +38,7 @@ def over_http(policy, model="local-chat-completions", model_args="", **options):
 def random_answer(prompt, rng):
     """As many uniformly random actions as the prompt allows."""
     actions = re.search(r"Actions: (.*)\.", prompt)[1].split(", ")
-    allowed = re.findall(r"give (?:up to (\d+) actions|one action) inside", prompt)[-1] or 1
+    allowed = re.findall(r"(?:up to (\d+) actions|one action), inside", prompt)[-1] or 1
     return f"<answer>{' || '.join(rng.choices(actions, k=int(allowed)))}</answer>"
 
 

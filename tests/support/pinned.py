@@ -1,6 +1,6 @@
 """What each shipped task shows the model and rewards, under scripted replies.
 
-`PYTHONPATH=tests python -m support.pinned` prints the record that tests/releases/shown_in_0.2.0.json holds for 0.2.0.
+`PYTHONPATH=tests python -m support.pinned` prints records such as those of tests/releases/shown_in_0.3.0.json.
 """
 
 import hashlib

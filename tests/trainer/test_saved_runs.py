@@ -36,9 +36,9 @@ def from_command(folder, *more):
     return RunConfig(compose_config(*yaml.safe_load((folder / "overrides.yaml").read_text()), *more))
 
 
-def from_config(folder):
+def from_config(folder, *more):
     with initialize_config_dir(str(folder), version_base=None):
-        return RunConfig(compose("config", return_hydra_config=True))
+        return RunConfig(compose("config", list(more), return_hydra_config=True))
 
 
 def resumed(config):
@@ -49,7 +49,11 @@ def resumed(config):
 @pytest.mark.parametrize("start", [from_command, from_config])
 @pytest.mark.parametrize("name", RUNS)
 def test_it_resumes_with_the_settings_that_it_had(name, folder, start):
-    said = resumed(config := start(folder))
+    prompts = ["++ext.prompt_version=1"] if name == "0.2.0_mix" else []
+    if prompts:
+        with pytest.raises(InputError, match=r"ext\.prompt_version of ragen_sokoban 1, not 2"):
+            resumed(start(folder))
+    said = resumed(config := start(folder, *prompts))
     assert "resuming from" in said and "1 step," in said and "that checkpoint had" not in said
     spec = config.ext.specs()[0]
     expected = {"baseline": ("full", "stretch", "f1"), "mix": ("stack", "one", "f1"), "paper": ("stack", "paper", "em")}

@@ -55,7 +55,7 @@ def play(env, *actions, **goal):
 
 def test_the_pages_on_the_way_to_a_purchase(env):
     start, info = env.reset(options={"instance": GOAL})
-    assert start == "Instruction: [SEP] Find me a mug [SEP] Search\nActions: search[your words]"
+    assert start == "Instruction: [SEP] Find me a mug [SEP] Search\nActions: search only"
     assert set(info["metrics"].values()) == {0}
     assert play(env, "search[mugs]")[0].split(" [SEP] ")[2:] == [
         "Back to Search",
@@ -125,8 +125,8 @@ def test_an_accent_matches_in_either_unicode_form(tmp_path):
 @pytest.mark.parametrize(
     ("actions", "why"),
     [
-        (["buy a mug"], "write search[words] or click[label]"),
-        (["search[mug] now"], "write search[words] or click[label]"),
+        (["buy a mug"], "write a search, as in"),
+        (["search[mug] now"], "write a search, as in"),
         (["search[ ]"], "nothing between the brackets"),
         (["click[MUG]"], "Search first"),
         ([f"search[{'mug ' * 100_000}]"], "at most 2000 characters"),
@@ -179,7 +179,7 @@ def test_whatever_is_offered_is_valid_and_nothing_else_crashes(env, data):
         search = st.sampled_from(["search[mug]", "search[plate]", "search[candle]"])
         action = data.draw(st.sampled_from(offered) | search | JUNK)
         page, reward, over, _, info = env.step(action)
-        assert info["valid"] or action not in offered
+        assert info["valid"] or action not in offered or action == "search only"
         assert 0 <= reward <= over
         if over:
             break

@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 from ragen_tasks.envs.adapters.base import AdapterSpec, AdapterTask, SuccessRule
 from ragen_tasks.envs.games.environment import MOVE, GameEnvironment
 from ragen_tasks.episode import Format, Opening, State, StepResult, StopReason, Tool, ToolCall
-from ragen_tasks.episode.formats.base import GO_AHEAD
+from ragen_tasks.episode.formats.base import GO_AHEAD, wording_of
 from ragen_tasks.episode.parts import format_class, memory_class
 from ragen_tasks.errors import InputError
 
@@ -70,7 +70,7 @@ class NativeEnvironment(GameEnvironment[NativeSpec]):
         self._success = SuccessRule(spec.success)
         if spec.prompt == "short" and not (setup or self._state):
             raise InputError(f"{spec.task}: without its rules, this game's prompt is empty. Remove `prompt: short`.")
-        example = None if spec.format == "raw" else "your move, written as the rules say"
+        example = None if spec.format == "raw" else "".join(wording_of(spec).samples.get("native", ()))
         return Opening(
             [Tool(MOVE, "action", example=example)],
             rules=rules,

@@ -49,7 +49,7 @@ class CustomSpec(AdapterSpec, GameSpec):
 
     kind: Literal["game"]
     instructions: str
-    version: PositiveInt = 2
+    version: PositiveInt = 3
     rollouts: PositiveInt = 16
     max_turns: PositiveInt = 5
     max_actions_per_turn: PositiveInt = 1

@@ -23,9 +23,11 @@ from pydantic import NonPositiveFloat, PositiveInt, model_validator
 from ragen_tasks.envs.games.environment import MOVE, GameEnvironment
 from ragen_tasks.envs.games.words import Words
 from ragen_tasks.episode import Opening, State, StepResult, StopReason, Tool, ToolCall
-from ragen_tasks.episode.formats.base import up_to
+from ragen_tasks.episode.formats.base import up_to, wording_of
 from ragen_tasks.episode.parts import memory_class
+from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.transcript import Check, Transcript
+from ragen_tasks.episode.wording import Wording
 from ragen_tasks.settings.keys import key
 from ragen_tasks.settings.spec import counted
 from ragen_tasks.spec import TaskSpec
@@ -41,7 +43,7 @@ class GameSpec(TaskSpec):
     is_built_in: ClassVar[bool] = True
 
     instructions: str
-    example: str | None = key("What the prompt shows inside `<answer>`", default=None)
+    example: str | None = key("A real action, which the prompt shows inside `<answer>`", default=None)
     think: bool = key("`false` asks for answers without reasoning", default=True)
     max_actions_per_turn: PositiveInt = key("Moves in a reply")
     max_actions: PositiveInt | None = key("Moves in an episode", default=None)
@@ -99,18 +101,22 @@ class GymEnvironment(GameEnvironment[GameSpec]):
         return await self._run(partial(self._play, calls))
 
     def state(self, turns_played: int, is_over: bool) -> State:
-        spec = self._spec
+        spec, text = self._spec, self._wording.reworded(self._state)
         if spec.prompt == "short":
-            return State(self._state)
+            return State(text)
         if is_over:
-            return State(f"The game is over.\n{self._state}")
+            return State(f"The game is over.\n{text}")
         budget = f" Actions left in the game: {self._actions_left}." if spec.max_actions else ""
         allowed = int(min(spec.max_actions_per_turn, self._actions_left))
-        return State(f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{self._state}", allowed, self._state)
+        return State(f"Turn {turns_played + 1} of {spec.max_turns}.{budget}\n{text}", allowed, text)
 
     def finish(self, transcript: Transcript) -> None:
         if isinstance(self._checks, list):  # another author's game may mean something else by the key
             transcript.checks = [check for check in self._checks if isinstance(check, Check)]
+
+    @property
+    def _wording(self) -> Wording:
+        return wording_of(self._spec)
 
     @property
     def _actions_left(self) -> float:
@@ -118,18 +124,21 @@ class GymEnvironment(GameEnvironment[GameSpec]):
 
     def _play(self, calls: Sequence[ToolCall]) -> StepResult:
         result = StepResult(penalty=0.0 if calls else self._spec.format_penalty)
-        refusals = []
+        refusals, unknown, wording = [], [], self._wording
         for call in calls:
             action = self.words.match(call.text) if self.words else call.text
             if action is None:
                 result.calls.append(call.model_copy(update={"refused": True}))
                 result.penalty = self._spec.format_penalty
+                unknown.append(f"{call.text!r:.30}")
             elif result.stop_reason is None:
                 refusals.append(self._play_one(action, result))
         if self._spec.prompt == "full":
-            news = f"You played {', '.join(result.actions)}." if result.actions else "Your reply held no valid action."
-            hidden = filter(None, refusals[:-1])  # the last one is in the state
-            result.feedback = " ".join([news, *hidden, f"Reward: {result.reward:g}."])
+            played = wording.separator.join(result.actions)
+            news = f"You played {played}." if played else "Your reply held no valid action."
+            skipped = wording.unknown_words.format(words=", ".join(unknown[:3])) if unknown else ""
+            hidden = map(wording.reworded, refusals[:-1])  # the last one is in the state
+            result.feedback = joined(" ", news, skipped, *hidden, f"Reward: {result.reward:g}.")
         return result
 
     def _play_one(self, action: str, result: StepResult) -> str:
@@ -151,7 +160,9 @@ class GymEnvironment(GameEnvironment[GameSpec]):
 
     def _move(self) -> Tool:
         spec, words = self._spec, self.words
-        shown = dict.fromkeys((words.words[0], words.words[-1])) if words else ["an action", "the next action"]
+        samples = self._wording.samples
+        usual = dict.fromkeys((words.words[0], words.words[-1])) if words else samples.get("free", ())
+        shown = samples.get(spec.kind, usual)
         example = spec.example or f" {SEPARATOR} ".join(list(shown)[: spec.max_actions_per_turn])
         # One action in free text may hold the separator itself, as a shell command does.
         is_list = spec.max_actions_per_turn > 1 or words is not None or spec.is_built_in

@@ -1,21 +1,34 @@
 """What every format offers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from ragen_tasks.data.escaping import as_text, without_markers
-from ragen_tasks.episode.chat.reasoning import with_think_tags
+from ragen_tasks.episode.chat.reasoning import after_reasoning, with_think_tags
 from ragen_tasks.episode.environment import State, StepResult
 from ragen_tasks.episode.formats.parsing import parse_reply
 from ragen_tasks.episode.policy import Policy
 from ragen_tasks.episode.prompt import joined
 from ragen_tasks.episode.tool import Tool
 from ragen_tasks.episode.transcript import Message, ToolCall, ToolSchema, Transcript, Turn, WrittenCall
+from ragen_tasks.episode.wording import Wording
+from ragen_tasks.migrations.prompts import FIRST_WORDING
 from ragen_tasks.settings.spec import TaskSpec
 
 #: Answers a memory action where there is no state to show again.
 GO_AHEAD = "Go on."
+
+
+def wording_of(settings: TaskSpec) -> Wording:
+    """The texts of a task's `prompt_version`."""
+    return FIRST_WORDING if settings.prompt_version == 1 else Wording()
+
+
+def is_strict(settings: TaskSpec) -> bool:
+    """Whether an action counts only if it is written exactly as the prompt says."""
+    return settings.strict or settings.prompt_version == 1
 
 
 class Reading(NamedTuple):
@@ -48,7 +61,9 @@ class Format(ABC):
 
     def __init__(self, tools: Sequence[Tool], think: bool = False, escape_every_tag: bool = False) -> None:
         self.tools = {tool.name: tool for tool in tools}
-        self._think, self._escape_every_tag, self._is_strict = think, escape_every_tag, False
+        self._think, self._escape_every_tag = think, escape_every_tag
+        self._words, self._is_strict, self._prefill = Wording(), False, ""  # until `begin`
+        self._explains_faults = True
         #: The first tool that reaches the environment.
         self.main_tool = next(tool for tool in tools if not tool.is_note)
 
@@ -62,7 +77,8 @@ class Format(ABC):
     def begin(self, transcript: Transcript, settings: TaskSpec) -> None:
         """Before the first turn, record what is needed to rebuild this format's contexts."""
         transcript.tools, transcript.tool_schemas = list(self.tools), self.schemas()
-        self._is_strict = settings.strict
+        self._words, self._is_strict, self._prefill = wording_of(settings), is_strict(settings), settings.prefill or ""
+        self._explains_faults = settings.prompt == "full"
 
     @abstractmethod
     def explain(self, rules: str) -> str:
@@ -87,8 +103,27 @@ class Format(ABC):
     def observe(self, turn: Turn, result: StepResult, state: State | None, is_over: bool) -> Turn:
         """The turn with what answers its reply: each call's result, then the feedback and the state."""
         observation = joined("\n\n", *map(self.escape, result.results), self._ending(turn, result, state))
-        needs_reminder = not (observation or turn.well_formed or state)
-        return turn.model_copy(update={"observation": self.reminder() if needs_reminder else observation})
+        if not turn.well_formed:
+            fault = self.fault(turn) if self._explains_faults and not turn.memory_action else ""
+            observation = joined(" ", fault, observation or ("" if state else self.reminder()))
+        return turn.model_copy(update={"observation": observation})
+
+    def mend(self, reply: str, is_whole: bool) -> str:
+        """A reply with its slips repaired, as `read` gets it. `is_whole` says that no token limit ended it."""
+        return reply
+
+    def fault(self, turn: Turn) -> str:
+        """What was wrong with a malformed reply."""
+        if turn.cut:
+            return self._words.truncated
+        return self._words.open_reasoning if after_reasoning(self.with_think_tags(turn.reply)) is None else ""
+
+    def advice(self, turn: Turn, is_last_turn: bool) -> str:
+        """What ends the observation of a turn that another follows, which may be the last."""
+        if not is_last_turn:
+            return ""
+        asks_a_question = any(tool.is_final for tool in self.tools.values())
+        return self._words.last_turn_to_answer if asks_a_question else self._words.last_turn
 
     def show(self, state: State | None) -> str:
         """A state, and the request that follows it."""
@@ -137,17 +172,24 @@ class Format(ABC):
         ending = GO_AHEAD if state is None and turn.memory_action else self.show(state)
         return joined("\n\n", self.escape(result.feedback), ending)
 
-    @staticmethod
-    def _calls(tool: Tool, body: str) -> list[ToolCall]:
+    def _calls(self, tool: Tool, body: str) -> list[ToolCall]:
         """The calls that a tool's text stands for. Those past its limit are dropped."""
         if tool.schema is not None:
             return [tool.call(body.strip())]
         parts = [part.strip() for part in (body.split(tool.separator) if tool.separator else [body])]
+        if tool.separator and tool.choices and not self._is_strict:
+            parts = [word for part in parts for word in _listed(part, tool.choices)]
         texts = [part for part in parts if part or tool.may_be_empty]
         return [tool.call(text) for text in texts[: tool.max_calls]]
 
     def _body(self, tool: str, texts: Sequence[str]) -> str:
         return f" {self.tools[tool].separator} ".join(texts)
+
+
+def _listed(text: str, choices: Sequence[str]) -> list[str]:
+    """The choices in a list such as "Down, Left". A text that holds any other word stays as it is."""
+    words, known = re.findall(r"[^\s,;.|]+", text), {choice.casefold() for choice in choices}
+    return words if words and text.casefold() not in known and known >= set(map(str.casefold, words)) else [text]
 
 
 def up_to(actions: int) -> str:

@@ -69,3 +69,41 @@ def parse_reply(reply: str, tags: Sequence[str], any_case: bool = False) -> Pars
             return Parsed(block=block)
         thought = thought or block
     return Parsed(thought=thought, ends_in_thought=not (has_prose or reply[at:].strip()))
+
+
+def without_empty_pairs(reply: str, tags: Sequence[str], any_case: bool = False) -> str:
+    """A reply less any `<tag></tag>`.
+
+    >>> without_empty_pairs("Use <answer> </answer>: <answer>Up</answer>", ["answer"])
+    'Use : <answer>Up</answer>'
+    """
+    return re.sub(rf"<({'|'.join(map(re.escape, tags))})>\s*</\1>", "", reply, flags=re.I if any_case else 0)
+
+
+def with_last_tag_closed(reply: str, tags: Sequence[str], descriptions: Sequence[str] = ()) -> str:
+    """A reply whose last tag holds all that follows it, less a misspelt closing tag.
+
+    A tag that is only named, as a prompt names it before one of its `descriptions`, stays open.
+
+    >>> with_last_tag_closed("<search>Oslo</search", ["search"])
+    '<search>Oslo</search>'
+    >>> with_last_tag_closed("Reply inside <search> tags.", ["search"])
+    'Reply inside <search> tags.'
+    """
+    text = re.sub(rf"</\w*>?\Z|<(?:{'|'.join(map(re.escape, tags))})>\Z", "", reply.rstrip())
+    tag = max(tags, key=lambda tag: text.rfind(f"<{tag}>"))
+    _, opened, body = text.rpartition(f"<{tag}>")
+    is_named = re.match(r"\s*$| tags?\b|[,.](\s|$)", body) or body.lstrip().startswith(tuple(descriptions))
+    return f"{text}</{tag}>" if opened and not is_named else reply
+
+
+def without_open_tags(reply: str, tags: Sequence[str]) -> str:
+    """A reply in which a tag that is never closed is a plain word.
+
+    >>> without_open_tags("No <search> is needed. <answer>Oslo</answer>", ["search", "answer"])
+    'No search is needed. <answer>Oslo</answer>'
+    """
+    for tag in tags:
+        before, closing, after = reply.rpartition(f"</{tag}>")
+        reply = before + closing + after.replace(f"<{tag}>", tag)
+    return reply

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ragen_tasks.episode.chat.reasoning import after_reasoning
 from ragen_tasks.episode.formats.base import Format, Reading, up_to
 from ragen_tasks.episode.tool import Tool
+from ragen_tasks.episode.transcript import Turn
 from ragen_tasks.errors import InputError
 
 
@@ -21,13 +22,16 @@ class RawFormat(Format):
 
     def explain(self, rules: str) -> str:
         example = self.main_tool.example
-        return rules if example is None else f"{rules}\nReply in this form: {example}".lstrip("\n")
+        return rules if not example else f"{rules}\nReply in this form: {example}".lstrip("\n")
 
     def request(self, actions: int) -> str:
         return f"Reply with {up_to(actions)} and nothing else."
 
     def reminder(self) -> str:
         return "That reply was empty. Try again."
+
+    def advice(self, turn: Turn, is_last_turn: bool) -> str:
+        return ""  # such games speak for themselves
 
     def read(self, reply: str) -> Reading:
         said = after_reasoning(reply)

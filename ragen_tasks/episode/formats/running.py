@@ -70,6 +70,9 @@ class RunningTextFormat(Format):
     def is_complete(self, reply: str) -> bool:
         return self.end_of(reply) is not None
 
+    def advice(self, turn: Turn, is_last_turn: bool) -> str:
+        return ""
+
     def request(self, actions: int) -> str:
         return ""
 

@@ -53,7 +53,7 @@ function drawShop(text) {
     if (listing && isLink(part) && parts[1]?.startsWith("$")) {
       const [title, price] = parts.splice(0, 2);
       drawn.push(h("div", { class: "product" }, h("span", { class: "link" }, part), h("span", null, title), h("b", null, price)));
-    } else if (isLink(part) || page[2] === "search[your words]") {
+    } else if (isLink(part) || page[2]?.startsWith("search")) {
       drawn.push(h("span", { class: part === "Buy Now" ? "link buy" : "link" }, part));
     } else {
       const isTitle = parts[0]?.startsWith("Price: ");

@@ -108,7 +108,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
 
     def render(self) -> Any:
         text = shown(" [SEP] ".join(["Instruction:", self._goal.instruction, *self._page.parts]))
-        actions = ", ".join(f"click[{label}]" for label in self._page.links) or "search[your words]"
+        actions = ", ".join(f"click[{label}]" for label in self._page.links) or "search only"
         return text if self.view.bought else f"{text}\nActions: {actions}"
 
     def _draw_goal(self) -> Goal:
@@ -128,7 +128,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
             raise _RefusalError("the purchase is made.")
         parsed = _ACTION.fullmatch(action)
         if parsed is None:
-            raise _RefusalError("write search[words] or click[label].")
+            raise _RefusalError("write a search, as in search[blue cotton shirt], or one of the page's clicks.")
         verb, argument = parsed[1].casefold(), parsed[2].strip()
         if not argument:
             raise _RefusalError("there is nothing between the brackets.")
