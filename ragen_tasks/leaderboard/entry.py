@@ -96,7 +96,7 @@ class Aids(Settings):
     """The task's keys that help a model with the form of its replies. They mark its row."""
 
     prefill: Annotated[str, Field(max_length=500)] | None = None
-    num_fewshot: int = Field(0, ge=0, le=64)
+    num_fewshot: int = Field(default=0, ge=0, le=64)
     examples: Literal["YOUR_EXAMPLES"] | None = None
 
 
