@@ -17,10 +17,10 @@ import bandit
 import gem_game
 import memory
 import protocols
-import real_qa
+import xquad
 from stages import HERE, Runner
 
-STAGES = [*memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *real_qa.STAGES, *protocols.STAGES, *agent.STAGES]
+STAGES = [*xquad.STAGES, *memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *protocols.STAGES, *agent.STAGES]
 
 
 def main() -> None:

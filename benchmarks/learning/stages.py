@@ -225,6 +225,13 @@ class Runner:
         return {"command": shlex.join(stage.command()), "inputs": inputs}
 
 
+def qa_data(name: str) -> Path:
+    """A file in the folder that $QA_DATA names."""
+    if not (path := Path(os.environ.get("QA_DATA", ""), name)).is_file():
+        sys.exit(f"Set QA_DATA to the absolute path of the folder that holds {name}.")
+    return path
+
+
 def task_file(name: str) -> str:
     """A built-in task's name, or the path of one of ours."""
     return name if name in shipped_tasks() else f"tasks/{name}.yaml"

@@ -7,6 +7,7 @@ Scores are in percent. An interval is 95%, and paired over instances; an instanc
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +15,7 @@ import bandit
 import gem_game
 import memory
 import protocols
-import real_qa
+import xquad
 from stages import HERE, Runner, Score
 
 from ragen_tasks.results.stats import paired_difference
@@ -90,10 +91,19 @@ def adapter_game(runner: Runner) -> None:
 
 
 def real_questions(runner: Runner) -> None:
-    floor = (runner.result(real_qa.SPLITS) or {}).get("f1_floor", [])
-    runs = {name: pooled(values(runner, stage)) for name, stage in real_qa.TESTS.items()}
-    rows = [[name, percent(own), lead(own, floor), lead(own, runs["sft"])] for name, own in runs.items()]
-    show(["Real questions", "F1", "Above the floor", "Above SFT"], [["guessing", percent(floor), "", ""], *rows])
+    """Questions on one article are not independent, so the gain is also given with articles as the units."""
+    results = {name: result for name, stage in xquad.TESTS.items() if (result := runner.result(stage))}
+    if len(results) < len(xquad.TESTS):
+        return
+    ends = list(accumulate((runner.result(xquad.SPLITS) or {})["test_articles"], initial=0))
+    rows, last = [], results["rl"]
+    for name, result in results.items():
+        f1 = [own["tasks"]["xquad"]["instances"] for own in (last, result)]
+        by_article = ([fmean(own[start:end]) for start, end in pairwise(ends)] for own in f1)
+        gains = [lead(*f1), lead(*by_article), lead(last["contains"], result["contains"])]
+        exact = percent([result["tasks"]["xquad"]["means"]["em"]])
+        rows.append([name, percent(f1[1]), exact, percent(result["contains"]), *([""] * 3 if name == "rl" else gains)])
+    show(["XQuAD", "F1", "Exact match", "Contains", "RL's lead in F1", "The same, by article", "In contains"], rows)
 
 
 def presets(runner: Runner) -> None:

@@ -107,3 +107,10 @@ def test_an_example_names_what_it_lacks(machine, variable):
     with pytest.raises(subprocess.CalledProcessError) as error:
         config_of("agentic_rag_7b_cluster.sh")
     assert f"{variable}: set it to" in error.value.stderr
+
+
+def test_the_run_for_a_cpu_passes_our_checks_and_is_no_trial(machine, tiny_agent):
+    overrides = "ext.device=cpu", f"actor_rollout_ref.model.path={tiny_agent}"
+    config = RunConfig(config_of(EXAMPLES.parent / "reading/train.sh", *overrides))
+    assert not machines.is_trial(config) and "the CPU" in machines.settle_hardware(config)
+    assert "512 training instances; 64 for validation." in list(check_run(config))

@@ -85,6 +85,15 @@ def test_a_recipes_sizes_give_way_to_the_users_task(write, recipe, overrides, ex
     assert (spec.max_turns, spec.max_tokens) == expected
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["", "ext.device=cuda", "actor_rollout_ref.model.path=mine", "ext.tasks=[agentic_rag_nq]", "ext.env.top_k=1"],
+)
+def test_only_the_bare_trial_shows_its_model_an_example(change):
+    [spec] = RunConfig(compose_config("+ext=agentic_rag", "ext.device=cpu", *change.split())).ext.specs()
+    assert spec.num_fewshot == (not change)
+
+
 @pytest.mark.parametrize("flag", ["--config-path", "--config-dir"])
 def test_the_doctor_reads_the_users_config_and_lists_every_fault(write, tmp_path, capsys, flag):
     actor = {"ulysses_sequence_parallel_size": 2, "grad_clip": 0.5, "loss_agg_mode": "mean"}

@@ -47,6 +47,17 @@ def unless_own(key: str, value: Any, *, _root_: DictConfig) -> Any:
     return value
 
 
+def if_untouched(task: str, model: str, value: Any, *, _root_: DictConfig) -> Any:
+    """A recipe's `num_fewshot` for that task and model, or null once the user has changed more than the sizes."""
+    from verl_ext.config.schema import task_keys
+
+    ext, passed_over = _root_.ext, ("max_turns", "max_tokens", "num_fewshot", "env")
+    given = [ext.get(key) for key in task_keys() if key not in passed_over]
+    given += ext.env.values() if OmegaConf.is_dict(ext.env) else []
+    run = ext.tasks, _root_.actor_rollout_ref.model.path, _root_.data.train_files
+    return value if run == ([task], model, "task:train") and is_unset(*given) else None
+
+
 def is_unset(*values: Any) -> bool:
     """Whether all of them are null."""
     return all(value is None for value in values)
@@ -93,5 +104,6 @@ def task_temperature(*, _root_: DictConfig) -> float:
 def register_resolvers() -> None:
     """Make each function above known to OmegaConf as `ext.NAME`."""
     sizes = gpus, per_rank, fill_ranks, kept_instances, longest_reply
-    for resolver in (by_device, by_stabilize, off_policy_weights, unless_own, is_unset, task_temperature, *sizes):
+    conditions = by_device, by_stabilize, unless_own, if_untouched, is_unset
+    for resolver in (*conditions, off_policy_weights, task_temperature, *sizes):
         OmegaConf.register_new_resolver(f"ext.{resolver.__name__}", resolver, replace=True)

@@ -10,6 +10,8 @@ ext:
   tasks: [agentic_rag_mini]
   max_turns: ${ext.unless_own:max_turns,${ext.by_device:null,4}}
   max_tokens: ${ext.unless_own:max_tokens,${ext.by_device:null,48}}
+  # With no example, the CPU's model writes no well-formed action, and all rewards are equal.
+  num_fewshot: ${ext.if_untouched:agentic_rag_mini,HuggingFaceTB/SmolLM2-135M-Instruct,${ext.by_device:null,1}}
   rewards:
     format: 0.1
     retrieval: 0.2
