@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct learns to answer XQuAD's questions from one search, by RL alone.
+"""SmolLM2-135M-Instruct learns to answer XQuAD's questions by RL: as plain RAG, and as a search agent.
 
     QA_DATA=FOLDER python benchmarks/learning/run.py 'xquad/*' --results outputs/results
 
@@ -12,10 +12,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, qa_data, rounded
+from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, qa_data, rounded
 
 from ragen_tasks.data.cutting import as_words, pieces
 from ragen_tasks.envs.qa.scores import answer_scores
+from ragen_tasks.episode import Transcript
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.retrieval import open_corpus
 
@@ -67,31 +68,44 @@ class Answers(Score):
     """Also whether each answer contains the gold one, which its form does not change; and whether the passage does."""
 
     def run(self) -> Result:
-        result, played = super().run(), self.results().played("xquad", Spool())
+        result, played = super().run(), self.results().played(self.tasks, Spool())
         episodes = [(own, played.instances[own.instance]["answers"]) for own in played.transcripts]
-        passages = [answer_scores(own.prompt.rpartition("Question:")[0], gold, "squad") for own, gold in episodes]
+        passages = [answer_scores(_passage(own), gold, "squad") for own, gold in episodes]
         return result | {
             "contains": [int(answer_scores(own.answer, gold, "squad")["contains"]) for own, gold in episodes],
             "in_view": rounded(fmean(scores["contains"] for scores in passages)),
         }
 
 
+def _passage(episode: Transcript) -> str:
+    searched = [turn.observation or "" for turn in episode.turns if "search" in turn.actions]
+    return " ".join([episode.prompt.rpartition("Question:")[0], *searched])
+
+
 SPLITS = Splits("xquad/splits")
-RL = Train(
-    "xquad/rl",
-    "xquad",
-    SMOLLM2,
-    "+ext=agentic_rag data.train_batch_size=8 actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.use_kl_loss=false "
-    f"actor_rollout_ref.actor.optim.lr=2e-5 {IN_BF16} trainer.total_training_steps=80 trainer.save_freq=20",
-    needs=(SPLITS,),
-)
+SEEDS = (0, 1, 2)
+#: What the ablations add to the command.
+VARIANTS = {
+    "default": "",
+    "no-process-rewards": "ext.rewards.format=0 ext.rewards.retrieval=0 ext.rewards.memory=0",
+    "no-rejection": "ext.rejection.rule=none",
+}
 
 
-def scored(name: str, model: Stage | str, split: str, **keys: Any) -> Answers:
+def recipe(steps: int) -> str:
+    return (
+        "+ext=agentic_rag data.train_batch_size=8 actor_rollout_ref.rollout.n=8 "
+        f"actor_rollout_ref.actor.use_kl_loss=false actor_rollout_ref.actor.optim.lr=2e-5 {IN_BF16} "
+        f"trainer.total_training_steps={steps} trainer.save_freq=20"
+    )
+
+
+def scored(name: str, model: Stage | str, split: str, task: str = "xquad", **keys: Any) -> Answers:
     settings = {"env": {"questions": f"{SPLITS.product}/{split}.jsonl"}, **keys}
-    return Answers(f"xquad/{name}-{split}", "xquad", model, "f1", settings, 16, "bfloat16", needs=(SPLITS,))
+    return Answers(f"xquad/{name}-{split}", task, model, "f1", settings, 16, "bfloat16", needs=(SPLITS,))
 
 
+RL = Train("xquad/rl", "xquad", SMOLLM2, recipe(80), needs=(SPLITS,))
 DEVELOPMENT = [
     *(scored(f"examples-{count}", SMOLLM2, "dev", num_fewshot=count) for count in (0, 2, 4, 8)),
     scored("rl", RL, "dev"),
@@ -102,4 +116,28 @@ TESTS = {
     "untrained, with 64 tokens": scored("long", SMOLLM2, "test", max_tokens=64),  # since most replies are truncated
     "rl": scored("rl", RL, "test"),
 }
-STAGES = [SPLITS, RL, *DEVELOPMENT, *TESTS.values()]
+
+# Examples give the agent no start: it searches again where it should answer.
+FORM = Warmup(
+    "xquad/agent/sft",
+    "xquad_agent",
+    "--episodes 16 --steps 8 --batch-size 2 --lr 2e-4 --bf16",
+    SMOLLM2,
+    needs=(SPLITS,),
+)
+AGENT = Train("xquad/agent/rl", "xquad_agent", FORM, recipe(60), needs=(SPLITS,))
+AGENT_TESTS = {
+    "untrained, with 2 examples": scored("agent/examples-2", SMOLLM2, "test", "xquad_agent", num_fewshot=2),
+    "sft": scored("agent/sft", FORM, "test", "xquad_agent"),
+    "rl": scored("agent/rl", AGENT, "test", "xquad_agent"),
+}
+
+
+def ablated(variant: str, seed: int) -> Answers:
+    overrides = f"{recipe(20)} data.seed={seed} actor_rollout_ref.rollout.seed={seed} {VARIANTS[variant]}"
+    name = f"ablations/{seed}/{variant}"
+    return scored(name, Train(f"xquad/{name}", "xquad_agent", FORM, overrides, needs=(SPLITS,)), "test", "xquad_agent")
+
+
+STAGES = [SPLITS, RL, *DEVELOPMENT, *TESTS.values(), scored("agent/rl", AGENT, "dev", "xquad_agent")]
+STAGES += [*AGENT_TESTS.values(), *(ablated(variant, seed) for seed in SEEDS for variant in VARIANTS)]
