@@ -3,15 +3,16 @@
 #
 #   benchmarks/real_models.sh URL MODEL OUT [before] [after] [rung] [entry]
 #
-# URL is a chat API, such as that of `llama-server -m MODEL.gguf -np 8 -c 32768 --no-kv-unified`. Calls are cached in
-# OUT, so a stage resumes. WebShop needs its catalogue: see docs/reference/webshop.md.
+# URL is a chat API, such as that of `vllm serve MODEL --generation-config vllm`. Calls are cached in OUT, so a
+# stage resumes. WebShop needs its catalogue: see docs/reference/webshop.md.
 set -euo pipefail
 url=$1 model=$2 out=$3
 shift 3
+: "${AT_ONCE:=16}"
 
-play() {  # NAME TASKS KEYS [OPTIONS]. With as many open episodes as slots, each slot keeps its episode's prefix.
-    lm_eval --model local-chat-completions --model_args "model=$model,base_url=$url,num_concurrent=8,timeout=3600" \
-        --tasks "$2" --metadata "{\"ragen\": {\"rollouts\": 1, \"max_open_envs\": 8$3}}" \
+play() {  # NAME TASKS KEYS [OPTIONS]. Few episodes are open at once, so that a small prefix cache holds them all.
+    lm_eval --model local-chat-completions --model_args "model=$model,base_url=$url,num_concurrent=$AT_ONCE,timeout=3600" \
+        --tasks "$2" --metadata "{\"ragen\": {\"rollouts\": 1, \"max_open_envs\": $AT_ONCE$3}}" \
         --use_cache "$out/cache" --log_samples --output_path "$out/$1" "${@:4}"
 }
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, qa_data, rounded
+from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, qa_data, rounded, task_file
 
+from ragen_tasks import load_task
 from ragen_tasks.data.cutting import as_words, pieces
 from ragen_tasks.envs.qa.scores import answer_scores
 from ragen_tasks.episode import Transcript
@@ -77,6 +78,31 @@ class Answers(Score):
         }
 
 
+@dataclass(frozen=True)
+class OwnAnswers(Score):
+    """Episodes that teach the form alone: search for the question, and conclude what the model says as plain RAG."""
+
+    @property
+    def turns(self) -> Path:
+        return self.product / "turns.jsonl"
+
+    def command(self) -> list[str]:
+        return [*super().command(), "--samples", json.dumps({self.tasks: list(range(0, 16 * 48, 48))})]
+
+    def run(self) -> Result:
+        result, played = super().run(), self.results().played(self.tasks, Spool())
+        task = load_task(task_file("xquad_agent"))
+        with self.turns.open("w") as file:
+            for own in played.transcripts:
+                episode = task.start(instance := played.instances[own.instance])
+                first_line = (own.answer or "").partition("\n")[0]
+                for reply in f"<search> {instance['question']}</search>", f"<conclusion> {first_line}</conclusion>":
+                    turn = {"prompt": episode.messages(), "completion": [{"role": "assistant", "content": reply}]}
+                    print(json.dumps({"instance": own.instance, **turn}), file=file)
+                    episode.step(reply)
+        return result
+
+
 def _passage(episode: Transcript) -> str:
     searched = [turn.observation or "" for turn in episode.turns if "search" in turn.actions]
     return " ".join([episode.prompt.rpartition("Question:")[0], *searched])
@@ -118,17 +144,16 @@ TESTS = {
 }
 
 # Examples give the agent no start: it searches again where it should answer.
-FORM = Warmup(
-    "xquad/agent/sft",
-    "xquad_agent",
-    "--episodes 16 --steps 8 --batch-size 2 --lr 2e-4 --bf16",
-    SMOLLM2,
-    needs=(SPLITS,),
-)
-AGENT = Train("xquad/agent/rl", "xquad_agent", FORM, recipe(60), needs=(SPLITS,))
+ON_TRAINING = {"env": {"questions": f"{SPLITS.product}/rl.jsonl"}, "max_tokens": 24}
+OWN = OwnAnswers("xquad/agent/own", "xquad", SMOLLM2, "f1", ON_TRAINING, 16, "bfloat16", needs=(SPLITS,))
+SFT = "--steps 8 --batch-size 2 --lr 1e-4 --bf16"
+FORM = Warmup("xquad/agent/form", "xquad_agent", f"--from {OWN.turns} {SFT}", SMOLLM2, needs=(SPLITS, OWN))
+TAUGHT = Warmup("xquad/agent/taught", "xquad_agent", f"--episodes 16 {SFT}", SMOLLM2, needs=(SPLITS,))
+AGENT = Train("xquad/agent/rl", "xquad_agent", FORM, recipe(50), needs=(SPLITS,))
 AGENT_TESTS = {
     "untrained, with 2 examples": scored("agent/examples-2", SMOLLM2, "test", "xquad_agent", num_fewshot=2),
-    "sft": scored("agent/sft", FORM, "test", "xquad_agent"),
+    "SFT on the form": scored("agent/form", FORM, "test", "xquad_agent"),
+    "SFT on 16 gold answers": scored("agent/taught", TAUGHT, "test", "xquad_agent"),
     "rl": scored("agent/rl", AGENT, "test", "xquad_agent"),
 }
 
@@ -139,5 +164,6 @@ def ablated(variant: str, seed: int) -> Answers:
     return scored(name, Train(f"xquad/{name}", "xquad_agent", FORM, overrides, needs=(SPLITS,)), "test", "xquad_agent")
 
 
-STAGES = [SPLITS, RL, *DEVELOPMENT, *TESTS.values(), scored("agent/rl", AGENT, "dev", "xquad_agent")]
+STAGES = [SPLITS, RL, *DEVELOPMENT, *TESTS.values()]
+STAGES += [scored(model.name.removeprefix("xquad/"), model, "dev", "xquad_agent") for model in (FORM, AGENT)]
 STAGES += [*AGENT_TESTS.values(), *(ablated(variant, seed) for seed in SEEDS for variant in VARIANTS)]

@@ -1,4 +1,4 @@
-"""`+ext=pop_mask` in whole runs of `main_ppo`, on a stock verl recipe. They are opt-in, to keep CI short."""
+"""`+ext=pop_mask` in whole runs of `main_ppo`, on a stock verl recipe."""
 
 import os
 import sys
@@ -10,14 +10,13 @@ from safetensors.torch import load_file
 from support.own_loops import write_recipe
 from support.verl_runs import MODULES, STOCK_ON_A_CPU, STOCK_VARIABLES, main_ppo, run_training
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif("POP_MASK_RUNS" not in os.environ, reason="opt-in: three runs of Ray; set POP_MASK_RUNS=1"),
-]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def mixed(tiny_agent, tmp_path_factory):
+    if "POP_MASK_RUNS" not in os.environ:
+        pytest.skip("opt-in, to keep CI short; set POP_MASK_RUNS=1")
     folder = tmp_path_factory.mktemp("pop_mask")
     run = main_ppo(
         folder,

@@ -2,6 +2,8 @@
 task: xquad_agent
 extends: agentic_rag_mini
 prompt_template: "Question: {{ question }}\nSearch, and then answer in as few words as possible."
+prompt: short
+memory: reminder.py:Reminder
 outcome: f1
 env:
   questions: ../xquad/splits/data/dev.jsonl
