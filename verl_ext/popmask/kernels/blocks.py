@@ -64,20 +64,21 @@ class _Blocks:
     def backward(
         self, d_output: Tensor, inputs: list[Tensor], output: Tensor, log_sums: Tensor, scale: float | None
     ) -> list[Tensor]:
-        query, key, value = inputs
+        # In bf16 the CPU's backward kernel takes three to ten times as long.
+        query, key, value, output, d_output = (tensor.to(log_sums) for tensor in (*inputs, output, d_output))
         heads, key_heads = query.shape[1], key.shape[1]
         totals = [log_sums.new_zeros(tensor.shape) for tensor in inputs]
         for block, near, far in _with_keys(self._blocks, key, value):
             # Given the joint output and log-sum, each call yields its own keys' share of the gradients.
             own = _heads_first(block.queries, d_output, query, output, log_sums)
-            calls: list[tuple[Any, ...]] = [(block.near, own, near, block.mask)]
+            calls: list[tuple[Any, ...]] = [(block.near, own, near, block.mask.to(log_sums))]
             if len(block.far):
                 calls.append((block.far, _regrouped(key_heads, *own), far, None))
             for keys, (d_out, q, out, log_sum), (k, v), mask in calls:
                 d_q, d_k, d_v = _flash_backward(d_out, q, k, v, out, log_sum, 0, False, attn_mask=mask, scale=scale)
                 shares = zip(totals, (block.queries, keys, keys), (*_regrouped(heads, d_q), d_k, d_v), strict=True)
                 for total, tokens, share in shares:
-                    total.index_add_(0, tokens, _tokens_first(share).to(total))
+                    total.index_add_(0, tokens, _tokens_first(share))
         return totals
 
 
