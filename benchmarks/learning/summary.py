@@ -65,15 +65,14 @@ def memory_rules(runner: Runner) -> None:
 
 
 def ablations(runner: Runner) -> None:
-    runs = {
-        variant: of_seeds(runner, (memory.tested_tight(variant, seed) for seed in memory.SEEDS))
-        for variant in (None, *memory.VARIANTS)
-    }
-    rows = []
-    for variant, seeds in runs.items():
-        gap = "" if variant == "default" else lead(pooled(seeds), pooled(runs["default"][: len(seeds)]))
-        rows.append([variant or "before RL", percent(pooled(seeds)), ", ".join(map(percent, seeds)), gap])
-    show(["`memory_tight`", "Success", "Each seed", "Against the default"], rows)
+    tight = {own: [memory.tested_tight(own, seed) for seed in memory.SEEDS] for own in (None, *memory.VARIANTS)}
+    real = {own: [xquad.ablated(own, seed) for seed in xquad.SEEDS] for own in xquad.VARIANTS}
+    for task, variants in ("memory_tight", tight), ("xquad_agent", real):
+        runs, rows = {variant: of_seeds(runner, stages) for variant, stages in variants.items()}, []
+        for variant, seeds in runs.items():
+            gap = "" if variant == "default" else lead(pooled(seeds), pooled(runs["default"][: len(seeds)]))
+            rows.append([variant or "before RL", percent(pooled(seeds)), ", ".join(map(percent, seeds)), gap])
+        show([task, "Score", "Each seed", "Against the default"], rows)
 
 
 def bandit_names(runner: Runner) -> None:
@@ -92,18 +91,19 @@ def adapter_game(runner: Runner) -> None:
 
 def real_questions(runner: Runner) -> None:
     """Questions on one article are not independent, so the gain is also given with articles as the units."""
-    results = {name: result for name, stage in xquad.TESTS.items() if (result := runner.result(stage))}
-    if len(results) < len(xquad.TESTS):
-        return
-    ends = list(accumulate((runner.result(xquad.SPLITS) or {})["test_articles"], initial=0))
-    rows, last = [], results["rl"]
-    for name, result in results.items():
-        f1 = [own["tasks"]["xquad"]["instances"] for own in (last, result)]
-        by_article = ([fmean(own[start:end]) for start, end in pairwise(ends)] for own in f1)
-        gains = [lead(*f1), lead(*by_article), lead(last["contains"], result["contains"])]
-        exact = percent([result["tasks"]["xquad"]["means"]["em"]])
-        rows.append([name, percent(f1[1]), exact, percent(result["contains"]), *([""] * 3 if name == "rl" else gains)])
-    show(["XQuAD", "F1", "Exact match", "Contains", "RL's lead in F1", "The same, by article", "In contains"], rows)
+    for tests in xquad.TESTS, xquad.AGENT_TESTS:
+        results = {name: result for name, stage in tests.items() if (result := runner.result(stage))}
+        if not (last := results.get("rl")):
+            continue
+        ends = list(accumulate((runner.result(xquad.SPLITS) or {})["test_articles"], initial=0))
+        rows, task = [], tests["rl"].tasks
+        for name, result in results.items():
+            f1 = [own["tasks"][task]["instances"] for own in (last, result)]
+            by_article = ([fmean(own[start:end]) for start, end in pairwise(ends)] for own in f1)
+            gains = [lead(*f1), lead(*by_article), lead(last["contains"], result["contains"])]
+            scores = f1[1], [result["tasks"][task]["means"]["em"]], result["contains"], [result["in_view"]]
+            rows.append([name, *map(percent, scores), *([""] * 3 if name == "rl" else gains)])
+        show([task, "F1", "Exact match", "Contains", "In view", "RL's lead in F1", "By article", "In contains"], rows)
 
 
 def presets(runner: Runner) -> None:
