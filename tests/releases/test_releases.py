@@ -11,6 +11,7 @@ from ragen_tasks.report.runs import read_runs
 from ragen_tasks.retrieval import RetrieverSettings, open_corpus, open_local
 from ragen_tasks.spec import load_spec
 from support import read_rows
+from support.chat_server import serve
 from support.evaluation import Recorder, evaluate
 from support.surface import surface
 from verl_ext.cli import main
@@ -25,7 +26,8 @@ def release(request):
 
 
 def test_no_documented_name_is_gone():
-    assert set((HERE / "documented_in_0.2.0.txt").read_text().splitlines()) - set(surface()) == set()
+    lists = HERE / "documented_in_0.2.0.txt", HERE / "0.3.0/documented.txt"
+    assert {name for path in lists for name in path.read_text().splitlines()} - set(surface()) == set()
 
 
 @pytest.mark.parametrize(
@@ -33,13 +35,14 @@ def test_no_documented_name_is_gone():
     [
         ("ragen_tasks", "load_task"),
         ("ragen_tasks.harness", "MultiTurnTask register"),
-        ("ragen_tasks.spec", "load_spec TaskSpec"),
+        ("ragen_tasks.spec", "load_spec TaskSpec key Trait"),
         ("ragen_tasks.errors", "ServerError"),
         ("ragen_tasks.episode.encoding", "encode_prompt"),
         ("ragen_tasks.episode", "rollout Policy.reply Reply Session Environment Opening StepResult Tool Format Turn"),
         ("ragen_tasks.episode", "Task.instances Task.episode Task.start Memory.rules Memory.drops StopReason"),
         ("ragen_tasks.episode", "Episode.messages Episode.step Episode.done Transcript.context"),
-        ("verl_ext.popmask", "pack Row guard"),
+        ("ragen_tasks.episode", "Memory.edit Memory.tools Edit Request Reading State ToolCall"),
+        ("verl_ext.popmask", "pack pack_forest Row guard"),
         ("verl_ext.trainer", "packed_output"),
     ],
 )
@@ -66,6 +69,24 @@ def test_cached_calls_are_not_paid_for_again(release, tmp_path):
     model = Recorder(lambda prompt: "")
     scores, _ = evaluate(model, "mine", include_path=release, use_cache=str(tmp_path / "calls"))
     assert (scores["success_rate"], model.batches) == (1, [])
+
+
+def test_cached_verdicts_are_not_paid_for_again(tmp_path):
+    shutil.copy(HERE / "0.3.0/verdicts_rank0.db", tmp_path)
+    with serve(lambda body: "INCORRECT", port=18731) as judge:  # its address is part of the key
+        ragen = {"outcome": "judge", "judge": {"url": judge.url, "model": "m"}}
+        scores, _ = evaluate(Recorder(lambda _: ""), "agentic_rag_mini", ragen, use_cache=str(tmp_path / "verdicts"))
+    assert (scores["success_rate"], judge.bodies) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept", "searches"), [("mask", "(hidden)", 2), ("compact", "Nothing yet.", 0), ("fold", "Not found.", 0)]
+)
+def test_edited_contexts_open_as_they_were_sent(rule, kept, searches):
+    [run] = read_runs([HERE / f"0.3.0/{rule}_results"])
+    [episode] = run.tasks[f"memory_easy_{rule}"].transcripts
+    _, *turns = (message["content"] for message in episode.context(len(episode.turns) - 1))
+    assert kept in "".join(turns) and sum(turn.startswith("<search>") for turn in turns) == searches
 
 
 def test_results_and_entries_open_with_their_episodes(release):
@@ -117,7 +138,8 @@ def test_native_calls_an_agents_calls_and_a_training_batch_open():
     assert (batch.stage.step, shopped.turns[0].actions) == (3, ["search[hand cream]"])
 
 
-def test_a_teachers_episodes_are_still_written_with_their_keys(tmp_path):
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_a_teachers_episodes_are_still_written_with_their_keys(tmp_path, version):
     assert main(["warmup", "agentic_rag_mini", "--episodes", "1", "--write-episodes", str(tmp_path / "new.jsonl")]) == 0
-    old, new = (read_rows(path)[0] for path in (HERE / "0.2.0/episodes.jsonl", tmp_path / "new.jsonl"))
+    old, new = (read_rows(path)[0] for path in (HERE / version / "episodes.jsonl", tmp_path / "new.jsonl"))
     assert old.keys() <= new.keys() and old["format_version"] == new["format_version"]
