@@ -16,13 +16,13 @@ play() {  # NAME TASKS KEYS [OPTIONS]. Few episodes are open at once, so that a 
         --use_cache "$out/cache" --log_samples --output_path "$out/$1" "${@:4}"
 }
 
-each_kind=ragen_bandit,ragen_sokoban,ragen_frozenlake,ragen_webshop,agentic_rag_mini
+: "${TASKS:=ragen_bandit,ragen_sokoban,ragen_frozenlake,ragen_webshop,agentic_rag_mini}"
 for stage in "$@"; do
     case $stage in
-    before) play before $each_kind ', "prompt_version": 1' --limit 16 ;;
-    after) play after $each_kind '' --limit 16 ;;
+    before) play before "$TASKS" ', "prompt_version": 1' --limit 16 ;;
+    after) play after "$TASKS" '' --limit 16 ;;
     rung) play rung memory_easy '' --limit "${INSTANCES:-48}" ;;
-    entry) play entry ragen_bandit,ragen_sokoban,ragen_frozenlake '' ;;
+    entry) play entry "${GAMES:-ragen_bandit,ragen_sokoban,ragen_frozenlake}" '' ;;
     *) echo "There is no stage $stage. Give before, after, rung or entry." >&2 && exit 2 ;;
     esac
     case $stage in
