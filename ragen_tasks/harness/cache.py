@@ -90,6 +90,6 @@ def _start(reply: Reply) -> str:
 
 def _refusal(finding: str) -> InputError:
     return InputError(
-        f"{finding}, so it is another model. Give --use_cache another path. To score the cached replies all the same, "
-        "set `check_server: false`."
+        f"{finding}, so it may be another model. Give --use_cache another path. If the model is the same, set "
+        "`check_server: false`: in 16 bits, other hardware or another batch can change its samples."
     )
