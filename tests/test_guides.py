@@ -7,8 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
-from email import message_from_bytes
 
 import pyarrow.parquet
 import pytest
@@ -17,6 +15,7 @@ from ragen_tasks import load_task
 from ragen_tasks.episode import StopReason
 from support import ROOT
 from support.chat_server import serve
+from support.installed import dependencies, link_dependencies
 from support.own_code import played
 from support.search import retrieval_server
 from support.verl_runs import compose_config
@@ -34,14 +33,17 @@ def blocks(page, language="bash"):
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
-    """A wheel built from the sdist, in an environment that borrows this one's packages but none of its .pth files."""
+    """A wheel built from the sdist, in an environment that has only the dependencies of the extra in $EXTRA."""
     folder = tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", ROOT], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     [wheel], [site] = folder.glob("dist/*.whl"), folder.glob("lib/*/site-packages")
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     subprocess.run([*pip, "install", "-q", "--no-deps", wheel], check=True)
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    link_dependencies("ragen-agent-eval", folder / "base")
+    link_dependencies("ragen-agent-eval[train]", folder / "train")
+    borrow = "import os, sys; sys.path.append(os.path.join(sys.prefix, os.environ['EXTRA']))"
+    (site / "borrowed.pth").write_text(borrow)
     return folder
 
 
@@ -50,24 +52,21 @@ def follow(venv, tmp_path):
     """Runs a block in a folder that holds only examples/, and gives its output."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("*.index"))
 
-    def follow(block, model="", **variables):
+    def follow(block, model="", extra="train", **variables):
         script = re.sub(r"(?m)^pip install.*", "", block).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
         script = re.sub(r"(?m)^lm_eval", "python -m lm_eval", script)
         small = f"{SMALL} actor_rollout_ref.model.path={model}"
         script = re.sub(f"(?m)^{MAIN_PPO}.*", lambda line: f"{ROOT}/scripts/local-ray {line[0]} {small}", script)
-        env = {**os.environ, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", **variables}
-        run = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+        env = {**os.environ, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", "EXTRA": extra}
+        run = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env | variables, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout + run.stderr
         return run.stdout
 
     return follow
 
 
-def test_the_base_install_needs_no_torch(venv):
-    [metadata] = venv.glob("lib/*/site-packages/ragen_agent_eval-*/METADATA")
-    base = [need for need in message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist") if "extra" not in need]
-    assert any(need.startswith("lm-eval[api]") for need in base)
-    assert not any(need.startswith(("torch", "verl", "transformers")) for need in base)
+def test_the_base_install_needs_no_torch():
+    assert dependencies("ragen-agent-eval") & {"lm-eval", "torch", "verl", "transformers"} == {"lm-eval"}
 
 
 def test_the_readme(follow, tiny_gamer):
@@ -78,7 +77,7 @@ def test_the_readme(follow, tiny_gamer):
 
 def test_a_chat_api_from_scores_to_an_entry(follow, tmp_path):
     with serve(lambda body: "<answer>Dragon || Up || Left</answer>") as server:
-        follow(blocks("docs/quick-start.md")[0], MODEL="/models/mine", URL=server.url)
+        follow(blocks("docs/quick-start.md")[0], extra="base", MODEL="/models/mine", URL=server.url)
     entry = json.loads((tmp_path / "outputs/entry/entry.json").read_text())
     assert len(entry["tasks"]) == 4 and entry["tasks"]["ragen_bandit"]["scores"]["success_rate"] == 1
     assert "ragen_webshop" in (tmp_path / "outputs/report.html").read_text()
@@ -124,16 +123,23 @@ def test_the_guide_to_extending(follow, tmp_path, capsys):
     assert "TURN_LIMIT" in capsys.readouterr().out
 
 
+def test_the_reading_example(follow, tiny_agent):
+    """The command is only checked: benchmarks/learning trains on such a task."""
+    assert blocks("docs/quick-start.md")[1] == "examples/reading/train.sh\n"
+    script = (ROOT / "examples/reading/train.sh").read_text().replace('$(dirname "$0")', "examples/reading")
+    assert "No fault found" in follow(script.replace(MAIN_PPO, "verl-ext doctor ext.device=cpu"), tiny_agent)
+
+
 def test_a_task_of_ones_own(follow, tiny_gamer):
     """The two training commands are only checked: test_games.py trains on such files."""
-    trial, tiny = blocks("docs/quick-start.md")[1:3]
+    trial, tiny = blocks("docs/quick-start.md")[2:4]
     script = f"{trial.strip()} actor_rollout_ref.model.path={tiny_gamer}\n{tiny.replace('--steps 100', '--steps 1')}"
     output = follow(script.replace(MAIN_PPO, "verl-ext doctor ext.device=cpu"))
     assert "blackjack is ready" in output and output.count("No fault found") == 2
 
 
 def test_own_questions_and_documents_from_index_to_score(follow, tiny_agent, tmp_path):
-    follow(blocks("docs/quick-start.md")[3], tiny_agent)
+    follow(blocks("docs/quick-start.md")[4], tiny_agent)
     [path] = tmp_path.glob("outputs/handbook/*/results_*.json")
     results = json.loads(path.read_text())
     searched = results["configs"]["handbook"]["metadata"]["ragen"]["resources"]
