@@ -8,6 +8,7 @@ import pytest
 
 from ragen_tasks.data.questions.reading import read_questions
 from ragen_tasks.report.runs import read_runs
+from ragen_tasks.results.steps import read_steps
 from ragen_tasks.retrieval import RetrieverSettings, open_corpus, open_local
 from ragen_tasks.spec import load_spec
 from support import read_rows
@@ -15,7 +16,7 @@ from support.chat_server import serve
 from support.evaluation import Recorder, evaluate
 from support.surface import surface
 from verl_ext.cli import main
-from verl_ext.trainer.checkpoints.manifest import read_state
+from verl_ext.trainer.checkpoints.manifest import best, read_state
 
 HERE = Path(__file__).parent
 
@@ -118,11 +119,20 @@ def test_filtered_questions(release):
     [
         ("0.1.0", (30, ["bandit"], True, "float32")),
         ("0.2.0", (3, ["bandit", "sokoban", "frozenlake", "webshop"], False, "float32")),
+        ("0.3.0", (3, ["agentic_rag_mini"], False, "float32")),
     ],
 )
 def test_a_checkpoints_state(version, expected):
     state = read_state(HERE / version, needed=())
     assert (state.step, state.run.tasks, state.run.critic, state.dtype) == expected
+
+
+def test_a_training_run_opens_with_its_curve_its_episodes_and_its_validation():
+    release = HERE / "0.3.0"
+    assert [round(step.metrics["ext/grad_norm"], 2) for step in read_steps(release / "run")] == [0.64, 0.41, 0]
+    [batch] = read_runs([release / "run"])
+    assert (batch.stage.step, len(batch.tasks["agentic_rag_mini"].transcripts)) == (3, 8)
+    assert best([release, HERE / "0.2.0"]) == release
 
 
 def test_native_calls_an_agents_calls_and_a_training_batch_open():
