@@ -77,7 +77,10 @@ def processes_in(folder):
 def test_sigterm_closes_the_tools_and_leaves_no_process(tmp_path):
     own_yaml(tmp_path, CODE, tools=["own.py:Shell", MCP], tool_timeout=600)
     replies = iter(["<run>sleep 600 & touch started; wait</run>", "<ask>hang</ask>"])
-    with serve(lambda body: next(replies)) as server, lm_eval(tmp_path, f"base_url={server.url}") as process:
+    with (
+        serve(lambda body: next(replies)) as server,
+        lm_eval(tmp_path, f"base_url={server.url},num_concurrent=2") as process,
+    ):
         wait_until(lambda: (tmp_path / "started").exists() and (tmp_path / "hung").exists())
         assert len(processes_in(tmp_path)) >= 4
         (tmp_path / "closed").unlink()
