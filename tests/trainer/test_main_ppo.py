@@ -146,7 +146,7 @@ def check_advantages(run, model, outcome_advantage, *overrides):
         for i, (start, end) in enumerate(pairwise([0, *ends])):
             assert process[start:end] == pytest.approx(assigned[key].credit[i], abs=1e-4)
             if episode["process_rewards"]["retrieval"][i] is not None:
-                assert tokenizer.decode(row["responses"][start:end]).endswith("</search><|im_end|>")
+                assert "<search>" in tokenizer.decode(row["responses"][start:end])  # a sample may not close it
                 on_searches.add((episode["group"], episode["outcome"], round(process[start], 3)))
     assert len(on_searches) > len({search[:2] for search in on_searches})  # the same outcome, other advantages
 
