@@ -15,12 +15,13 @@ from pathlib import Path
 import agent
 import bandit
 import gem_game
+import joined
 import memory
 import protocols
 import xquad
 from stages import HERE, Runner
 
-STAGES = [*xquad.STAGES, *memory.STAGES, *bandit.STAGES, *gem_game.STAGES, *protocols.STAGES, *agent.STAGES]
+STAGES = [stage for module in (xquad, joined, memory, bandit, gem_game, protocols, agent) for stage in module.STAGES]
 
 
 def main() -> None:

@@ -13,10 +13,11 @@ from statistics import fmean
 
 import bandit
 import gem_game
+import joined
 import memory
 import protocols
 import xquad
-from stages import HERE, Runner, Score
+from stages import HERE, Runner, Score, Train, Warmup
 
 from ragen_tasks.results.stats import paired_difference
 
@@ -106,6 +107,18 @@ def real_questions(runner: Runner) -> None:
         show([task, "F1", "Exact match", "Contains", "In view", "RL's lead in F1", "By article", "In contains"], rows)
 
 
+def joined_questions(runner: Runner) -> None:
+    def f1(model: Warmup | Train) -> Values:
+        return pooled(values(runner, joined.scored(model, "test")))
+
+    rows, full = [], f1(joined.trained("full"))
+    for rule in joined.RULES:
+        before, after = f1(joined.taught(rule)), f1(joined.trained(rule))
+        gap = "" if rule == "full" else lead(after, full)
+        rows.append([f"`{rule}`", percent(before), percent(after), lead(after, before), gap])
+    show(["Rule", "F1 after SFT", "After RL", "RL's gain", "Lead over `full`, after RL"], rows)
+
+
 def presets(runner: Runner) -> None:
     rows = []
     for run in protocols.RUNS:
@@ -119,5 +132,5 @@ def presets(runner: Runner) -> None:
 
 if __name__ == "__main__":
     kept = Runner(Path(sys.argv[1]) if sys.argv[1:] else HERE / "results")
-    for table in (memory_rules, ablations, bandit_names, adapter_game, real_questions, presets):
+    for table in (memory_rules, ablations, bandit_names, adapter_game, real_questions, joined_questions, presets):
         table(kept)

@@ -17,7 +17,7 @@ from stages import IN_BF16, SMOLLM2, Result, Score, Stage, Train, Warmup, qa_dat
 from ragen_tasks import load_task
 from ragen_tasks.data.cutting import as_words, pieces
 from ragen_tasks.envs.qa.scores import answer_scores
-from ragen_tasks.episode import Transcript
+from ragen_tasks.episode import Episode, Transcript
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.retrieval import open_corpus
 
@@ -97,10 +97,15 @@ class OwnAnswers(Score):
                 episode = task.start(instance := played.instances[own.instance])
                 first_line = (own.answer or "").partition("\n")[0]
                 for reply in f"<search> {instance['question']}</search>", f"<conclusion> {first_line}</conclusion>":
-                    turn = {"prompt": episode.messages(), "completion": [{"role": "assistant", "content": reply}]}
-                    print(json.dumps({"instance": own.instance, **turn}), file=file)
-                    episode.step(reply)
+                    file.write(taught_turn(episode, reply))
         return result
+
+
+def taught_turn(episode: Episode, reply: str) -> str:
+    """Play the reply, and give its line for `verl-ext warmup --from`."""
+    turn = {"prompt": episode.messages(), "completion": [{"role": "assistant", "content": reply}]}
+    episode.step(reply)
+    return json.dumps({"instance": episode.transcript.instance, **turn}) + "\n"
 
 
 def _passage(episode: Transcript) -> str:
@@ -145,9 +150,16 @@ TESTS = {
 
 # Examples give the agent no start: it searches again where it should answer.
 ON_TRAINING = {"env": {"questions": f"{SPLITS.product}/rl.jsonl"}, "max_tokens": 24}
-OWN = OwnAnswers("xquad/agent/own", "xquad", SMOLLM2, "f1", ON_TRAINING, 16, "bfloat16", needs=(SPLITS,))
 SFT = "--steps 8 --batch-size 2 --lr 1e-4 --bf16"
-FORM = Warmup("xquad/agent/form", "xquad_agent", f"--from {OWN.turns} {SFT}", SMOLLM2, needs=(SPLITS, OWN))
+
+
+def form(experiment: str) -> Warmup:
+    """Each experiment has its own, since bf16 gives other weights on another machine."""
+    own = OwnAnswers(f"xquad/{experiment}/own", "xquad", SMOLLM2, "f1", ON_TRAINING, 16, "bfloat16", needs=(SPLITS,))
+    return Warmup(f"xquad/{experiment}/form", "xquad_agent", f"--from {own.turns} {SFT}", SMOLLM2, needs=(SPLITS, own))
+
+
+FORM = form("agent")
 TAUGHT = Warmup("xquad/agent/taught", "xquad_agent", f"--episodes 16 {SFT}", SMOLLM2, needs=(SPLITS,))
 AGENT = Train("xquad/agent/rl", "xquad_agent", FORM, recipe(50), needs=(SPLITS,))
 AGENT_TESTS = {
@@ -161,7 +173,8 @@ AGENT_TESTS = {
 def ablated(variant: str, seed: int) -> Answers:
     overrides = f"{recipe(20)} data.seed={seed} actor_rollout_ref.rollout.seed={seed} {VARIANTS[variant]}"
     name = f"ablations/{seed}/{variant}"
-    return scored(name, Train(f"xquad/{name}", "xquad_agent", FORM, overrides, needs=(SPLITS,)), "test", "xquad_agent")
+    trained = Train(f"xquad/{name}", "xquad_agent", form("ablations"), overrides, needs=(SPLITS,))
+    return scored(name, trained, "test", "xquad_agent")
 
 
 STAGES = [SPLITS, RL, *DEVELOPMENT, *TESTS.values()]

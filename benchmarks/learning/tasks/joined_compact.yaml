@@ -1,0 +1,3 @@
+task: joined_compact
+extends: joined_full.yaml
+memory: repeating.py:Compact
