@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from stages import SMOLLM2, Result, Score, Stage, Train, Warmup, task_file
-from xquad import SPLITS, recipe, taught_turn
+from xquad import SMALL_PASSES, SPLITS, recipe, taught_turn
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Episode, Instance, Task
@@ -96,7 +96,7 @@ def taught(rule: str) -> Warmup:
 
 
 def trained(rule: str) -> Train:
-    return Train(f"joined/{rule}/rl", f"joined_{rule}", taught(rule), recipe(12), needs=DATA)
+    return Train(f"joined/{rule}/rl", f"joined_{rule}", taught(rule), f"{recipe(12)} {SMALL_PASSES}", needs=DATA)
 
 
 def scored(model: Warmup | Train, split: str) -> Score:

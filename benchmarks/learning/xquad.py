@@ -121,6 +121,8 @@ VARIANTS = {
     "no-process-rewards": "ext.rewards.format=0 ext.rewards.retrieval=0 ext.rewards.memory=0",
     "no-rejection": "ext.rejection.rule=none",
 }
+#: Two runs then fit in 20 GB.
+SMALL_PASSES = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1280"
 
 
 def recipe(steps: int) -> str:
@@ -171,7 +173,8 @@ AGENT_TESTS = {
 
 
 def ablated(variant: str, seed: int) -> Answers:
-    overrides = f"{recipe(20)} data.seed={seed} actor_rollout_ref.rollout.seed={seed} {VARIANTS[variant]}"
+    seeds = f"data.seed={seed} actor_rollout_ref.rollout.seed={seed}"
+    overrides = f"{recipe(20)} {SMALL_PASSES} {seeds} {VARIANTS[variant]}"
     name = f"ablations/{seed}/{variant}"
     trained = Train(f"xquad/{name}", "xquad_agent", form("ablations"), overrides, needs=(SPLITS,))
     return scored(name, trained, "test", "xquad_agent")
