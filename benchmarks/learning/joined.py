@@ -50,12 +50,16 @@ class Lessons(Stage):
         return ["teach", self.rule, str(self.episodes)]
 
     def run(self) -> Result:
-        task = load_task(task_file(f"joined_{self.rule}"))
+        from transformers import AutoTokenizer
+
+        task, tokenizer = load_task(task_file(f"joined_{self.rule}")), AutoTokenizer.from_pretrained(SMOLLM2)
         answerable = (instance for instance in task.instances("train") if _is_answerable(task, instance))
         with self.product.open("w") as file:
             for instance in islice(answerable, self.episodes):
                 episode = task.start(instance)
-                file.writelines(taught_turn(episode, reply) for reply in self._replies(episode, instance))
+                for reply in self._replies(episode, instance):
+                    prompt = tokenizer.apply_chat_template(episode.messages(), add_generation_prompt=True)
+                    file.write(taught_turn(episode, reply, len(prompt["input_ids"])))
         return {}
 
     def _replies(self, episode: Episode, instance: Instance) -> Iterator[str]:

@@ -18,8 +18,10 @@ from ragen_tasks import load_task
 from ragen_tasks.data.cutting import as_words, pieces
 from ragen_tasks.envs.qa.scores import answer_scores
 from ragen_tasks.episode import Episode, Transcript
+from ragen_tasks.episode.policy import Reply, Script
 from ragen_tasks.results.spool import Spool
 from ragen_tasks.retrieval import open_corpus
+from ragen_tasks.utils.threads import run_blocking
 
 TEST_ARTICLES, DEV_ARTICLES, PASSAGE_CHARS = 13, 4, 400
 
@@ -101,10 +103,10 @@ class OwnAnswers(Score):
         return result
 
 
-def taught_turn(episode: Episode, reply: str) -> str:
-    """Play the reply, and give its line for `verl-ext warmup --from`."""
+def taught_turn(episode: Episode, reply: str, prompt_tokens: int | None = None) -> str:
+    """Play the reply, and give its line for `verl-ext warmup --from`. `compact` takes its cue from `prompt_tokens`."""
     turn = {"prompt": episode.messages(), "completion": [{"role": "assistant", "content": reply}]}
-    episode.step(reply)
+    run_blocking(episode.take_turn(Reply(reply, prompt_tokens), Script(())))
     return json.dumps({"instance": episode.transcript.instance, **turn}) + "\n"
 
 
