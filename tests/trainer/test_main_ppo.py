@@ -146,7 +146,9 @@ def check_advantages(run, model, outcome_advantage, *overrides):
         for i, (start, end) in enumerate(pairwise([0, *ends])):
             assert process[start:end] == pytest.approx(assigned[key].credit[i], abs=1e-4)
             if episode["process_rewards"]["retrieval"][i] is not None:
-                assert "<search>" in tokenizer.decode(row["responses"][start:end])  # a sample may not close it
+                reply = tokenizer.decode(row["responses"][start:end])
+                assert "<search>" in reply  # a sample may not close it
+                assert reply.endswith("<|im_end|>") or episode["transcript"]["turns"][i].get("cut")
                 on_searches.add((episode["group"], episode["outcome"], round(process[start], 3)))
     assert len(on_searches) > len({search[:2] for search in on_searches})  # the same outcome, other advantages
 
