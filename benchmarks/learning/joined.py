@@ -94,8 +94,8 @@ DATA = (SPLITS, SHUFFLED)
 
 
 def taught(rule: str) -> Warmup:
-    lessons = Lessons(f"joined/{rule}/lessons", rule, 48, needs=DATA)
-    options = f"--from {lessons.product} --steps 24 --batch-size 2 --lr 2e-4 --bf16"
+    lessons = Lessons(f"joined/{rule}/lessons", rule, 96, needs=DATA)
+    options = f"--from {lessons.product} --steps 96 --batch-size 2 --lr 2e-4 --bf16"
     return Warmup(f"joined/{rule}/sft", f"joined_{rule}", options, SMOLLM2, needs=(*DATA, lessons))
 
 
