@@ -6,6 +6,7 @@ import os
 import selectors
 import threading
 import time
+from asyncio.selector_events import _SelectorSocketTransport  # type: ignore[attr-defined]
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -52,6 +53,18 @@ class _Parked(BaseException):
         threading.Event().wait()
 
 
+class _Transport(_SelectorSocketTransport):
+    """Once collected, it counts as closed.
+
+    A client that was dropped unclosed, such as OpenAI's, closes its transports after the collector has freed their
+    descriptors. asyncio would then stop listening to whichever connection has that number by then.
+    """
+
+    def __del__(self) -> None:
+        self._closing, self._conn_lost = True, 1
+        super().__del__()
+
+
 class SharedLoop(asyncio.SelectorEventLoop):
     """Code that blocks it past its time limit is interrupted. If that fails, another thread takes the loop over."""
 
@@ -86,6 +99,9 @@ class SharedLoop(asyncio.SelectorEventLoop):
         task = super().create_task(coro, **options)
         self._callers[task] = _caller.get()
         return task
+
+    def _make_socket_transport(self, *arguments: Any, **options: Any) -> _Transport:
+        return _Transport(self, *arguments, **options)
 
     def holder(self) -> asyncio.Task[Any] | None:
         """The caller whose code is running on the loop, if there is one."""

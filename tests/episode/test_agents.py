@@ -369,6 +369,29 @@ async def ask(url: str):
         assert [played(task, [reply]).answer for reply in ("a", "b", "Close.")] == ["xx"] * 3
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_client_that_was_never_closed_costs_no_other_connection(tmp_path):
+    body = """
+        import gc, socket
+        await say(user("a"))
+        client = None
+        gc.collect()  # which frees the descriptor now, and closes the client later
+        pairs, heard = [socket.socketpair() for _ in range(32)], set()
+        loop, ends = asyncio.get_running_loop(), [end for pair in pairs for end in pair]
+        for end in ends:
+            loop.add_reader(end, heard.add, end)
+        await asyncio.sleep(0.1)
+        for end in ends:
+            end.send(b"x")
+        await asyncio.sleep(0.1)
+        for end in ends:
+            loop.remove_reader(end)
+            end.close()
+        return len(heard)
+    """
+    assert under_agent(tmp_path, body)[0].answer == "64"
+
+
 @pytest.mark.parametrize(
     "trouble",
     [
