@@ -11,6 +11,7 @@ from xquad import SMALL_PASSES, SPLITS, recipe, taught_turn
 
 from ragen_tasks import load_task
 from ragen_tasks.episode import Episode, Instance, Task
+from ragen_tasks.episode.encoding import encode_prompt
 
 RULES = ("full", "compact", "stack")
 PASSAGES_THAT_FIT = 2
@@ -58,8 +59,8 @@ class Lessons(Stage):
             for instance in islice(answerable, self.episodes):
                 episode = task.start(instance)
                 for reply in self._replies(episode, instance):
-                    prompt = tokenizer.apply_chat_template(episode.messages(), add_generation_prompt=True)
-                    file.write(taught_turn(episode, reply, len(prompt["input_ids"])))
+                    prompt = encode_prompt(episode.messages(), tokenizer, {})
+                    file.write(taught_turn(episode, reply, len(prompt.ids)))
         return {}
 
     def _replies(self, episode: Episode, instance: Instance) -> Iterator[str]:
